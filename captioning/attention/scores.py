@@ -1,0 +1,113 @@
+"""How well each cell answers a query."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from captioning.attention.additive import additive_score
+
+
+@dataclass(frozen=True)
+class Sizes:
+    query: int  # H
+    value: int  # D, which equals H once the cells are projected
+    inner: int  # of a score with a hidden layer
+    cells: int  # L
+
+
+class Score(nn.Module):
+    """Maps a query (B, N, H) and the keys of its image to logits (B, N, L)."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+
+    def keys(self, values: Tensor) -> Tensor:
+        """Whatever depends on the cells (B, L, D) alone. It is computed once per image."""
+        return values
+
+
+class Additive(Score):
+    """``v . tanh(W h + U a)`` (Bahdanau et al. 2015), the score of Xu et al."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.query, sizes.inner, bias=False)
+        self.u = nn.Linear(sizes.value, sizes.inner)
+        self.v = nn.Parameter(torch.randn(sizes.inner) / math.sqrt(sizes.inner))
+
+    def keys(self, values: Tensor) -> Tensor:
+        return self.u(values)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return additive_score(self.w(query), keys, self.v)
+
+
+class Dot(Score):
+    """``h . a`` (Luong et al. 2015)."""
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT
+
+
+class ScaledDot(Score):
+    """``h . a / sqrt(H)`` (Vaswani et al. 2017)."""
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT / math.sqrt(query.shape[-1])
+
+
+class General(Dot):
+    """``h . W a`` (Luong et al. 2015): dot, on keys of its own."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.value, sizes.query, bias=False)
+        nn.init.normal_(self.w.weight, std=(sizes.value * sizes.query) ** -0.5)  # logits near 1
+
+    def keys(self, values: Tensor) -> Tensor:
+        return self.w(values)
+
+
+class Cosine(Score):
+    """``k cos(h, a)`` (Graves et al. 2014). With k fixed at 1 the map would be nearly flat."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.log_k = nn.Parameter(torch.tensor(math.log(10.0)))
+
+    def keys(self, values: Tensor) -> Tensor:
+        return F.normalize(values, dim=-1)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return self.log_k.exp() * (F.normalize(query, dim=-1) @ keys.mT)
+
+
+class Location(Score):
+    """``W h`` (Luong et al. 2015): blind to what the cells hold, and tied to one grid."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.query, sizes.cells, bias=False)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return self.w(query)
+
+
+class Uniform(Score):
+    """No preference. Its mean is the no-attention control, and its sample the random-cell one."""
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query.new_zeros(*query.shape[:2], keys.shape[1])
+
+
+SCORES: dict[str, type[Score]] = {
+    "additive": Additive,
+    "dot": Dot,
+    "scaled-dot": ScaledDot,
+    "general": General,
+    "cosine": Cosine,
+    "location": Location,
+}

@@ -1,0 +1,73 @@
+"""The `captioning` command. Each subcommand is a module that imports torch only when it runs."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from captioning import __version__
+from captioning.errors import CaptioningError
+
+COMMANDS = {
+    "train": "train a captioner, score it on the test split, and draw its attention",
+    "resume": "continue a run that was stopped",
+    "evaluate": "score a trained model on a split, or on other data",
+    "caption": "caption photographs, with overlays if wanted",
+    "score": "score any model's captions, in COCO results format",
+    "data": "show what is read from a data set, and what is skipped",
+    "report": "compare runs in one HTML page",
+}
+USAGE = "\n".join(
+    [
+        "usage: captioning COMMAND [--help] ...",
+        "",
+        "Show, Attend and Tell: train, compare and see attention in image captioning.",
+        "",
+        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        "",
+        "Start with: captioning train soft",
+    ]
+)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which takes the same way out as Ctrl-C."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else USAGE)
+        return 0
+    if command not in COMMANDS:
+        print(f"Error: there is no command {command!r}.\n\n{USAGE}", file=sys.stderr)
+        return 2
+    return guarded(lambda: importlib.import_module(f"captioning.cli.{command}").main(arguments))
+
+
+def guarded(work: Callable[[], int | None]) -> int:
+    """Run a command. A user's mistake becomes a message and an exit code, with no traceback."""
+    # On Linux, huge pages spare each large tensor thousands of page faults. torch reads this once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        return work() or 0
+    except CaptioningError as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(
+            f"Error: {error}. Check the path, its permissions and the free space.", file=sys.stderr
+        )
+    except KeyboardInterrupt as stop:
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 1
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated

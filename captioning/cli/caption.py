@@ -1,0 +1,104 @@
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tyro.conf import Positional
+
+from captioning.cli.flags import ModelFlags, parse
+from captioning.errors import CaptioningError
+
+if TYPE_CHECKING:
+    from captioning.captioner import Caption
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """Caption photographs. A bad file is named and passed over, and the exit code is then 1."""
+
+    photos: Positional[list[Path]]
+    """Photographs, or folders of them."""
+    overlay: Path | None = None
+    """Draw each photograph's attention into this folder."""
+    gif: bool = True
+    """With --overlay, draw an animation too."""
+    top: int | None = None
+    """List this many captions, the best first, with their log-probabilities."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = parse(Flags, "caption", arguments)
+    photos = _expand(flags.photos)
+    from captioning.captioner import load
+    from captioning.console import progress
+
+    model = load(flags.model, device=flags.device, encoder_weights=flags.encoder_weights)
+    top = 1 if flags.top is None else flags.top
+    results = model.caption_many(photos, beam=flags.beam, readout=flags.readout, top=top)
+    failed, names = 0, set[str]()
+    with progress(results, "Captioning", "image", total=len(photos)) as bar:
+        for photo, result in zip(photos, bar, strict=True):
+            if isinstance(result, CaptioningError):
+                failed += 1
+                bar.write(f"Error: {result}", sys.stderr)
+                if flags.json:
+                    bar.write(json.dumps({"image": str(photo), "error": str(result)}))
+                continue
+            bar.write(_line(photo, result, flags))
+            if flags.overlay:
+                _draw(
+                    result,
+                    flags.overlay,
+                    _unused(f"{photo.stem[:100]}-attention", names),
+                    flags.gif,
+                )
+    if flags.overlay and names:
+        print(f"Overlays: {flags.overlay}", file=sys.stderr)
+    return int(failed > 0)
+
+
+def _expand(paths: Sequence[Path]) -> list[Path]:
+    from captioning.data.images import find_images
+
+    if not paths:
+        raise CaptioningError("Give a photograph or a folder after the model.")
+    photos = []
+    for path in paths:
+        if not (found := list(find_images(path)) if path.is_dir() else [path]):
+            raise CaptioningError(f"{path} holds no photographs. Check the path.")
+        photos += found
+    return photos
+
+
+def _line(photo: Path, result: "Caption", flags: Flags) -> str:
+    ranked = result.top if flags.top else []
+    if not flags.json:
+        name = str(photo).encode(errors="replace").decode()
+        return "\n".join(
+            [f"{name}: {result.text}", *(f"  {c.log_prob:7.2f}  {c.text}" for c in ranked)]
+        )
+    line: dict[str, Any] = {"image": str(photo), "caption": result.text}
+    if ranked:
+        line["top"] = [
+            {"caption": c.text, "log_prob": c.log_prob, "score": c.score} for c in ranked
+        ]
+    return json.dumps(line)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """a/1.jpg and b/1.jpg each get an overlay, also where the disk ignores case."""
+    candidate, number = name, 1
+    while candidate.casefold() in taken:
+        candidate = f"{name}-{(number := number + 1)}"
+    taken.add(candidate.casefold())
+    return candidate
+
+
+def _draw(result: "Caption", folder: Path, name: str, gif: bool) -> None:
+    from captioning.viz import overlays
+
+    overlays.save(folder / f"{name}.png", result.overlay())
+    if gif:
+        result.save_gif(folder / f"{name}.gif")

@@ -1,0 +1,55 @@
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tyro.conf import Positional
+
+from captioning.cli.flags import parse
+from captioning.config import Source
+
+SHOWN = 20  # skipped items in the text form
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Source):
+    """Show what is read from a data set, what is skipped and why. Nothing is trained."""
+
+    data: Positional[str] = "scenes"
+    """scenes, coco-<n>, coco, a folder, or an annotation file."""
+    json: bool = False
+    """Print JSON alone, with every skipped item."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse(Flags, "data", arguments)
+    from captioning.data.dataset import Skip
+    from captioning.data.screening import inspect, listed
+    from captioning.data.sources import load_dataset
+
+    dataset = load_dataset(flags)
+    here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
+    broken = [result for result in inspect(here) if isinstance(result, Skip)]
+    skipped = broken + dataset.skipped
+    splits = {name: len(dataset.split(name)) for name in ("train", "val", "test")}
+    counts = {
+        "format": dataset.format,
+        "images": len(dataset.examples),
+        "captions": sum(len(example.captions) for example in dataset.examples),
+        "splits": splits,
+        "readable": len(here) - len(broken),
+    }
+    if flags.json:
+        print(json.dumps(counts | {"skipped": [skip._asdict() for skip in skipped]}))
+        return
+    print(
+        "Format: {format}\nImages: {images:,}, of which {readable:,} are here and readable".format_map(
+            counts
+        )
+    )
+    print(f"Captions: {counts['captions']:,}")
+    print("Splits: " + ", ".join(f"{count:,} {name}" for name, count in splits.items()))
+    if first := next((example for example in dataset.examples if example.captions), None):
+        print(f"First: {first.name}: {first.captions[0]}")
+    print(f"Skipped: {len(skipped):,}" + (" (--json lists all)" if len(skipped) > SHOWN else ""))
+    if skipped:
+        print(listed(skipped, SHOWN))

@@ -1,0 +1,40 @@
+"""Flags from dataclasses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import tyro
+
+from captioning.config import ReadoutName
+
+T = TypeVar("T")
+
+
+def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any) -> T:
+    """Also takes what a W&B sweep writes: `--batch_size=32` and `--intra=True`."""
+    words = []
+    for word in arguments:
+        name, _, value = word.partition("=")
+        if name.startswith("--") and value.lower() in ("true", "false"):
+            word = name if value.lower() == "true" else f"--no-{name[2:]}"
+        words.append(word)
+    return tyro.cli(kind, prog=f"captioning {command}", args=words, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """What `evaluate` and `caption` share."""
+
+    model: tyro.conf.Positional[str]
+    """A run folder, or its model file."""
+    beam: int | None = None
+    """Beam width; else the model's own."""
+    readout: ReadoutName | None = None
+    """What is read for each word; else expected for a soft model and argmax for a hard one."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:<n> or mps."""
+    encoder_weights: str | None = None
+    """Where the encoder's weights file is now, if the model was trained with a local one."""
+    json: bool = False
+    """Print JSON alone."""

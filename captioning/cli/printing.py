@@ -1,0 +1,47 @@
+"""Scores as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from captioning.evaluation.metrics import METRICS
+
+
+def score_line(scores: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{label} {scores[key]:.1f}" for key, label in METRICS.items() if key in scores
+    )
+
+
+def evaluation(scores: Mapping[str, Any]) -> str:
+    lines = [
+        "{split} split, {images:,} images, beam {beam}, {readout} read-out".format_map(scores),
+        "  " + (score_line(scores) or "No scores: these images have no references."),
+        f"  Distinct captions {scores['distinct']:.0f}%",
+    ]
+    if "chair_i" in scores:
+        lines[-1] += (
+            "; invented objects (CHAIR) {chair_i:.1f}% of mentions, {chair_s:.1f}% of captions".format_map(
+                scores
+            )
+        )
+        lines += _grounding(scores["grounding"])
+    if "objects_right" in scores:
+        lines.append(f"  Every object right in {scores['objects_right']:.1f}% of captions")
+    for count, part in scores.get("by_objects", {}).items():
+        peak = part["grounding"]["generated"]["peak"]
+        lines.append(
+            f"    {count} objects, {part['images']} images: CIDEr {part['cider']:.1f}, every object "
+            f"right {part['objects_right']:.1f}%"
+            + ("" if peak is None else f", peak in box {peak:.2f}")
+        )
+    return "\n".join(lines)
+
+
+def _grounding(kinds: Mapping[str, Any]) -> list[str]:
+    titles = {"generated": "its own captions", "references": "the references"}
+    return [
+        "  On {words:,} object words of {title}: mass in box {mass:.2f} (uniform {uniform:.2f}), "
+        "peak in box {peak:.2f} (centre cell {centre:.2f})".format(title=titles[kind], **found)
+        for kind, found in kinds.items()
+        if found["words"]
+    ]

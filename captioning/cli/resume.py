@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from tyro.conf import Positional
+
+from captioning.cli.flags import parse
+from captioning.cli.train import show
+from captioning.config import WandbMode
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Continue a run that was stopped, with the settings that it was started with."""
+
+    run: Positional[str]
+    """The run folder."""
+    device: str | None = None
+    """Another device than the run's."""
+    cache: str | None = None
+    """Another cache folder than the run's."""
+    wandb: WandbMode | None = None
+    """Another W&B mode than the run's."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse(Flags, "resume", arguments)
+    from captioning.training.pipeline import resume
+
+    show(resume(**asdict(flags)))

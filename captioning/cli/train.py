@@ -1,0 +1,53 @@
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import Positional
+
+from captioning.cli.flags import parse
+from captioning.config import Attention, Config, PresetName
+
+
+@dataclass(frozen=True)
+class Flags(Config):
+    """Train a captioner, score it on the test split, and draw its attention.
+
+    A setting left at None is chosen to suit the data. The same line again continues the run.
+    """
+
+    attention: Positional[Attention] = "soft"
+    """soft: a weighted mean. hard: one cell. none and random: the two controls."""
+    preset: PresetName = "default"
+    """paper: the set-up of Xu et al. Other flags go on top of it."""
+
+
+def config_from(arguments: Sequence[str]) -> Config:
+    asked = parse(Flags, "train", arguments)
+    preset = Flags(**asdict(Config.from_preset(asked.preset, asked.attention)))
+    settings = asdict(parse(Flags, "train", arguments, default=preset))
+    del settings["preset"]
+    return Config(**settings)
+
+
+def main(arguments: Sequence[str]) -> None:
+    config = config_from(arguments)
+    from captioning.training.pipeline import train
+
+    show(train(config))
+
+
+def show(summary: Mapping[str, Any]) -> None:
+    from captioning.cli.printing import evaluation
+
+    if os.environ.get("RANK", "0") == "0":
+        run = shlex.quote(summary["run"])
+        print(evaluation(summary["test"]))
+        print(
+            f"\nRun:      {summary['run']} (the best of {summary['epochs']} epochs was {summary['best_epoch']})"
+        )
+        print(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
+        print(f"Next:     captioning caption {run} PHOTO --overlay overlays")
+        print("          make compare, with the same DATA, for soft beside hard")

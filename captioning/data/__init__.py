@@ -1,0 +1,1 @@
+"""From annotation files to batches: every format becomes one `Dataset`."""

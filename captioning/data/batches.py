@@ -1,0 +1,105 @@
+"""Training batches, as a function of the seed, the step and the rank."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captioning import distributed
+from captioning.config import Config
+from captioning.console import log
+from captioning.data.features import FeatureCache
+from captioning.data.screening import Photo
+from captioning.data.text import Vocabulary, tokenize
+from captioning.errors import CaptioningError
+from captioning.threads import in_chunks, prefetch
+from captioning.tokens import END, PAD
+
+
+class Batch(NamedTuple):
+    features: Tensor  # (B, L, D), this rank's images
+    tokens: Tensor  # (B, N, T), on the CPU
+    count: int  # tokens on all ranks together
+
+
+def pad(captions: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> Tensor:
+    """Each image's captions, as one (B, N, T) tensor."""
+    longest = max(len(caption) for image in captions for caption in image)
+    tokens = np.full((len(captions), max(map(len, captions)), longest), PAD)
+    for b, image in enumerate(captions):
+        for n, caption in enumerate(image):
+            tokens[b, n, : len(caption)] = caption
+    return torch.from_numpy(tokens)
+
+
+class Batches:
+    def __init__(
+        self,
+        photos: Sequence[Photo],
+        cache: FeatureCache,
+        vocabulary: Vocabulary,
+        config: Config,
+        device: torch.device,
+    ) -> None:
+        self.cache, self.config, self.device = cache, config, device
+        self.keys = [photo.key for photo in photos]
+        self.captions = [
+            [vocabulary.encode(tokenize(text), config.max_words) for text in photo.example.captions]
+            for photo in photos
+        ]
+        if cut := sum(caption[-1] != END for image in self.captions for caption in image):
+            log.info("%d training captions are cut at --max-words %d.", cut, config.max_words)
+        self.per_epoch = math.ceil(len(photos) / config.batch_size)
+        if len(photos) // self.per_epoch < distributed.size():
+            raise CaptioningError(
+                f"A batch has too few images for {distributed.size()} processes. --batch-size "
+                "counts the images of all processes together: raise it."
+            )
+        self._resident: Tensor | None = None
+
+    def rest_of_epoch(self, step: int) -> Iterator[Batch]:
+        """The batches from `step` to the end of its epoch, each made ahead of its use."""
+        self._keep_on_gpu()
+        epoch, first = divmod(step, self.per_epoch)
+        order = np.random.default_rng([self.config.seed, 0, epoch]).permutation(len(self.keys))
+        groups = enumerate(np.array_split(order, self.per_epoch)[first:], step)
+        for features, tokens, count in prefetch(lambda group: self._make(*group), groups, 1):
+            features = features.to(self.device, non_blocking=True)
+            yield Batch(
+                features if self._resident is None else self._resident[features], tokens, count
+            )
+
+    def _make(self, step: int, images: np.ndarray) -> tuple[Tensor, Tensor, int]:
+        """The features, or their rows if they are on the GPU; the tokens; and the count."""
+        rng = np.random.default_rng([self.config.seed, 1, step])
+        drawn = {}
+        for image in images.tolist():
+            picks = rng.permutation(len(self.captions[image]))[: self.config.captions_per_image]
+            drawn[image] = sorted((self.captions[image][n] for n in picks), key=len, reverse=True)
+        own = distributed.share(sorted(drawn, key=lambda image: -len(drawn[image][0])))
+        if self._resident is None:
+            features = torch.from_numpy(self.cache.read([self.keys[image] for image in own]))
+        else:
+            features = torch.tensor(own)
+        tokens = pad([drawn[image] for image in own])
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):  # this thread would otherwise use GPU 0
+                features = features.pin_memory()
+        return features, tokens, sum(len(caption) for image in drawn.values() for caption in image)
+
+    def _keep_on_gpu(self) -> None:
+        """Move all features to the GPU, if they fit in half of its free memory."""
+        if self.device.type != "cuda" or self._resident is not None:
+            return
+        one = self.cache.read(self.keys[:1])[0]
+        if one.nbytes * len(self.keys) < torch.cuda.mem_get_info(self.device)[0] / 2:
+            self._resident = torch.empty(
+                len(self.keys), *one.shape, dtype=torch.half, device=self.device
+            )
+            for keys, rows in zip(
+                in_chunks(self.keys, 256), self._resident.split(256), strict=True
+            ):
+                rows.copy_(torch.from_numpy(self.cache.read(keys)))

@@ -1,0 +1,122 @@
+"""The one type that every format becomes, with its splits and subsets."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from captioning.config import Split
+from captioning.data.text import has_words
+from captioning.errors import CaptioningError
+
+ImageId = int | str
+
+MAX_CAPTION_CHARACTERS = 10_000
+MAX_HELD_OUT = 5000  # images in a validation or test split that we make, as in Karpathy's
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(slots=True)
+class Example:
+    id: ImageId  # as it appears in results files
+    name: str  # of the photograph, as the annotations give it
+    captions: list[str] = field(default_factory=list)
+    split: Split | None = None
+    path: Path | None = None  # None until the photograph is found
+    url: str | None = None  # where it can be fetched, if `path` is not there yet
+
+
+class Skip(NamedTuple):
+    item: str
+    reason: str
+
+
+@dataclass
+class Dataset:
+    format: str
+    origin: Path
+    examples: list[Example] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    instances: list[Path] = field(default_factory=list)  # boxes, in COCO's instances format
+
+    def split(self, name: str) -> list[Example]:
+        return [example for example in self.examples if name in ("all", example.split)]
+
+    def add_caption(self, example: Example, caption: object, place: str = "") -> None:
+        """Keep a caption, or note why not."""
+        item = f"{example.name} ({place})" if place else example.name
+        if not isinstance(caption, str) or not has_words(caption):
+            self.skipped.append(Skip(item, "a caption is blank, or has no words"))
+        elif len(caption) > MAX_CAPTION_CHARACTERS:
+            reason = f"a caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
+            self.skipped.append(Skip(item, reason))
+        else:
+            example.captions.append(" ".join(caption.split()))
+
+    def extend(self, other: "Dataset", split: Split | None) -> None:
+        """Add another file's images. Those without a split of their own go to `split`."""
+        self.examples += [replace(e, split=e.split or split) for e in other.examples]
+        self.skipped += other.skipped
+        self.instances += other.instances
+
+    def keep(self, split: Split, count: int, setting: str) -> None:
+        """Cut a split down to `count` images. A smaller cut lies inside every larger one."""
+        examples = shuffled(self.split(split), "subset")
+        if count > len(examples):
+            raise CaptioningError(
+                f"{setting} asks for {count:,} images, but {self.origin} has {len(examples):,} "
+                f"in its {split} split. Ask for fewer."
+            )
+        dropped = {id(example) for example in examples[count:]}
+        self.examples = [example for example in self.examples if id(example) not in dropped]
+
+    def complete_splits(self) -> None:
+        """Make, by image, whichever of the three splits the annotations lack."""
+        given = {example.split for example in self.examples if example.captions}
+        for example in self.examples:
+            if not example.captions and given and example.split != "test":
+                example.split = None
+                self.skipped.append(Skip(example.name, "it has no caption"))
+            elif not example.captions:
+                example.split = "test"  # there is nothing to learn, but it can be captioned
+            elif given == {None}:
+                example.split = "train"
+            elif example.split is None:
+                self.skipped.append(Skip(example.name, "it is in no split"))
+
+        train, val = (shuffled(self.split(name), "split") for name in ("train", "val"))
+        if len(val) > 1 and not self.split("test"):  # like COCO, whose test captions are secret
+            half = min(len(val) // 2, MAX_HELD_OUT)
+            _assign(val[:half], "test")
+            _assign(val[half + MAX_HELD_OUT :], "train")
+        tenth = min(max(len(train) // 10, 1), MAX_HELD_OUT)
+        missing: list[Split] = [name for name in ("val", "test") if not self.split(name)]
+        for name in missing:
+            if len(train) > tenth:
+                _assign(train[:tenth], name)
+                train = train[tenth:]
+
+
+def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
+    """An order that depends on the ids alone, not on the rows' order, the seed or a library."""
+    return sorted(
+        examples, key=lambda e: hashlib.sha256(ascii((salt, str(e.id))).encode()).digest()
+    )
+
+
+def split_named(name: object, place: str) -> Split | None:
+    if name is None or not (word := str(name).strip().lower()):
+        return None
+    if word not in SPLIT_NAMES:
+        raise CaptioningError(f"{place}: {name!r} is not a split. Write train, val or test.")
+    return SPLIT_NAMES[word]
+
+
+def _assign(examples: Iterable[Example], split: Split) -> None:
+    for example in examples:
+        example.split = split

@@ -1,0 +1,117 @@
+"""The one loader of photographs, for training and captioning alike."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from captioning.errors import CaptioningError
+
+MAX_PIXELS = 250_000_000  # phones write 200 million
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".gif", ".bmp"),
+    *(".webp", ".avif", ".tif", ".tiff", ".heic", ".heif"),
+}
+
+# Pillow's limit is below a phone's photograph, and it has no setting but this global one.
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+try:
+    import pillow_heif
+except ImportError:
+    pass  # an optional extra, since its wheels are GPL
+else:
+    pillow_heif.register_heif_opener()
+
+
+class UnreadableImage(CaptioningError):
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(f"{path}: {reason}")
+        self.reason = reason
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name.strip())[1].lower() in SUFFIXES
+
+
+def find_images(folder: Path, depth: float = math.inf) -> Iterator[Path]:
+    """Pictures below `folder`, in order, without hidden files and the litter of macOS."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link back to a folder above
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        if len(Path(parent).parts) - len(folder.parts) >= depth:
+            folders.clear()
+        for name in sorted(names):
+            if not name.startswith(".") and is_image_name(name):
+                yield Path(parent, name)
+
+
+def load_image(source: Path | Image.Image, size: int) -> Image.Image:
+    """What a viewer shows, in RGB. A large JPEG is decoded small, yet at least `size` a side."""
+    name = "The image" if isinstance(source, Image.Image) else source
+    too_large = f"it has over {MAX_PIXELS // 10**6} megapixels; save a smaller copy"
+    try:
+        if isinstance(source, Image.Image):
+            return _as_shown(source)
+        with Image.open(source) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableImage(name, too_large)
+            image.draft("RGB", (size, size))
+            return _as_shown(image)
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(name, too_large) from error
+    except FileNotFoundError as error:
+        raise UnreadableImage(name, "no such file; check the path") from error
+    except UnidentifiedImageError as error:
+        reason = "it is empty or not an image; replace or remove it"
+        if str(name).lower().endswith((".heic", ".heif")):
+            reason = "HEIC needs `pip install pillow-heif`, or save it as JPEG"
+        raise UnreadableImage(name, reason) from error
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        EOFError,
+    ) as error:  # Pillow's decoders raise them all
+        raise UnreadableImage(name, f"it cannot be read ({error}); replace or remove it") from error
+
+
+def load_pixels(source: Path | Image.Image, size: int) -> np.ndarray:
+    """(size, size, 3) bytes: the whole picture squashed, so that every part of it has a cell."""
+    picture = load_image(source, 2 * size)
+    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
+    elif image.mode in ("I", "F"):  # these have no agreed white, so viewers stretch them
+        levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+        levels = np.interp(levels, (levels.min(), levels.max()), (0, 255))
+        image = Image.fromarray(levels.round().astype(np.uint8))
+    if image.mode in ("RGB", "RGBA", "CMYK") and (profile := image.info.get("icc_profile")):
+        image = _in_srgb(image, profile)
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(page, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Phones save Display P3 and print shops CMYK. Like a viewer, pass over a broken profile."""
+    mode = "RGBA" if image.mode == "RGBA" else "RGB"
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode=mode) or image
+    except ImageCms.PyCMSError:
+        return image

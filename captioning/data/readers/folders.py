@@ -1,0 +1,93 @@
+"""Which annotations in a folder to read."""
+
+import re
+from pathlib import Path
+
+from captioning import files
+from captioning.config import Source, Split
+from captioning.data.dataset import SPLIT_NAMES, Dataset, Example
+from captioning.data.images import find_images
+from captioning.data.readers import read_file
+from captioning.errors import CaptioningError
+
+KNOWN_LAYOUTS = (  # the first that matches is read
+    ("dataset_*.json",),
+    ("annotations/captions_*.json", "captions_*.json"),
+    ("*.token.txt", "*/*.token.txt", "*.token"),
+    ("metadata.jsonl", "metadata.csv", "*/metadata.jsonl", "*/metadata.csv"),
+)
+ANY_TABLE = tuple(
+    f"{folder}*.{suffix}"
+    for folder in ("", "annotations/")
+    for suffix in ("csv", "CSV", "tsv", "json", "jsonl", "txt")
+)
+NOT_ANNOTATIONS = re.compile(r"\.|~\$|readme|licen[cs]e|instances_|dataset_(info|dict)", re.I)
+
+
+def read_folder(folder: Path, source: Source) -> Dataset:
+    for patterns in KNOWN_LAYOUTS:
+        if found := _matching(folder, patterns):
+            return _read_together(folder, found, source)
+    pictures = list(find_images(folder))
+    beside = {note for picture in pictures if (note := _note_beside(picture))}
+    tables = [path for path in _matching(folder, ANY_TABLE) if path not in beside]
+    if beside and (not tables or 2 * len(beside) >= len(pictures)):
+        return _read_notes(folder, pictures, source)
+    if tables:
+        return _read_together(folder, tables, source)
+    raise CaptioningError(
+        f"{folder} holds {'no captions' if pictures else 'no pictures and no captions'}. Give a "
+        "folder with an annotation file or a .txt beside each picture, or the file itself."
+    )
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    found = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path for path in found if not NOT_ANNOTATIONS.match(path.name))
+
+
+def _split_in(name: str) -> Split | None:
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
+    """One file, or one for each split."""
+    if any("2017" in path.name for path in paths):  # COCO 2014 holds the same images
+        paths = [path for path in paths if "2014" not in path.name]
+    if len(paths) == 1:
+        return read_file(paths[0], source)
+    splits = [_split_in(str(path.relative_to(folder))) for path in paths]
+    if None in splits or len(set(splits)) < len(splits):
+        names = ", ".join(str(path.relative_to(folder)) for path in paths[:6])
+        raise CaptioningError(
+            f"{folder} has several files that could be the annotations: {names}. "
+            "Give the one to read as the data."
+        )
+    parts = [read_file(path, source) for path in paths]
+    dataset = Dataset(parts[0].format, folder)
+    for part, split in zip(parts, splits, strict=True):
+        if part.origin.stem == "metadata":  # its names start from its own folder
+            for example in part.examples:
+                example.id = example.name = f"{part.origin.parent.name}/{example.name}"
+        dataset.extend(part, split)
+    return dataset
+
+
+def _note_beside(picture: Path) -> Path | None:
+    names = (f"{picture.stem}.txt", f"{picture.stem}.TXT", f"{picture.name}.txt")
+    return next((note for name in names if (note := picture.with_name(name)).is_file()), None)
+
+
+def _read_notes(folder: Path, pictures: list[Path], source: Source) -> Dataset:
+    """A .txt beside each picture, with a caption on each line."""
+    dataset = Dataset("sidecar", folder)
+    for picture in pictures:
+        name = picture.relative_to(folder).as_posix()
+        split = SPLIT_NAMES.get(name.partition("/")[0].lower())
+        dataset.examples.append(example := Example(name, name, split=split, path=picture))
+        if note := _note_beside(picture):
+            for line in re.split(r"[\r\n]+", files.read_text(note, source.encoding)):
+                if line.strip():
+                    dataset.add_caption(example, line)
+    return dataset

@@ -1,0 +1,65 @@
+"""From the value of `--data` to a `Dataset`."""
+
+import re
+from pathlib import Path
+
+from captioning import files
+from captioning.config import Source
+from captioning.data import download, scenes
+from captioning.data.dataset import Dataset
+from captioning.data.locate import locate
+from captioning.data.readers import read_file
+from captioning.data.readers.folders import read_folder
+from captioning.errors import CaptioningError
+
+COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
+COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
+
+
+def is_built_in(data: str) -> bool:
+    """These names are never paths. A folder called coco is given as ./coco."""
+    return data == "scenes" or COCO.fullmatch(data) is not None
+
+
+def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
+    """Read the annotations, find the photographs, and make the splits. No photograph is opened."""
+    cache = files.cache_folder(source.cache)
+    if match := COCO.fullmatch(source.data):
+        dataset = _official_coco(cache / "coco", match)
+    else:
+        path = scenes.ensure(cache) if source.data == "scenes" else Path(source.data)
+        dataset = read_annotations(path, source)
+        locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
+        dataset.complete_splits()
+    if train_images:
+        dataset.keep("train", train_images, "--train-images")
+    return dataset
+
+
+def read_annotations(path: Path, source: Source) -> Dataset:
+    if not (path := path.expanduser().absolute()).exists():
+        raise CaptioningError(
+            f"{path} does not exist. Check the path. Data is a folder, an annotation file, "
+            "scenes, coco, or a subset such as coco-5k."
+        )
+    dataset = read_folder(path, source) if path.is_dir() else read_file(path, source)
+    if not dataset.examples:
+        raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
+    return dataset
+
+
+def _official_coco(folder: Path, name: re.Match[str]) -> Dataset:
+    count = round(float(name[1]) * (1000 if name[2] else 1)) if name[1] else None
+    if count == 0:
+        raise CaptioningError(f"{name[0]} would have no training images. Try coco-1k.")
+    download.coco_annotations(folder)
+    dataset = read_folder(folder, Source())
+    for example in dataset.examples:
+        place = f"{example.split}2017/{Path(example.name).name}"
+        example.path, example.url = folder / place, download.coco_url(place)
+    dataset.complete_splits()
+    if count:
+        dataset.keep("train", count, name[0])
+        dataset.keep("val", min(COCO_HELD_OUT, len(dataset.split("val"))), name[0])
+        dataset.keep("test", min(COCO_HELD_OUT, len(dataset.split("test"))), name[0])
+    return dataset

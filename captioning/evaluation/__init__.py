@@ -1,0 +1,1 @@
+"""Caption scores, grounding, and the statistics that compare runs."""

@@ -1,0 +1,126 @@
+"""Whether attention is on the object that a word names, and whether that object is there."""
+
+import contextlib
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools.coco import COCO
+
+from captioning import files
+from captioning.data.dataset import ImageId
+from captioning.errors import CaptioningError
+from captioning.evaluation.metrics import Words
+from captioning.evaluation.object_words import ObjectWords
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
+FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one is the centre
+
+
+class Attended(NamedTuple):
+    image: ImageId
+    words: Words
+    maps: np.ndarray  # (words, L), the attention distribution
+
+
+class Boxes:
+    """The boxes of some images, by category."""
+
+    def __init__(self, paths: Iterable[Path], images: Iterable[ImageId]) -> None:
+        self.objects: dict[ImageId, dict[str, list[Box]]] = {}
+        self.categories: set[str] = set()
+        wanted = set(images)
+        for path in sorted(paths, key=lambda path: path.stat().st_size):
+            if wanted - self.objects.keys():  # this usually spares the huge training file
+                try:
+                    self._read(path, wanted)
+                except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+                    raise CaptioningError(
+                        f"{path} is not in COCO's instances format ({error!r})."
+                    ) from error
+        self.names = ObjectWords(self.categories)
+
+    def _read(self, path: Path, wanted: set[ImageId]) -> None:
+        coco = COCO()
+        coco.dataset = files.read_json(path)
+        with contextlib.redirect_stdout(io.StringIO()):
+            coco.createIndex()
+        self.categories |= {category["name"] for category in coco.cats.values()}
+        for image in wanted & coco.imgs.keys():
+            width, height = coco.imgs[image]["width"], coco.imgs[image]["height"]
+            boxes = defaultdict(list)
+            for annotation in coco.imgToAnns[image]:
+                x, y, w, h = annotation["bbox"]
+                box = (x / width, y / height, (x + w) / width, (y + h) / height)
+                boxes[coco.cats[annotation["category_id"]]["name"]].append(box)
+            self.objects[image] = dict(boxes)
+
+    def count(self, image: ImageId) -> int:
+        return sum(map(len, self.objects[image].values()))
+
+
+def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
+    """Means over the words that name an object which is there.
+
+    People are left out: they fill so much of most photographs that any map would hit them.
+    """
+    rows = []
+    for image, words, maps in captions:
+        side = math.isqrt(maps.shape[-1])
+        for position, category in boxes.names.find(words):
+            if category != "person" and (own := boxes.objects.get(image, {}).get(category)):
+                share, centre_inside = _cover(own, side)
+                alpha = maps[position]
+                peak = centre_inside[alpha == alpha.max()].mean()  # ties share the credit
+                rows.append(
+                    (alpha @ share, peak, share.mean(), centre_inside[side // 2 * (side + 1)])
+                )
+    means = np.mean(rows, axis=0).tolist() if rows else [None] * 4
+    return {
+        "words": len(rows),
+        **dict(zip(("mass", "peak", "uniform", "centre"), means, strict=True)),
+    }
+
+
+def hallucination(
+    boxes: Boxes,
+    images: Sequence[ImageId],
+    captions: Sequence[Words],
+    references: Sequence[Sequence[Words]],
+) -> dict[str, float]:
+    """CHAIR (Rohrbach et al. 2018), x100, and the share of captions that get all objects right.
+
+    An object is there if it has a box or a reference names it.
+    """
+    mentions = invented = faulty = exact = 0
+    for image, words, others in zip(images, captions, references, strict=True):
+        boxed = set(boxes.objects[image])
+        there = boxed | {
+            mention.category for other in others for mention in boxes.names.find(other)
+        }
+        named = [mention.category for mention in boxes.names.find(words)]
+        mentions += len(named)
+        invented += sum(category not in there for category in named)
+        faulty += not there.issuperset(named)
+        exact += set(named) == boxed and len(named) == len(boxed)
+    return {
+        "chair_i": 100 * invented / max(mentions, 1),
+        "chair_s": 100 * faulty / len(images),
+        "objects_right": 100 * exact / len(images),
+    }
+
+
+def _cover(boxes: Sequence[Box], side: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each cell, the share of it inside any box, and whether its centre is."""
+    points = (np.arange(side * FINE) + 0.5) / (side * FINE)
+    inside = np.zeros((len(points), len(points)), bool)
+    for left, top, right, bottom in boxes:
+        inside |= np.outer(
+            (top <= points) & (points <= bottom), (left <= points) & (points <= right)
+        )
+    cells = inside.reshape(side, FINE, side, FINE)
+    return cells.mean((1, 3)).ravel(), cells[:, FINE // 2, :, FINE // 2].ravel()

@@ -1,0 +1,91 @@
+"""Reading and writing files so that a crash or a full disk loses nothing."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from bs4 import UnicodeDammit
+
+from captioning.console import log
+from captioning.errors import CaptioningError
+
+MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
+
+
+def cache_folder(chosen: str | Path | None = None) -> Path:
+    """Where features, downloads and drawn scenes are kept, for all runs to share."""
+    default = os.environ.get("CAPTIONING_CACHE") or platformdirs.user_cache_dir("show-attend-tell")
+    return Path(chosen or default).expanduser().absolute()
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".partial-{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: object, indent: int | None = 1) -> None:
+    write_text(path, json.dumps(content, indent=indent) + "\n")
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """An annotation or results file, in Unicode or Windows-1252 unless `encoding` is given."""
+    if not path.is_file():
+        raise CaptioningError(f"{path} is not a file. Check the path.")
+    if (size := path.stat().st_size) > MAX_ANNOTATION_BYTES:
+        raise CaptioningError(
+            f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
+            f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
+        )
+    decoded = UnicodeDammit(
+        path.read_bytes(),
+        known_definite_encodings=[encoding] if encoding else [],
+        user_encodings=["utf-8", "windows-1252"],
+    )
+    if (found := str(decoded.original_encoding)) != str(encoding).lower() and (
+        encoding or not found.startswith("utf")
+    ):
+        log.warning("%s was read as %s. If its letters look wrong, give --encoding.", path, found)
+    return decoded.unicode_markup or ""
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, origin: object, **options: Any) -> Any:
+    try:
+        return json.loads(text, strict=False, **options)
+    except (ValueError, RecursionError) as error:
+        raise CaptioningError(
+            f"{origin} is not valid JSON ({error}). Mend it there, or save or fetch it again."
+        ) from error
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    """Refuse, before anything is written, if `size` bytes do not fit in the cache `folder`."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise CaptioningError(
+            f"{purpose} need {size / 1e9:.2f} GB in {folder}, which has {free / 1e9:.2f} GB free. "
+            "Free some space, use fewer images, or choose another disk with --cache."
+        )

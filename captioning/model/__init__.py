@@ -1,0 +1,1 @@
+"""The frozen encoder, the decoder, and the two ways to run it."""

@@ -1,0 +1,1 @@
+"""Objectives, the training loop, and the steps of a run around it."""

@@ -1,0 +1,182 @@
+"""Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from captioning import distributed, files, run
+from captioning.captioner import Caption, Captioner, load, short_hash
+from captioning.config import ReadoutName, Source
+from captioning.console import log
+from captioning.data.dataset import Dataset
+from captioning.data.features import FeatureCache
+from captioning.data.screening import Photo, usable_photos
+from captioning.data.sources import load_dataset
+from captioning.errors import CaptioningError
+from captioning.evaluation import metrics
+from captioning.evaluation.grounding import Attended, Boxes, grounding, hallucination
+from captioning.evaluation.results import all_scores, prepare_references
+from captioning.training.decoding import attend_to_references, decode
+from captioning.training.naming import data_name
+
+MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
+
+
+class Assessment(NamedTuple):
+    scores: dict[str, Any]
+    captions: list[Caption]
+
+
+def evaluate(
+    model: str | Path,
+    split: Literal["val", "test", "all"] = "test",
+    *,
+    data: str | Path | None = None,
+    beam: int | None = None,
+    readout: ReadoutName | None = None,
+    device: str = "auto",
+    encoder_weights: str | None = None,
+    out: str | Path | None = None,
+    **reading: str | None,
+) -> dict[str, Any]:
+    """Score a run or model file on its own data, or on other `data`.
+
+    Predictions go to the folder `out`, by default eval/ beside the model. `reading` takes the
+    settings of `Config` that say how data is read, such as `images` and `cache`.
+    """
+    captioner = load(model, device=device, encoder_weights=encoder_weights)
+    beam, readout = captioner.decoding(beam, readout)
+    home = run.Run(Path(model) if Path(model).is_dir() else Path(model).parent)
+    own = home.config() if Path(model).is_dir() and home.config_file.exists() else captioner.config
+    source = Source(data=str(data), cache=own.cache) if data else own
+    source = replace(source, **{name: value for name, value in reading.items() if value})
+    name = "-".join(
+        [data_name(source.data)] * bool(data)
+        + [split]
+        + [f"beam{beam}"] * (beam != own.beam)
+        + [readout] * (readout != own.readout)
+    )
+    with distributed.process_group(captioner.encoder.device):
+        dataset = load_dataset(source)
+        features = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
+        if not (photos := usable_photos(dataset, [split], features)):
+            raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
+        if seen := sum(short_hash(photo.key) in captioner.seen for photo in photos):
+            log.warning(
+                "%d of these %d images are training images of this model, which flatters it.",
+                seen,
+                len(photos),
+            )
+        features.fill({photo.key: photo.path for photo in photos})
+        stem = Path(out or home.evaluations) / name
+        return assess(captioner, dataset, photos, features, stem, split, beam, readout).scores
+
+
+def assess(
+    model: Captioner,
+    dataset: Dataset,
+    photos: Sequence[Photo],
+    cache: FeatureCache,
+    stem: Path,
+    split: str,
+    beam: int,
+    readout: ReadoutName,
+) -> Assessment:
+    """Decode, save the predictions as `stem`-predictions.json, and only then score them."""
+    captions = decode(model, photos, cache, beam, readout)
+    known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.example.captions]
+    led: list[Attended] = []
+    if dataset.instances and known:
+        led = attend_to_references(model, [photo for photo, _ in known], cache, readout)
+    scores: dict[str, Any] = {
+        "split": split,
+        "images": len(known or photos),
+        "beam": beam,
+        "readout": readout,
+    }
+    if distributed.is_main():
+        predictions = [
+            {"image_id": p.example.id, "caption": c.text}
+            for p, c in zip(photos, captions, strict=True)
+        ]
+        files.write_json(file := stem.with_name(f"{stem.name}-predictions.json"), predictions)
+        log.info("Predictions: %s", file)
+        if len(known) < len(photos):
+            log.warning(
+                "%d of %d images have no references, so they are not scored.",
+                len(photos) - len(known),
+                len(photos),
+            )
+        if known:
+            scores |= _score(dataset, known, led, stem)
+        scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
+        run.write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
+    return Assessment(distributed.from_main(scores), captions)
+
+
+def _score(
+    dataset: Dataset, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
+) -> dict[str, Any]:
+    references = prepare_references([photo.example.captions for photo, _ in known])
+    corpus, tallies = all_scores([caption.words for _, caption in known], references)
+    details = [
+        {
+            "image_id": photo.example.id,
+            "path": str(photo.path),
+            "references": photo.example.captions,
+            "words": caption.words,
+            "tally": tally.tolist(),
+            "attention": (255 * caption.attention).round().astype(int).tolist(),
+        }
+        for (photo, caption), tally in zip(known, tallies, strict=True)
+    ]
+    run.write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
+    try:
+        boxes = Boxes(dataset.instances, [photo.example.id for photo, _ in known])
+    except CaptioningError as error:
+        log.warning("Grounding is left out: %s", error)
+        return corpus
+    written = [
+        Attended(p.example.id, c.words, c.distribution.reshape(len(c.words), -1)) for p, c in known
+    ]
+    return corpus | _against_boxes(boxes, written, led, references, tallies)
+
+
+def _against_boxes(
+    boxes: Boxes,
+    written: list[Attended],
+    led: list[Attended],
+    references: metrics.References,
+    tallies: np.ndarray,
+) -> dict[str, Any]:
+    def measure(rows: list[int]) -> dict[str, Any]:
+        images = [written[row].image for row in rows]
+        words = [written[row].words for row in rows]
+        chosen = set(images)
+        return hallucination(boxes, images, words, [references.words[row] for row in rows]) | {
+            "grounding": {
+                "generated": grounding(boxes, (written[row] for row in rows)),
+                "references": grounding(
+                    boxes, (caption for caption in led if caption.image in chosen)
+                ),
+            }
+        }
+
+    counts = {
+        row: boxes.count(c.image) for row, c in enumerate(written) if c.image in boxes.objects
+    }
+    if not counts:
+        return {}
+    result = measure(list(counts))
+    if max(counts.values()) > MAX_OBJECTS:
+        del result["objects_right"]  # nobody names every object in a photograph
+        return result
+    groups = {n: [row for row in counts if counts[row] == n] for n in sorted(set(counts.values()))}
+    result["by_objects"] = {
+        str(n): {"images": len(rows), **metrics.summarise(tallies[rows]), **measure(rows)}
+        for n, rows in groups.items()
+    }
+    return result

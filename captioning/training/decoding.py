@@ -1,0 +1,74 @@
+"""Running a model over a split whose features are cached, shared among the ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from captioning import distributed
+from captioning.attention.readouts import READOUTS
+from captioning.captioner import SEARCH_ROWS, Caption, Captioner
+from captioning.config import ReadoutName
+from captioning.console import progress
+from captioning.data.batches import pad
+from captioning.data.features import FeatureCache
+from captioning.data.screening import Photo
+from captioning.data.text import tokenize
+from captioning.evaluation.grounding import Attended
+from captioning.model.forcing import teacher_force
+from captioning.threads import in_chunks
+
+T = TypeVar("T")
+
+
+def decode(
+    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, beam: int, readout: ReadoutName
+) -> list[Caption]:
+    """One free-running caption for each photograph."""
+
+    def batch(photos: Sequence[Photo]) -> list[Caption]:
+        features = cache.read([photo.key for photo in photos])
+        return model.describe(features, [photo.path for photo in photos], beam, readout)
+
+    return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.config.seed)
+
+
+def attend_to_references(
+    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, readout: ReadoutName
+) -> list[Attended]:
+    """Where the model looks when it is led through the references, word by word."""
+    limit = model.config.max_words
+
+    @torch.no_grad()
+    def batch(photos: Sequence[Photo]) -> list[Attended]:
+        words = [[tokenize(text)[:limit] for text in photo.example.captions] for photo in photos]
+        tokens = pad(
+            [[model.vocabulary.encode(caption, limit) for caption in image] for image in words]
+        )
+        features = torch.from_numpy(cache.read([photo.key for photo in photos]))
+        trace = teacher_force(
+            model.decoder.eval(), features.to(model.encoder.device), tokens, READOUTS[readout]
+        )
+        maps = trace.log_alpha.exp().cpu().numpy()
+        return [
+            Attended(photo.example.id, caption, maps[b, n, : len(caption)])
+            for b, photo in enumerate(photos)
+            for n, caption in enumerate(words[b])
+        ]
+
+    return _each_batch(batch, photos, 32, model.config.seed)
+
+
+def _each_batch(
+    work: Callable[[Sequence[Photo]], list[T]], photos: Sequence[Photo], size: int, seed: int
+) -> list[T]:
+    """Whole batches are dealt out, each with its own seed, so the ranks' number does not show."""
+    done = {}
+    for number, chunk in progress(
+        distributed.share(list(enumerate(in_chunks(photos, size)))), "Decoding", "batch"
+    ):
+        torch.manual_seed(seed * 2**20 + number)
+        done[number] = work(chunk)
+    for part in distributed.gather(done):
+        done |= part
+    return [result for number in sorted(done) for result in done[number]]

@@ -1,0 +1,1 @@
+"""Overlays, plots, tables and the report. They are handed arrays, never models."""

@@ -1,0 +1,51 @@
+"""A font that has the letters of a word."""
+
+import functools
+import itertools
+from collections.abc import Container
+from pathlib import Path
+
+import matplotlib
+from matplotlib.ft2font import FT2Font
+from PIL import ImageFont
+
+from captioning.console import log
+
+BUNDLED = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+
+
+def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's DejaVu Sans, or else the first installed font that covers `text`."""
+    for path in itertools.chain([BUNDLED], _installed() if not _covers(BUNDLED, text) else []):
+        if _covers(path, text):
+            return ImageFont.truetype(path, size)
+    _warn_once()
+    return ImageFont.truetype(BUNDLED, size)
+
+
+def _covers(path: str, text: str) -> bool:
+    return all(ord(letter) in _letters(path) for letter in text)
+
+
+@functools.cache
+def _letters(path: str) -> Container[int]:
+    try:
+        ImageFont.truetype(path, 17)  # colour emoji fonts come in one size only
+        return set(FT2Font(path).get_charmap())
+    except (OSError, RuntimeError):
+        return ()
+
+
+@functools.cache
+def _installed() -> list[str]:
+    from matplotlib import font_manager  # its first import scans the disk
+
+    return sorted(font_manager.findSystemFonts(), key=lambda path: ("Regular" not in path, path))
+
+
+@functools.cache
+def _warn_once() -> None:
+    log.warning(
+        "No installed font has some of the captions' letters, so overlays show boxes for them. "
+        "Install one, such as Noto Sans (fonts-noto-core and fonts-noto-cjk on Debian)."
+    )

@@ -1,0 +1,86 @@
+"""The paper's figure: the photograph once per word, lit where the model looked."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
+
+from captioning import files
+from captioning.viz.fonts import font_for
+
+PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side
+LABEL, GAP = 26, 6
+MARKER = (255, 140, 0)
+
+
+def lit(photo: Image.Image, weights: np.ndarray, hard: bool) -> Image.Image:
+    """`photo`, dimmed except where `weights` (rows, columns) lie. The peak is at full light."""
+    rows, columns = weights.shape
+    mask = Image.fromarray((255 * weights / weights.max()).astype(np.uint8))
+    if hard:
+        mask = mask.resize(photo.size, Image.Resampling.NEAREST)
+    else:
+        blur = ImageFilter.GaussianBlur((photo.width / columns / 6, photo.height / rows / 6))
+        mask = mask.resize(photo.size, Image.Resampling.BICUBIC).filter(blur)
+    glowing = photo if hard else Image.blend(photo, Image.new("RGB", photo.size, "white"), 0.25)
+    picture = Image.composite(glowing, ImageEnhance.Brightness(photo).enhance(0.35), mask)
+    if hard and (cell := mask.getbbox()):
+        left, top, right, bottom = cell
+        ImageDraw.Draw(picture).rectangle(
+            (left, top, right - 1, bottom - 1), outline=MARKER, width=2
+        )
+    return picture
+
+
+def figure(
+    photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool, columns: int
+) -> Image.Image:
+    return grid(_panels(photo, words, maps, hard, PANEL_SIDE), columns)
+
+
+def save_gif(
+    path: Path, photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool
+) -> None:
+    first, *rest = _panels(photo, words, maps, hard, FRAME_SIDE)
+    with files.atomic(path) as temporary:
+        first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
+
+
+def save(path: Path, picture: Image.Image) -> None:
+    with files.atomic(path) as temporary:
+        picture.save(temporary)
+
+
+def grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    width = max(picture.width for picture in pictures) + GAP
+    height = max(picture.height for picture in pictures) + GAP
+    columns = min(columns, len(pictures))
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new("RGB", (columns * width + GAP, rows * height + GAP), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (GAP + index % columns * width, GAP + index // columns * height))
+    return sheet
+
+
+def labelled(picture: Image.Image, text: str) -> Image.Image:
+    """`picture` under a line of text, which shrinks to fit."""
+    page = Image.new("RGB", (max(picture.width, 80), picture.height + LABEL), "white")
+    page.paste(picture, ((page.width - picture.width) // 2, LABEL))
+    font = font_for(text, 17)
+    if (length := font.getlength(text)) > page.width:
+        font = font_for(text, max(6, int(17 * page.width / length)))
+    ImageDraw.Draw(page).text((page.width / 2, LABEL / 2), text, "black", font, anchor="mm")
+    return page
+
+
+def _panels(
+    photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool, side: int
+) -> list[Image.Image]:
+    scale = side / max(photo.size)
+    photo = photo.resize((max(1, round(photo.width * scale)), max(1, round(photo.height * scale))))
+    looks = (
+        labelled(lit(photo, weights, hard), word) for word, weights in zip(words, maps, strict=True)
+    )
+    return [labelled(photo, ""), *looks]
