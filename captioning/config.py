@@ -100,11 +100,11 @@ class Config(Source):
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: int = 16
     """Images in a step, over all processes together."""
-    captions_per_image: int = 5
-    """At most this many of an image's captions are drawn for a step."""
+    captions_per_image: int | None = None
+    """At most this many of an image's captions are drawn for a step: 5, or 2 on scenes."""
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
     """The paper has RMSProp for Flickr8k and Adam for the larger data."""
-    lr: float = 2e-3
+    lr: float = 3e-3
     """The highest learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """cosine warms up for a tenth of the steps, then falls to zero."""
@@ -113,7 +113,7 @@ class Config(Source):
     clip: float = 2.0
     """The gradient's greatest norm."""
     dropout: float | None = None
-    """On the word vectors and in the output layer: 0.4, or 0.1 on scenes."""
+    """On the word vectors and in the output layer: 0.3, or 0.1 on scenes."""
     cell_dropout: float = 0.1
     """On the CNN's features."""
     label_smoothing: float = 0.1
@@ -131,14 +131,14 @@ class Config(Source):
     """Hard: weight of the REINFORCE term: 0.1 for the paper's estimator, else 1."""
     entropy_weight: float | None = None
     """Hard: reward for the attention's entropy: 0.002 for the paper's estimator, else 0.02."""
-    entropy_decay: bool = False
+    entropy_decay: bool = True
     """Hard: let the entropy's weight fall to zero over the run."""
     discount: float = 0.5
     """Hard: how much each later word counts in a cell's reward. Only 1 is unbiased."""
     expected_share: float | None = None
     """Hard: share of the steps that read the expected context: 0.5 for the paper's, else 0."""
     anneal: float | None = None
-    """Hard: share of the run over which training turns from soft to hard."""
+    """Hard: share of the run spent turning from soft to hard: 0.5 for leave-one-out, else 0."""
     temperature: float = 1.0
     """Hard: temperature of the gumbel estimator's relaxed sample."""
 
@@ -205,12 +205,13 @@ class Config(Source):
             "attention_size": max(hidden // 2, 1),
             "min_count": 4 if captions >= 1000 else 1,
             "epochs": min(max(10, math.ceil(500 / steps)), 50),
-            "dropout": 0.1 if toy else 0.4,
+            "captions_per_image": 2 if toy else 5,
+            "dropout": 0.1 if toy else 0.3,
             "samples": 2 if self.estimator == "leave-one-out" else 1,
             "reinforce_weight": 0.1 if paper else 1.0,
             "entropy_weight": 0.002 if paper else 0.02,
             "expected_share": 0.5 if paper else 0.0,
-            "anneal": 0.0,
+            "anneal": 0.5 if self.estimator == "leave-one-out" else 0.0,
         }
         return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) is None})
 
@@ -258,6 +259,7 @@ PRESETS: dict[PresetName, dict[str, Any]] = {
         "doubly_stochastic": 1.0,
         "focus": 0.0,
         "estimator": "paper",
+        "entropy_decay": False,
         "length_penalty": 0.0,
     },
 }

@@ -1,7 +1,9 @@
 """The `captioning` command. Each subcommand is a module that imports torch only when it runs."""
 
+import ctypes
 import importlib
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -49,8 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(work: Callable[[], int | None]) -> int:
     """Run a command. A user's mistake becomes a message and an exit code, with no traceback."""
-    # On Linux, huge pages spare each large tensor thousands of page faults. torch reads this once.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _keep_freed_memory()
     before = signal.signal(signal.SIGTERM, _terminate)
     try:
         return work() or 0
@@ -71,3 +72,11 @@ def guarded(work: Callable[[], int | None]) -> int:
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     raise Terminated
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and the next step faults it in again."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

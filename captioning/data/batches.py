@@ -60,6 +60,12 @@ class Batches:
             )
         self._resident: Tensor | None = None
 
+    def log_frequencies(self, words: int) -> Tensor:
+        """Of each of the vocabulary's tokens in the training captions, with one added to each."""
+        tokens = (token for image in self.captions for caption in image for token in caption)
+        counts = np.bincount(np.fromiter(tokens, np.int32), minlength=words) + 1
+        return torch.from_numpy(np.log(counts / counts.sum()))
+
     def rest_of_epoch(self, step: int) -> Iterator[Batch]:
         """The batches from `step` to the end of its epoch, each made ahead of its use."""
         self._keep_on_gpu()

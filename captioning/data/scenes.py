@@ -20,13 +20,13 @@ from captioning.console import progress
 VERSION = 1  # raise this whenever the pictures or the captions change
 SIDE = 224
 SPLITS = {"train": 1500, "val": 200, "test": 300}
-COLOURS = {
-    "red": (220, 40, 40),
-    "green": (40, 170, 60),
-    "blue": (40, 90, 230),
-    "yellow": (245, 215, 40),
-    "purple": (160, 60, 200),
-    "white": (245, 245, 245),
+COLOURS = {  # saturated, since the last layer of a ResNet confuses muted colours
+    "red": (255, 0, 0),
+    "green": (0, 200, 0),
+    "blue": (0, 60, 255),
+    "yellow": (255, 235, 0),
+    "purple": (200, 0, 255),
+    "white": (255, 255, 255),
 }
 
 
@@ -107,7 +107,7 @@ def write(folder: Path, splits: dict[str, int]) -> None:
         things = compose(rng)
         names = [f"{thing.colour} {thing.shape}" for thing in things]
         file = f"{number:04}.png"
-        draw(things, rng.randint(40, 110)).save(folder / "scenes" / file, compress_level=1)
+        draw(things, rng.randint(115, 135)).save(folder / "scenes" / file, compress_level=1)
         sentences = [{"raw": wording.format(*names)} for wording in WORDINGS[len(things)]]
         images.append(
             {

@@ -11,7 +11,9 @@ Gram = tuple[str, ...]
 
 METRICS = {
     **{f"bleu{n}": f"BLEU-{n}" for n in (1, 2, 3, 4)},
-    "rouge_l": "ROUGE-L", "cider": "CIDEr", "meteor": "METEOR",
+    "rouge_l": "ROUGE-L",
+    "cider": "CIDEr",
+    "meteor": "METEOR",
 }
 # What is tallied per image. Sums of these give any subset's scores, and so a bootstrap's.
 MATCHED, PROPOSED, LENGTH, REFERENCE_LENGTH, ROUGE, CIDER = slice(0, 4), slice(4, 8), 4, 8, 9, 10

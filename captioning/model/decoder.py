@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from captioning.attention.intra import IntraAttention
 from captioning.attention.readouts import Readout
 from captioning.attention.scores import SCORES, Sizes, Uniform
 from captioning.attention.windows import WINDOWS
 from captioning.config import Config, known
-from captioning.model.layers import Dropout, LoopLinear
+from captioning.model.layers import Dropout, LoopLinear, Output
 
 
 @dataclass(frozen=True)
@@ -79,18 +78,28 @@ class Trace(NamedTuple):
 
 
 class Cells(nn.Module):
-    """Evens out the CNN's sparse, heavy-tailed features and projects them to the state's width."""
+    """Evens out the CNN's sparse features, projects them, and adds where each cell lies."""
 
-    def __init__(self, features: int, width: int, dropout: float) -> None:
+    places: Tensor
+
+    def __init__(self, features: int, width: int, side: int, dropout: float) -> None:
         super().__init__()
         self.dropout = Dropout(dropout)
         self.project = nn.Linear(features, width)
         self.norm = nn.LayerNorm(width)
+        self.place = nn.Linear(2, width, bias=False)
+        line = torch.linspace(-1, 1, side)
+        self.register_buffer("places", torch.cartesian_prod(line, line))  # (L, 2)
 
     def forward(self, features: Tensor) -> Tensor:
         # The square root, at unit RMS. Every encoder ends in a ReLU, so nothing is negative.
-        even = (features / (features.mean(-1, keepdim=True) + 1e-6)).sqrt_()
-        return self.norm(F.gelu(self.project(self.dropout(even))))
+        # The tiny constant keeps zeros off the slow path of a CPU's square root.
+        scale = 1 / (features.mean(-1, keepdim=True) + 1e-6)
+        even = (features * scale).add_(1e-30).sqrt_()
+        even = self.dropout(even)
+        # Uncentred, the part that all cells share swamps the updates, and learning is far slower.
+        even -= even.mean(-1, keepdim=True)
+        return self.norm(self.project(even)) + self.place(self.places)
 
 
 class Decoder(nn.Module):
@@ -105,7 +114,7 @@ class Decoder(nn.Module):
 
         self.cells: nn.Module = Dropout(config.cell_dropout)
         if config.project_cells:
-            self.cells = Cells(features, hidden, config.cell_dropout)
+            self.cells = Cells(features, hidden, side, config.cell_dropout)
         self.intra: nn.Module = nn.Identity()
         if config.intra:
             score = SCORES[config.intra_score]
@@ -126,7 +135,11 @@ class Decoder(nn.Module):
         self.dropout = Dropout(known(config.dropout))
         self.deep_word = nn.Linear(embedding, embedding) if config.project_word else nn.Identity()
         self.deep_state = nn.Linear(hidden + width, embedding)
-        self.output = nn.Linear(embedding, words)
+        self.output = Output(embedding, words)
+
+        nn.init.normal_(self.embedding.weight, std=0.5)
+        nn.init.ones_(self.gate.bias)  # mostly open, so that the image counts from the first step
+        nn.init.uniform_(self.output.weight, -2 * embedding**-0.5, 2 * embedding**-0.5)
 
     def prepare(self, features: Tensor) -> Memory:
         """(B, L, features), once per image."""
@@ -162,6 +175,6 @@ class Decoder(nn.Module):
         return State(hidden, cell), Glance(context, log_alpha, pick.weights, gate[..., 0])
 
     def emit(self, embedding: Tensor, hidden: Tensor, context: Tensor, copies: int = 1) -> Tensor:
-        """The deep output layer: logits (..., V), for any leading axes."""
+        """The deep output layer, for any leading axes. `output` maps the result to words."""
         mixed = self.deep_word(embedding) + self.deep_state(torch.cat([hidden, context], dim=-1))
-        return self.output(self.dropout(mixed.tanh(), copies))
+        return self.dropout(mixed.tanh(), copies)

@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from captioning.attention.readouts import Readout
 from captioning.model.decoder import Decoder, State, Trace, Word
-from captioning.model.layers import target_log_probs
 from captioning.tokens import PAD, START
 
 
@@ -47,8 +46,8 @@ def teacher_force(
         torch.cat(column).index_select(0, real) for column in zip(*steps, strict=True)
     )
     places = covered[real]
-    logits = decoder.emit(words.embedding.index_select(0, real), hidden, context, copies)
-    log_probs = target_log_probs(logits, tokens.flatten()[places])
+    deep = decoder.emit(words.embedding.index_select(0, real), hidden, context, copies)
+    log_probs = decoder.output.log_probs(deep, tokens.flatten()[places])
 
     def padded(x: Tensor) -> Tensor:
         blank = x.new_zeros(tokens.numel(), *x.shape[1:])

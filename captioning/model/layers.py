@@ -1,11 +1,11 @@
 """Three ordinary layers, written for speed. Each is tested against its textbook form."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 Tape = list[tuple[Tensor, Tensor]]  # each use's input, and its output's gradient
 
@@ -29,7 +29,7 @@ class Dropout(nn.Module):
         bits = x.new_empty((count + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
         draws = bits.view(torch.int16)[:count].view_as(groups[:, :1])
         kept = draws.ge_(round(self.rate * 2**16) - 2**15).to(x.dtype)
-        return (groups * kept.div_(1 - self.rate)).view_as(x)
+        return (groups * kept.mul_(1 / (1 - self.rate))).view_as(x)
 
 
 class LoopLinear(nn.Linear):
@@ -56,7 +56,7 @@ class _Use(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, tape: Tape) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.tape = tape
-        return F.linear(x.contiguous(), weight)
+        return (weight @ x.flatten(0, -2).T).T.unflatten(0, x.shape[:-1])  # faster in MKL
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -83,25 +83,43 @@ class _SumOverUses(torch.autograd.Function):
         return grads.T @ inputs, None
 
 
-def target_log_probs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Of ``log_softmax(logits)`` (R, V): the targets' entries (R,), and each row's mean (R,).
+class Output(nn.Linear):
+    """The map to the vocabulary's logits."""
 
-    The means are for label smoothing. Autograd would make four (R, V) tensors going back; this
-    makes one.
-    """
-    return _TargetLogProbs.apply(logits, targets[:, None])
+    def log_probs(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Of ``log_softmax(self(x))`` (R, V): the targets' entries, and each row's mean.
+
+        The means are for label smoothing. Autograd would make six (R, V) tensors on the way there
+        and back; this makes one.
+        """
+        return _LogProbs.apply(x, self.weight, self.bias, targets)
 
 
-class _TargetLogProbs(torch.autograd.Function):
+class _LogProbs(torch.autograd.Function):
+    """``log p_j = logit_j - log Z``, whose derivative by ``logit_k`` is ``[j = k] - p_k``."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        ctx.save_for_backward(log_probs, targets)
-        return log_probs.gather(1, targets)[:, 0], log_probs.mean(1)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = (weight @ x.T).to(weight.dtype).add_(bias[:, None])  # (V, R): faster in MKL
+        logits -= logits.amax(0)
+        target, mean = logits.gather(0, targets[None])[0], logits.mean(0)
+        odds = logits.exp_()
+        z = odds.sum(0)
+        ctx.save_for_backward(x, weight, targets, odds, z)
+        ctx.precision = torch.autocast(x.device.type, x.dtype) if x.dtype != weight.dtype else None
+        return target - z.log(), mean - z.log()
 
     @staticmethod
-    def backward(ctx: Any, d_target: Tensor, d_mean: Tensor) -> tuple[Tensor, None]:
-        log_probs, targets = ctx.saved_tensors
-        d_target, d_mean = d_target[:, None], d_mean[:, None]
-        grad = log_probs.exp().mul_(-(d_target + d_mean)).add_(d_mean / log_probs.shape[1])
-        return grad.scatter_add_(1, targets, d_target), None
+    def backward(ctx: Any, d_target: Tensor, d_mean: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, weight, targets, odds, z = ctx.saved_tensors
+        d_odds, d_each = -(d_target + d_mean) / z, d_mean / len(weight)
+        with ctx.precision or nullcontext():
+            d_x, d_weight = odds.T @ weight, odds @ (d_odds[:, None] * x)
+        d_x = d_odds[:, None] * d_x + d_target[:, None] * weight[targets]
+        d_x += d_each[:, None] * weight.sum(0)
+        d_weight = d_weight.to(weight.dtype).add_((d_each[:, None] * x).sum(0))
+        d_weight.index_add_(0, targets, d_target[:, None] * x)
+        d_bias = (odds @ d_odds + d_each.sum()).index_add_(0, targets, d_target)
+        return d_x, d_weight, d_bias, None

@@ -36,7 +36,7 @@ def beam_search(
     for t in range(max_words):
         word = decoder.embed(token)
         state, glance = decoder.step(memory, state, word, t, readout)
-        logits = decoder.emit(word.embedding, state.hidden, glance.context)
+        logits = decoder.output(decoder.emit(word.embedding, state.hidden, glance.context))
         log_probs = logits.log_softmax(-1, dtype=total.dtype)
         mean_log_prob = log_probs.mean(-1)
         for banned in (PAD, START, UNKNOWN, END) if t == 0 else (PAD, START, UNKNOWN):

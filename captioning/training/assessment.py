@@ -129,7 +129,9 @@ def _score(
             "references": photo.example.captions,
             "words": caption.words,
             "tally": tally.tolist(),
-            "attention": (255 * caption.attention).round().astype(int).tolist(),
+            "attention": [
+                (255 * m / m.max()).round().astype(int).tolist() for m in caption.attention
+            ],
         }
         for (photo, caption), tally in zip(known, tallies, strict=True)
     ]

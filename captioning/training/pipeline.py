@@ -87,8 +87,7 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             f"{dataset.origin} has no usable {empty[0]} images. Training needs at least one "
             "captioned image in each split; `captioning data` shows what was read."
         )
-    model = _new_model(config, encoder, splits["train"], parent)
-    batches = Batches(splits["train"], cache, model.vocabulary, config, device)
+    model, batches = _model_and_batches(config, encoder, cache, splits["train"], parent)
 
     with ExitStack() as stack:
         if distributed.is_main():
@@ -108,18 +107,21 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             raise
 
 
-def _new_model(
-    config: Config, encoder: Encoder, photos: Sequence[Photo], parent: Captioner | None
-) -> Captioner:
+def _model_and_batches(
+    config: Config, encoder: Encoder, cache: FeatureCache, photos: Sequence[Photo], parent: Captioner | None
+) -> tuple[Captioner, Batches]:
     captions = (caption for photo in photos for caption in photo.example.captions)
     vocabulary = Vocabulary.build(captions, known(config.min_count), config.max_vocabulary)
     if parent:
         vocabulary = Vocabulary([*parent.vocabulary.words, *vocabulary.words])
+    batches = Batches(photos, cache, vocabulary, config, encoder.device)
     torch.manual_seed(config.seed)
     model = Captioner(config, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
+    # Otherwise the first epoch goes on learning which words are common.
+    model.decoder.output.bias.data.copy_(batches.log_frequencies(len(vocabulary)))
     if parent:
         transfer.inherit(model, parent)
-    return model
+    return model, batches
 
 
 def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) -> dict[str, Any]:
@@ -133,6 +135,7 @@ def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) 
     )
     summary = {
         "train_images": len(splits["train"]),
+        "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
         "words": len(model.vocabulary),
         "parameters": sum(parameter.numel() for parameter in model.decoder.parameters()),
         "epochs": state.epoch,
@@ -145,11 +148,11 @@ def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) 
         {"step": state.step} | {f"test_{k}": scores[k] for k in METRICS if k in scores}
     )
     if distributed.is_main():
-        for number, (photo, caption) in enumerate(
-            zip(splits["test"][:OVERLAYS], captions, strict=False), 1
-        ):
-            overlays.save(run.overlays / f"{number}-{photo.path.stem}.png", caption.overlay())
-        captions[0].save_gif(run.overlays / f"1-{splits['test'][0].path.stem}.gif")
+        for number, caption in enumerate(captions[:OVERLAYS]):
+            name = f"{number + 1}-{splits['test'][number].path.stem[:100]}"
+            overlays.save(run.overlays / f"{name}.png", caption.overlay())
+            if number == 0:
+                caption.save_gif(run.overlays / f"{name}.gif")
         write_record(run.summary_file, summary)
     return {"run": str(run.folder), **summary}
 

@@ -1,0 +1,55 @@
+# Works with GNU Make 3.81, which macOS ships.
+PYTHON ?= python3
+VENV ?= .venv
+DATA ?= scenes
+ARGS ?=
+
+BIN = "$(VENV)/bin"
+CPU_WHEELS = https://download.pytorch.org/whl/cpu
+
+.PHONY: help train-soft train-hard compare test lint bench install install-dev
+
+help:
+	@echo "make train-soft   train with soft attention, score the test split, draw overlays"
+	@echo "make train-hard   the same with hard attention"
+	@echo "make compare      soft against hard, with controls, in one HTML report"
+	@echo "make test         run the tests"
+	@echo "make lint         ruff, mypy and import-linter"
+	@echo "make bench        speed against the plain form of the model"
+	@echo ""
+	@echo "DATA=scenes (built in), coco-1k, coco-5k, coco, a folder or an annotation file"
+	@echo 'ARGS="--epochs 3" passes flags on; ARGS=--help lists them'
+	@echo "VENV=.venv and PYTHON=python3 say where to install, and with which Python"
+
+train-soft train-hard: install
+	@exec $(BIN)/python -m captioning train $(@:train-%=%) --data "$(DATA)" $(ARGS)
+
+compare: install
+	@exec $(BIN)/python -m experiments.compare --data "$(DATA)" $(ARGS)
+
+test: install-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install-dev
+	@exec $(BIN)/python -m experiments.bench $(ARGS)
+
+# A stamp is a copy of setup.cfg, so a changed dependency is installed on the next use.
+install:
+	@cmp -s setup.cfg "$(VENV)/.installed" || { \
+	  { test -x $(BIN)/pip || "$(PYTHON)" -m venv "$(VENV)"; } && \
+	  if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+	    echo "No NVIDIA GPU: trying torch's small CPU wheels first."; \
+	    $(BIN)/python -m pip install --retries 0 --timeout 10 --index-url $(CPU_WHEELS) \
+	      torch torchvision 2>/dev/null || echo "Their index cannot be reached: using PyPI's."; \
+	  fi && \
+	  $(BIN)/python -m pip install -e . && cp setup.cfg "$(VENV)/.installed"; } >&2
+
+install-dev: install
+	@cmp -s setup.cfg "$(VENV)/.installed-dev" || { \
+	  $(BIN)/python -m pip install -e ".[dev]" && cp setup.cfg "$(VENV)/.installed-dev"; } >&2

@@ -1,0 +1,1 @@
+"""Comparing finished runs: the numbers, and the report that shows them."""

@@ -1,0 +1,124 @@
+"""A study's summary in words and tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from captioning.evaluation.metrics import METRICS
+from captioning.viz.tables import Table
+
+Study = Mapping[str, Any]
+
+
+def verdict(study: Study) -> str:
+    """One sentence on the first two arms, which are soft and hard if both are there."""
+    if not study["differences"]:
+        return "No two arms share a seed and a training size, so there is nothing to compare."
+    pairs = study["differences"]
+    pair = next((p for p in pairs if (p["first"], p["second"]) == ("soft", "hard")), pairs[0])
+    ahead, behind = (pair["first"], pair["second"])[:: 1 if pair["mean"] >= 0 else -1]
+    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
+    setting = f"With {pair['train_images']:,} training images"
+    seeds = (
+        f"{pair['seeds']} seeds"
+        if pair["seeds"] > 1
+        else "one seed, so the seeds' noise is left out"
+    )
+    if pair["clear"]:
+        return f"{setting}, {ahead} beats {behind} by {gap} ({seeds})."
+    return (
+        f"{setting} there is no clear difference between {pair['first']} and {pair['second']}: "
+        f"{ahead} is ahead by {gap} ({seeds})."
+    )
+
+
+def method(study: Study) -> str:
+    text = (
+        f"Scores are x100, on the {study['test_images']:,} test images, from free-running "
+        "decoding. ± is a 95% interval that counts the noise of the seeds (Student's t) and of "
+        "the test images (a paired bootstrap)."
+    )
+    if any(len(cell["seeds"]) == 1 for cell in study["cells"]):
+        text += " Where there is one seed it leaves out the seeds' noise, and is too narrow."
+    return text
+
+
+def _interval(estimate: Mapping[str, float], sign: str = "") -> str:
+    return f"{estimate['mean']:{sign}.1f} ± {estimate['margin']:.1f}"
+
+
+def _name(cell: Mapping[str, Any]) -> list[str]:
+    return [cell["arm"], f"{cell['train_images']:,}"]
+
+
+def number(record: Mapping[str, Any], key: str, digits: int) -> str:
+    return f"{record[key]:.{digits}f}" if key in record else "n/a"
+
+
+def scores(
+    study: Study, metrics: tuple[str, ...] = ("bleu1", "bleu4", "rouge_l", "cider")
+) -> Table:
+    return Table(
+        ["model", "training images", "seeds", "beam", "read-out", *(METRICS[m] for m in metrics)],
+        [
+            [*_name(cell), str(len(cell["seeds"])), str(cell["beam"]), cell["readout"]]
+            + [_interval(cell["scores"][metric]) for metric in metrics]
+            for cell in study["cells"]
+        ],
+    )
+
+
+def differences(study: Study) -> Table:
+    def finding(pair: Mapping[str, Any]) -> str:
+        ahead = pair["first" if pair["mean"] > 0 else "second"]
+        return f"{ahead} is better" if pair["clear"] else "no clear difference"
+
+    return Table(
+        ["pair", "training images", "seeds", "CIDEr difference", "finding"],
+        [
+            [
+                f"{p['first']} − {p['second']}",
+                f"{p['train_images']:,}",
+                str(p["seeds"]),
+                _interval(p, "+"),
+                finding(p),
+            ]
+            for p in study["differences"]
+        ],
+    )
+
+
+def grounding(study: Study, words: str = "generated") -> Table:
+    """`words` is "generated" or "references". There are no rows where the data has no boxes."""
+    keys = ("mass", "uniform", "peak", "centre")
+    return Table(
+        ["model", "training images", "mass in box", "uniform", "peak in box", "centre cell"],
+        [
+            [*_name(cell), *(number(cell["grounding"][words], key, 2) for key in keys)]
+            for cell in study["cells"]
+            if "grounding" in cell
+        ],
+    )
+
+
+def captions(study: Study) -> Table:
+    keys = {"distinct": "distinct captions, %", "chair_i": "invented objects (CHAIR), %"}
+    keys |= {"objects_right": "every object right, %", "meteor": "METEOR"}
+    keys = {key: title for key, title in keys.items() if any(key in c for c in study["cells"])}
+    rows = [[*_name(cell), *(number(cell, key, 1) for key in keys)] for cell in study["cells"]]
+    return Table(["model", "training images", *keys.values()], rows)
+
+
+def cost(study: Study) -> Table:
+    return Table(
+        ["model", "training images", "parameters", "epochs", "best epoch", "minutes of training"],
+        [
+            [
+                *_name(c),
+                f"{c['parameters']:,}",
+                f"{c['epochs']:.1f}",
+                f"{c['best_epoch']:.1f}",
+                f"{c['seconds'] / 60:.1f}",
+            ]
+            for c in study["cells"]
+        ],
+    )

@@ -1,0 +1,87 @@
+"""Choosing test images, to show two models' attention side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from captioning.comparison.study import Result
+from captioning.data.images import UnreadableImage, load_image
+from captioning.evaluation.metrics import CIDER
+from captioning.viz import html, overlays
+
+PER_SECTION = 6
+DRAWN = 4
+
+
+def contenders(results: Sequence[Result]) -> list[Result]:
+    """The first run of each of the first two arms."""
+    firsts: dict[str, Result] = {}
+    for result in results:
+        if result.size == results[0].size:
+            firsts.setdefault(result.arm, result)
+    return list(firsts.values())[:2]
+
+
+def sections(pair: Sequence[Result]) -> dict[str, list[dict[str, Any]]]:
+    cider = np.array([[image["tally"][CIDER] for image in result.images] for result in pair])
+    orders = {
+        "Drawn at random": _at_random(pair),
+        "The largest disagreements": np.argsort(-np.ptp(cider, axis=0), kind="stable"),
+        "The worst cases": np.argsort(cider.sum(0), kind="stable"),
+    }
+    if len(pair) == 1:
+        del orders["The largest disagreements"]
+    return {
+        title: [_card(pair, row) for row in rows[:PER_SECTION]] for title, rows in orders.items()
+    }
+
+
+def sheet(pair: Sequence[Result]) -> Image.Image | None:
+    """A few images' overlays in one picture, with a column for each model."""
+    figures = []
+    for row in _at_random(pair)[:DRAWN]:
+        for result in pair:
+            image = result.images[row]
+            if photo := _photo(image):
+                figure = overlays.figure(
+                    photo, image["words"], np.array(image["attention"]), _is_hard(result), 5
+                )
+                figures.append(overlays.labelled(figure, result.arm))
+    return overlays.grid(figures, len(pair)) if figures else None
+
+
+def _at_random(pair: Sequence[Result]) -> np.ndarray:
+    return np.random.default_rng(0).permutation(len(pair[0].images))
+
+
+def _is_hard(result: Result) -> bool:
+    return result.config.readout != "expected"
+
+
+def _photo(image: dict[str, Any]) -> Image.Image | None:
+    try:
+        return load_image(Path(image["path"]), html.PHOTO_SIDE)
+    except UnreadableImage:
+        return None
+
+
+def _card(pair: Sequence[Result], row: int) -> dict[str, Any]:
+    images = [result.images[row] for result in pair]
+    photo = _photo(images[0])
+    return {
+        "name": Path(images[0]["path"]).name,
+        "photo": photo and html.photo_uri(photo),
+        "references": images[0]["references"],
+        "sides": [
+            {
+                "arm": result.arm,
+                "hard": _is_hard(result),
+                "cider": 100 * image["tally"][CIDER],
+                "words": list(zip(image["words"], image["attention"], strict=True)),
+            }
+            for result, image in zip(pair, images, strict=True)
+        ],
+    }

@@ -1,0 +1,165 @@
+"""Runs pooled into arms, and reduced to one small JSON-ready summary."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captioning.config import Config
+from captioning.console import log
+from captioning.errors import CaptioningError
+from captioning.evaluation import statistics
+from captioning.run import Run, read_record
+from captioning.training.naming import data_name, settings_name
+
+ORDER = ("soft", "hard", "none", "random")
+GROUNDING = ("mass", "uniform", "peak", "centre")
+
+
+@dataclass
+class Result:
+    """A finished run, with its captions of the test images."""
+
+    run: Run
+    arm: str
+    config: Config
+    summary: dict[str, Any]
+    images: list[dict[str, Any]]
+
+    @property
+    def size(self) -> int:
+        return self.summary["train_images"]
+
+    @cached_property
+    def measured(self) -> dict[str, statistics.Measured]:
+        return statistics.measure(np.array([image["tally"] for image in self.images]))
+
+
+def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> list[Result]:
+    """`names` may give a folder's arm; otherwise its settings do."""
+    results = []
+    for folder in dict.fromkeys(map(str, folders)):
+        if not (run := Run.open(folder)).finished:
+            log.warning(
+                "%s is unfinished and is left out. `captioning resume` goes on with it.", folder
+            )
+            continue
+        if "cider" not in (summary := run.summary())["test"]:
+            raise CaptioningError(
+                f"{folder} has no test scores, as its test images have no captions."
+            )
+        config = run.config()
+        images = read_record(run.evaluations / "test-details.json")["images"]
+        arm = names.get(folder) or _arm(config, summary)
+        results.append(
+            Result(run, arm, config, summary, sorted(images, key=lambda i: str(i["image_id"])))
+        )
+    if not results:
+        raise CaptioningError(
+            "There is no finished run to report on. Give one or more run folders."
+        )
+    _check_comparable(results)
+    return sorted(
+        results,
+        key=lambda r: (
+            -r.size,
+            ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
+            r.arm,
+            r.config.seed,
+        ),
+    )
+
+
+def _arm(config: Config, summary: Mapping[str, Any]) -> str:
+    """Named by its settings, apart from those that were chosen to suit the data."""
+    bare = Config(config.attention, data=config.data, estimator=config.estimator)
+    sizes = summary["train_images"], summary["train_captions"]
+    opened: dict[str, Any] = {"seed": 0, "train_images": None}
+    for name in bare.resolved(*sizes).differences(bare):
+        if replace(config, **{name: None}).resolved(*sizes) == config:
+            opened[name] = None
+    return settings_name(replace(config, **opened))
+
+
+def _check_comparable(results: Sequence[Result]) -> None:
+    def test_set(result: Result) -> list[Any]:
+        return [(image["image_id"], image["references"]) for image in result.images]
+
+    seen: dict[object, Result] = {}
+    for result in results:
+        if test_set(result) != test_set(results[0]):
+            raise CaptioningError(
+                f"{result.run.folder} and {results[0].run.folder} were tested on different "
+                "images or references, so their scores cannot be compared. Report them apart."
+            )
+        if (
+            twin := seen.setdefault((result.arm, result.size, result.config.seed), result)
+        ) is not result:
+            raise CaptioningError(
+                f"{result.run.folder} and {twin.run.folder} have the same settings and seed, and "
+                "counting both would hide noise. Leave one out."
+            )
+
+
+def summarise(results: Sequence[Result]) -> dict[str, Any]:
+    groups: dict[tuple[int, str], dict[int, Result]] = defaultdict(dict)
+    for result in results:
+        groups[result.size, result.arm][result.config.seed] = result
+    return {
+        "data": data_name(results[0].config.data),
+        "test_images": len(results[0].images),
+        "cells": [_cell(list(runs.values())) for runs in groups.values()],
+        "differences": [
+            _difference([(groups[a][seed], groups[b][seed]) for seed in seeds])
+            for a, b in itertools.combinations(groups, 2)
+            if a[0] == b[0] and (seeds := sorted(groups[a].keys() & groups[b].keys()))
+        ],
+    }
+
+
+def _cell(runs: Sequence[Result]) -> dict[str, Any]:
+    first, tests = runs[0], [run.summary["test"] for run in runs]
+    cell = {
+        "arm": first.arm,
+        "train_images": first.size,
+        "seeds": [run.config.seed for run in runs],
+        "beam": tests[0]["beam"],
+        "readout": tests[0]["readout"],
+        "scores": {
+            name: statistics.estimate([run.measured[name] for run in runs])._asdict()
+            for name in first.measured
+        },
+        "cider_by_seed": [test["cider"] for test in tests],
+        "parameters": first.summary["parameters"],
+        **_means([run.summary for run in runs], ("seconds", "epochs", "best_epoch", "val_cider")),
+        **_means(tests, ("meteor", "distinct", "chair_i", "objects_right")),
+    }
+    if all("grounding" in test for test in tests):
+        cell["grounding"] = {
+            kind: _means([test["grounding"][kind] for test in tests], GROUNDING)
+            for kind in tests[0]["grounding"]
+        }
+    return cell
+
+
+def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
+    columns = {key: [record.get(key) for record in records] for key in keys}
+    return {
+        key: float(np.mean(np.array(values)))
+        for key, values in columns.items()
+        if None not in values
+    }
+
+
+def _difference(pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
+    first, second = zip(*pairs, strict=True)
+    found = statistics.difference(
+        *([run.measured["cider"] for run in side] for side in (first, second))
+    )
+    names = {"first": first[0].arm, "second": second[0].arm, "train_images": first[0].size}
+    return names | found._asdict() | {"clear": found.clear}

@@ -1,0 +1,58 @@
+"""Intervals that count two kinds of noise: the seeds', and the choice of test images.
+
+The seeds' part is Student's t over the runs. The images' part is a bootstrap of the runs' mean,
+on the same resampled images for every run, so that differences are paired. The two half-widths
+are added in squares. That counts their interaction twice, and so errs on the wide side.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from captioning.evaluation.metrics import scores
+
+LEVEL = 0.95
+RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float  # half the interval's width
+    seeds: int
+
+    @property
+    def clear(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return abs(self.mean) > self.margin
+
+
+class Measured(NamedTuple):
+    """One score of one run."""
+
+    value: float
+    resampled: np.ndarray  # (RESAMPLES,)
+
+
+def measure(tallies: np.ndarray) -> dict[str, Measured]:
+    """Each score, from per-image tallies. CIDEr's weights stay those of the whole test set."""
+    count = len(tallies)
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    whole, resampled = scores(tallies.mean(0)), scores(draws @ tallies / count)
+    return {name: Measured(float(whole[name]), resampled[name]) for name in whole}
+
+
+def estimate(runs: Sequence[Measured]) -> Estimate:
+    """The mean over seeds. With one run, the margin is the images' alone."""
+    values, tail = [run.value for run in runs], (1 + LEVEL) / 2
+    images = stats.norm.ppf(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
+    seeds = stats.t.ppf(tail, len(runs) - 1) * stats.sem(values) if len(runs) > 1 else 0
+    return Estimate(float(np.mean(values)), math.hypot(images, seeds), len(runs))
+
+
+def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Estimate:
+    """`first` minus `second`, seed by seed and image by image."""
+    pairs = zip(first, second, strict=True)
+    return estimate([Measured(a.value - b.value, a.resampled - b.resampled) for a, b in pairs])

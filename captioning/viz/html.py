@@ -1,0 +1,31 @@
+"""The report as one page that needs nothing from outside."""
+
+import base64
+import io
+from typing import Any
+
+import jinja2
+from PIL import Image, ImageOps
+
+PHOTO_SIDE = 420
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def photo_uri(photo: Image.Image) -> str:
+    small = ImageOps.contain(photo, (PHOTO_SIDE, PHOTO_SIDE))
+    small.save(content := io.BytesIO(), "JPEG", quality=82)
+    return data_uri(content.getvalue(), "jpeg")
+
+
+def render(**content: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("captioning.viz", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return pages.get_template("report.html").render(content)

@@ -1,0 +1,1 @@
+"""Studies and benchmarks. Run one from the repository's root: `python -m experiments.NAME`."""

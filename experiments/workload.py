@@ -1,0 +1,127 @@
+"""The benchmark's made-up work: a COCO-sized model, and captions of COCO's lengths."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from captioning.config import Config, known
+from captioning.data.batches import Batch, pad
+from captioning.distributed import autocast
+from captioning.model.decoder import Decoder
+from captioning.tokens import END, PAD, SPECIALS
+from captioning.training.loop import backpropagate, build_optimizer
+from captioning.training.objectives import build_objective
+from experiments.plain import twin_of
+
+WORDS, IMAGES, CAPTIONS = 9490, 16, 5
+GRIDS = {"7x7": (7, 7, 2048), "14x14": (14, 14, 512)}
+# Words -> captions of that length in COCO's val2017. The last holds all longer ones too.
+LENGTHS = dict(
+    enumerate([210, 4039, 5559, 5348, 3805, 2499, 1451, 833, 464, 278, 171, 111, 69, 177], start=7)
+)
+Grid = tuple[int, int, int]
+
+
+def settings(attention: Any = "soft", **changes: Any) -> Config:
+    """The defaults for full COCO, whose hidden size is 512."""
+    return Config(attention, data="coco", **changes).resolved(118_287, 591_753)
+
+
+def new_decoder(config: Config, grid: Grid, device: torch.device) -> Decoder:
+    torch.manual_seed(0)
+    return Decoder(config, WORDS, grid).to(device)
+
+
+def lengths(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    counts = np.array(list(LENGTHS.values()))
+    return rng.choice(list(LENGTHS), shape, p=counts / counts.sum())
+
+
+def word_ids(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Drawn by Zipf's law."""
+    return (WORDS - len(SPECIALS)) ** rng.random(count) // 1 + len(SPECIALS) - 1
+
+
+def features(images: int, grid: Grid, device: torch.device) -> Tensor:
+    rows, columns, depth = grid
+    return torch.randn(images, rows * columns, depth, device=device).relu().half()
+
+
+def batch(number: int, grid: Grid, device: torch.device) -> Batch:
+    """Sorted as training sorts its batches."""
+    rng = np.random.default_rng(number)
+    sizes = sorted(np.sort(lengths(rng, (IMAGES, CAPTIONS)))[:, ::-1].tolist(), reverse=True)
+    limit = settings().max_words
+    tokens = pad([[[*word_ids(rng, size), END][:limit] for size in image] for image in sizes])
+    return Batch(features(IMAGES, grid, device), tokens, int((tokens != PAD).sum()))
+
+
+def our_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
+    """What the training loop does with a batch."""
+    objective = build_objective(new_decoder(config, grid, device), config).to(device)
+    optimizer = build_optimizer(objective, config)
+
+    def step(batch: Batch) -> None:
+        backpropagate(objective, batch, 1.0, config.clip)
+        optimizer.step()
+
+    return step
+
+
+def plain_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
+    model = twin_of(new_decoder(config, grid, device), config)
+    optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
+
+    def step(batch: Batch) -> None:
+        copies = batch.features.float().repeat_interleave(CAPTIONS, dim=0)
+        optimizer.zero_grad()
+        with autocast(device):
+            loss = model.loss(copies, batch.tokens.flatten(0, 1).to(device))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), config.clip)
+        optimizer.step()
+
+    return step
+
+
+def necessary_flops(config: Config, grid: Grid, tokens: float) -> float:
+    """The matrix products of one step, on real tokens alone and with nothing computed twice.
+
+    A multiply-add is two operations. Going back costs twice as much as going forward, except in
+    the first layer, whose input needs no gradient.
+    """
+    hidden, inner = known(config.hidden_size), known(config.attention_size)
+    embedding, cells = known(config.embedding_size), grid[0] * grid[1]
+    per_token = (
+        embedding * hidden + hidden * inner + cells * inner  # the query and its scores
+        + cells * hidden + hidden  # the context and its gate
+        + (embedding + 2 * hidden) * 4 * hidden  # the LSTM
+        + (embedding + 2 * hidden) * embedding + embedding * WORDS  # the output layer
+    )  # fmt: skip
+    per_image = cells * hidden * inner + hidden * 2 * hidden  # the keys and the first state
+    return 6 * (tokens * per_token + IMAGES * per_image) + 4 * IMAGES * cells * grid[2] * hidden
+
+
+@torch.no_grad()
+def teach_to_stop(decoder: Decoder) -> None:
+    """Make an untrained decoder end its captions after about as many words as COCO's have.
+
+    One cell of the LSTM counts the words, and one unit of the output layer passes the count on
+    to the end token. Without it, every caption would run to the limit.
+    """
+    hidden = decoder.gate.in_features
+    gates = torch.arange(4) * hidden
+    for layer in (decoder.lstm_word, decoder.lstm_hidden, decoder.lstm_context):
+        layer.weight[gates] = 0
+    decoder.lstm_word.bias[gates] = decoder.gate.bias.new_tensor([9, 9, 0.05, 9])
+    decoder.initial.weight[hidden] *= 2  # each image starts the count elsewhere
+    decoder.initial.bias[hidden] = 0
+    decoder.initial.weight[hidden] -= decoder.initial.weight[hidden].mean()
+    for layer in (decoder.deep_word, decoder.deep_state):
+        layer.weight[0], layer.bias[0] = 0, 0
+    decoder.deep_state.weight[0, 0] = 1
+    decoder.output.weight[END], decoder.output.bias[END] = 0, -27
+    decoder.output.weight[END, 0] = 60

@@ -1,0 +1,51 @@
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from captioning.data.text import Vocabulary, detokenize, has_words, tokenize
+from captioning.tokens import END, SPECIALS, UNKNOWN
+
+
+@pytest.mark.parametrize(
+    ("caption", "words"),
+    [
+        ('A MAN\'s "red" t-shirt, (wet).', "a man 's red t-shirt wet"),
+        ("It isn’t 3.5 m\r\nhigh\u2028up…", "it is n't 3.5 m high up"),
+        (unicodedata.normalize("NFD", "Größere Bäume!"), "größere bäume"),
+        ("एक लड़की किताब पढ़ती है।", "एक लड़की किताब पढ़ती है"),
+        ("一只猫在iPad上。", "一 只 猫 在 ipad 上"),
+        ("<end> ... !?", "end"),
+    ],
+)
+def test_tokens(caption, words):
+    assert tokenize(caption) == words.split()
+
+
+def test_unspaced_text_is_joined_again():
+    assert detokenize(tokenize("一只猫 and a dog")) == "一只猫 and a dog"
+
+
+@given(st.text())
+def test_a_caption_with_words_has_tokens_and_none_is_special(caption):
+    words = tokenize(caption)
+    assert bool(words) == has_words(caption)
+    assert all(word.split() == [word] and word not in SPECIALS for word in words)
+
+
+@given(st.lists(st.lists(st.sampled_from("abcdef"), min_size=1), min_size=1), st.integers(1, 4))
+def test_a_vocabulary_keeps_exactly_the_common_words(captions, min_count):
+    texts, every = [" ".join(words) for words in captions], [w for words in captions for w in words]
+    vocabulary = Vocabulary.build(texts, min_count, 100)
+    common = {word for word in every if every.count(word) >= min_count} or set(every)
+    assert set(vocabulary.words) == common | set(SPECIALS)
+    assert vocabulary.words == Vocabulary.build(texts[::-1], min_count, 100).words
+    for words in captions:
+        assert vocabulary.decode(vocabulary.encode(words, 999)) == [w for w in words if w in common]
+
+
+def test_a_cut_caption_has_no_end():
+    vocabulary = Vocabulary(["a"])
+    assert vocabulary.encode(["a", "b"], 3) == [4, UNKNOWN, END]
+    assert vocabulary.encode(["a"] * 200, 3) == [4, 4, 4]

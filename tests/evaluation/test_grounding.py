@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from captioning.evaluation.grounding import Attended, Boxes, grounding, hallucination
+from captioning.run import Run
+
+
+@pytest.fixture
+def boxes(write_json):
+    """In a 300x100 picture, a dog fills the top right cell of 3x3, and a person the rest."""
+    instances = {
+        "images": [{"id": 1, "width": 300, "height": 100}],
+        "categories": [
+            {"id": n, "name": name} for n, name in enumerate(["dog", "person", "hot dog", "cat"])
+        ],
+        "annotations": [
+            {"id": 1, "image_id": 1, "category_id": 0, "bbox": [200, 0, 100, 100 / 3]},
+            {"id": 2, "image_id": 1, "category_id": 1, "bbox": [0, 0, 300, 100]},
+        ],
+    }
+    return Boxes([write_json("instances.json", instances)], [1])
+
+
+def test_mass_peak_and_their_chance_levels(boxes):
+    maps = np.zeros((4, 9))
+    maps[1, [2, 4]], maps[3, [2, 6]] = (0.6, 0.4), (0.2, 0.8)
+    found = grounding(boxes, [Attended(1, ["man", "puppies", "cat", "dog"], maps)])
+    assert found == pytest.approx(
+        {"words": 2, "mass": 0.4, "peak": 0.5, "uniform": 1 / 9, "centre": 0}
+    )
+
+
+def test_uniform_attention_scores_its_chance_level(boxes):
+    found = grounding(boxes, [Attended(1, ["dog"], np.full((1, 9), 1 / 9))])
+    assert found["mass"] == pytest.approx(1 / 9) == found["peak"]
+
+
+def test_chair(boxes):
+    captions = [["a", "man", "and", "a", "dog"], ["hot", "dogs", "and", "a", "cat"]]
+    found = hallucination(boxes, [1, 1], captions, [[["a", "dog"]], [["a", "kitten"]]])
+    assert found == {"chair_i": 25, "chair_s": 50, "objects_right": 50}
+
+
+def test_scenes_are_broken_down_by_their_number_of_objects(runs):
+    scores = Run(runs / "soft").summary()["test"]
+    parts = scores["by_objects"]
+    assert sum(part["images"] for part in parts.values()) == 7
+    assert scores["grounding"]["references"]["words"] == sum(
+        5 * int(n) * p["images"] for n, p in parts.items()
+    )
+    assert scores["cider"] == pytest.approx(
+        sum(p["cider"] * p["images"] for p in parts.values()) / 7
+    )

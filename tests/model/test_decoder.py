@@ -1,0 +1,131 @@
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from captioning.attention.readouts import expected, sample
+from captioning.attention.scores import SCORES
+from captioning.attention.windows import WINDOWS
+from captioning.model.decoder import State
+from captioning.model.forcing import teacher_force
+from captioning.model.search import beam_search
+from captioning.tokens import END, PAD, START
+from captioning.training.objectives import ESTIMATORS, build_objective
+from experiments.plain import in_plain_names, twin_of
+from tests.support import gradient, small_batch, small_model
+
+
+def test_loss_and_gradients_equal_the_plain_form():
+    config, decoder = small_model()
+    plain, (features, tokens) = twin_of(decoder, config), small_batch()
+    ours = build_objective(decoder, config)(features, tokens).total / (tokens != PAD).sum()
+    theirs = plain.loss(features.repeat_interleave(3, 0), tokens.flatten(0, 1))
+    assert_close(ours, theirs)
+    (ours + theirs).backward()
+    assert_close(
+        in_plain_names({name: p.grad for name, p in decoder.named_parameters()}),
+        {name: p.grad for name, p in plain.named_parameters() if p.requires_grad},
+    )
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_captions_equal_the_plain_form(beam):
+    config, decoder = small_model(words=12, max_words=6)
+    decoder.output.weight.data *= 8
+    features = torch.rand(30, 4, 6, dtype=torch.float64) ** 4
+    found = beam_search(decoder, features, expected, beam, 6, config.length_penalty).tokens[:, 0]
+    plain = twin_of(decoder, config)
+    assert [row[row != PAD].tolist() for row in found] == [
+        plain.beam_search(x, beam) for x in features
+    ]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("estimator", [None, *ESTIMATORS])
+def test_huge_logits_give_finite_gradients(estimator, autocast):
+    settings = {"estimator": estimator, "expected_share": 0.0} if estimator else {}
+    config, decoder = small_model(
+        "hard" if estimator else "soft", doubly_stochastic=1.0, **settings
+    )
+    shift = torch.tensor([100.0, -100, 100, -100])
+    decoder.float().score.register_forward_hook(lambda module, inputs, logits: logits + shift)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = build_objective(decoder, config)(*small_batch())
+    assert all(value.isfinite() for value in (loss.total, *loss.sums.values()))
+    assert gradient(loss.total, decoder).isfinite().all()
+
+
+@pytest.mark.parametrize("attention", ["soft", "hard"])
+def test_padding_changes_no_term(attention):
+    config, decoder = small_model(attention, doubly_stochastic=1.0)
+    features, tokens = small_batch()
+    losses = []
+    for padded in (tokens, F.pad(tokens, (0, 20, 0, 2))):
+        torch.manual_seed(1)
+        losses.append(build_objective(decoder, config)(features, padded))
+    assert_close(*losses)
+
+
+def test_a_duplicated_batch_changes_no_term_per_token():
+    config, decoder = small_model(doubly_stochastic=1.0)
+    objective, (features, tokens) = build_objective(decoder, config), small_batch()
+    once, twice = (
+        objective(features, tokens),
+        objective(features.repeat(2, 1, 1), tokens.repeat(2, 1, 1)),
+    )
+    assert_close(twice.total, 2 * once.total)
+    assert_close(twice.sums, {name: 2 * value for name, value in once.sums.items()})
+
+
+def test_the_penalty_on_uniform_attention_has_its_closed_form():
+    config, decoder = small_model("none", doubly_stochastic=1.0)
+    sums = build_objective(decoder, config)(*small_batch()).sums
+    assert sums["penalty"].item() == pytest.approx(
+        sum(4 * (1 - n / 4) ** 2 for n in (3, 5, 2, 4, 2, 4))
+    )
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_the_map_follows_the_hidden_state(score):
+    _, decoder = small_model(score=score)
+    memory = decoder.prepare(small_batch()[0])
+    state, word = decoder.start(memory, 1), decoder.embed(torch.full((3, 1), START))
+    other = State(torch.randn_like(state.hidden), state.cell)
+    maps = [decoder.step(memory, s, word, 0, expected)[1].weights for s in (state, other)]
+    assert (maps[0] - maps[1]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("attention", ["soft", "hard"])
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("score", SCORES)
+def test_every_parameter_gets_a_gradient(score, window, attention):
+    config, decoder = small_model(
+        attention, side=5, score=score, window=window, intra=True, intra_score=score
+    )
+    build_objective(decoder, config)(*small_batch(side=5)).total.backward()
+    for name, parameter in decoder.named_parameters():
+        assert parameter.grad.isfinite().all() and parameter.grad.any(), name
+
+
+def test_copies_of_a_caption_share_their_dropout():
+    _, decoder = small_model(dropout=0.5, cell_dropout=0.5)
+    features, tokens = small_batch()
+    first, second = (teacher_force(decoder, features, tokens, expected, copies=2) for _ in range(2))
+    assert_close(first.log_prob[:, 0::2], first.log_prob[:, 1::2])
+    assert not torch.allclose(first.log_prob, second.log_prob)
+
+
+def test_the_controls_ignore_the_words():
+    _, decoder = small_model("random")
+    tokens = torch.tensor([4, 5, END]).expand(1, 4000, 3)
+    trace = teacher_force(decoder, small_batch()[0][:1], tokens, sample)
+    assert_close(trace.log_alpha.exp(), torch.full_like(trace.log_alpha, 0.25))
+    assert_close(trace.weights.mean(1), torch.full((1, 3, 4), 0.25).double(), atol=0.03, rtol=0)
+
+
+def test_the_word_loop_never_reads_a_value_from_the_device():
+    """A meta tensor has no values, so anything that would wait for a GPU raises here."""
+    config, decoder = small_model("hard", window="local-p", dropout=0.1)
+    features, tokens = small_batch()
+    loss = build_objective(decoder.to("meta"), config)(features.to("meta"), tokens)
+    assert gradient(loss.total, decoder).is_meta

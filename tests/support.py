@@ -1,0 +1,83 @@
+"""Small builders that many tests share."""
+
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from captioning.config import Config
+from captioning.data.batches import pad
+from captioning.model.decoder import Decoder
+from captioning.tokens import END
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+def flags(settings):
+    """In the form that a W&B sweep writes."""
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def launch(*arguments, **options):
+    command = [sys.executable, "-m", "captioning", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(command, text=True, **pipes, **options)
+
+
+def small_model(attention="soft", words=9, side=2, **settings):
+    """A config, and its decoder in double precision with no dropout."""
+    plain = {"hidden_size": 8, "dropout": 0.0, "cell_dropout": 0.0, "anneal": 0.0, "focus": 0.0}
+    config = Config(attention, **(plain | settings)).resolved(100, 500)
+    return config, Decoder(config, words, (side, side, 6)).double()
+
+
+def small_batch(side=2):
+    """Three images with unequal numbers of captions, in no order of length."""
+    captions = [
+        [[4, 5, END], [6, 7, 8, 4, END]],
+        [[5, END]],
+        [[8, 8, 6, END], [7, END], [4, 6, 5, END]],
+    ]
+    return torch.rand(3, side * side, 6, dtype=torch.float64) ** 4, pad(captions)
+
+
+def gradient(loss, module):
+    parameters = list(module.parameters())
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([grad.flatten() for grad in grads])
+
+
+def picture(path, seed=0, size=(48, 32)):
+    """Write a smooth picture that differs with the seed."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
+    image = Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return image
+
+
+def rows(run):
+    """metrics.jsonl, without the timings."""
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    return [{k: v for k, v in json.loads(line).items() if k != "seconds"} for line in lines]
+
+
+def snapshot(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}

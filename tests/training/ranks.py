@@ -1,0 +1,55 @@
+"""Run under torchrun by test_distributed.py, which also calls `gradients` in a lone process."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import captioning
+from captioning import distributed
+from captioning.attention import readouts
+from captioning.data.batches import Batch
+from captioning.tokens import PAD
+from captioning.training import decoding
+from captioning.training.loop import across_ranks, backpropagate
+from captioning.training.objectives import build_objective
+from tests.support import small_batch, small_model
+
+
+def same_cells(log_alpha):
+    """A stand-in for sampling that does not depend on the rank, and differs between slots."""
+    slots = torch.arange(log_alpha.shape[1])
+    return readouts.one_cell((log_alpha.argmax(-1) + slots) % log_alpha.shape[-1], log_alpha)
+
+
+def gradients():
+    """After two steps on three images, which two ranks split unevenly."""
+    found = {}
+    for name, attention, settings in (
+        ("soft", "soft", {"doubly_stochastic": 1.0}),
+        ("none", "none", {}),
+        ("paper", "hard", {"estimator": "paper", "expected_share": 0.0}),
+        ("leave-one-out", "hard", {}),
+    ):
+        torch.manual_seed(0)
+        config, decoder = small_model(attention, **settings)
+        objective = build_objective(decoder, config).double()
+        module, (features, tokens) = across_ranks(objective), small_batch()
+        batch = Batch(distributed.share(features), distributed.share(tokens), (tokens != PAD).sum())
+        with mock.patch.object(readouts, "sample", same_cells):
+            for _ in range(2):
+                backpropagate(module, batch, 1.0, clip=1e9)
+        found[name] = {key: p.grad for key, p in objective.named_parameters()} | dict(
+            objective.named_buffers()
+        )
+    return found
+
+
+if __name__ == "__main__":
+    folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+    with distributed.process_group(torch.device("cpu")):
+        torch.save(gradients(), folder / f"rank{distributed.rank()}.pt")
+        decoding.SEARCH_ROWS = 9  # so that seven images make three batches
+        captioning.train(captioning.Config("hard", **settings))

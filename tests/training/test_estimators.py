@@ -1,0 +1,129 @@
+"""The estimators against the exact gradient, found by enumerating every path of cells."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from captioning.attention import readouts
+from captioning.model.forcing import teacher_force
+from captioning.tokens import END
+from captioning.training.objectives import build_objective
+from tests.support import gradient, small_batch, small_model
+
+TOKENS = torch.tensor([[[4, 5, END]]])
+PATHS = list(itertools.product(range(2), repeat=3))
+UNBIASED = ["reinforce", "paper", "leave-one-out", "soft-baseline"]
+BARE = {
+    "entropy_weight": 0.0,
+    "expected_share": 0.0,
+    "reinforce_weight": 1.0,
+    "label_smoothing": 0.0,
+}
+
+
+def setting(estimator, discount=1.0):
+    """A model of two cells that matter, so that every term of the gradient is large."""
+    torch.manual_seed(0)
+    config, decoder = small_model("hard", estimator=estimator, discount=discount, **BARE)
+    decoder.deep_state.weight.data *= 5
+    return build_objective(decoder, config).double(), torch.rand(1, 2, 6, dtype=torch.float64) ** 4
+
+
+def along(paths):
+    """A read-out that takes each slot along its own path."""
+    cells = iter(torch.tensor(paths).T)
+    return lambda log_alpha: readouts.one_cell(next(cells)[None], log_alpha)
+
+
+def enumerate_paths(objective, features):
+    """Each path's probability, and the gradient of -E[log p(y | s)]."""
+    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), copies=len(PATHS))
+    chances = (trace.weights * trace.log_alpha.exp()).sum(-1).prod(-1)[0]
+    bound = chances @ trace.log_prob.sum(-1)[0]
+    return (
+        dict(zip(PATHS, chances.tolist(), strict=True)),
+        gradient(-bound, objective),
+        bound.item(),
+    )
+
+
+def moments(estimator, monkeypatch, discount=1.0):
+    """The estimator's exact mean and variance, over every draw that it could make."""
+    objective, features = setting(estimator, discount)
+    chances, truth, bound = enumerate_paths(objective, features)
+    mean = square = 0
+    for draw in itertools.product(PATHS, repeat=objective.config.samples):
+        slots = [PATHS[0], *draw] if estimator == "soft-baseline" else draw
+        monkeypatch.setattr(readouts, "sample", along(slots))
+        if estimator == "paper":
+            objective.baseline.fill_(bound)  # where the moving average settles
+        estimate = gradient(objective(features, TOKENS).total, objective)
+        chance = math.prod(chances[path] for path in draw)
+        mean, square = mean + chance * estimate, square + chance * estimate.square()
+    return mean, (square - mean.square()).sum() * objective.config.samples, truth
+
+
+@pytest.mark.parametrize("estimator", UNBIASED)
+def test_the_mean_gradient_is_the_true_one(estimator, monkeypatch):
+    mean, _, truth = moments(estimator, monkeypatch)
+    assert_close(mean, truth)
+
+
+def test_a_discount_brings_a_bias(monkeypatch):
+    mean, _, truth = moments("leave-one-out", monkeypatch, discount=0.5)
+    assert (mean - truth).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("estimator", UNBIASED[1:])
+def test_a_baseline_lowers_the_variance_per_sample(estimator, monkeypatch):
+    assert moments(estimator, monkeypatch)[1] < moments("reinforce", monkeypatch)[1] / 2
+
+
+@pytest.mark.parametrize(("estimator", "unbiased"), [("leave-one-out", True), ("gumbel", False)])
+def test_real_draws_reach_the_truth_unless_the_estimator_is_biased(estimator, unbiased):
+    objective, features = setting(estimator)
+    objective.decoder.score.v.data *= 4
+    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), copies=len(PATHS))
+    chances = (trace.weights * trace.log_alpha.exp()).sum(-1).prod(-1)[0]
+    truth = gradient(-chances @ trace.log_prob.sum(-1)[0], objective.decoder.score)
+    loss = objective(features, TOKENS.expand(1, 40_000, 3)).total / 40_000
+    error = (gradient(loss, objective.decoder.score) - truth).norm() / truth.norm()
+    assert error < 0.03 if unbiased else error > 0.1
+
+
+def test_the_papers_baseline_is_a_moving_average_of_earlier_batches():
+    objective, features = setting("paper")
+    first, second = (objective(features, TOKENS).sums for _ in range(2))
+    assert first["baseline"] == 0
+    assert_close(second["baseline"] / 3, -0.1 * first["nll"])
+    assert_close(objective.baseline, -0.09 * first["nll"] - 0.1 * second["nll"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "progress", "share"),
+    [
+        ({"estimator": "paper"}, 1, 0.5),
+        ({"anneal": 0.5}, 0, 1),
+        ({"anneal": 0.5}, 0.375, 0.25),
+        ({"anneal": 0.5}, 0.5, 0),
+    ],
+)
+def test_the_share_of_steps_on_the_expected_context(settings, progress, share):
+    config, decoder = small_model("hard", **settings)
+    objective, features = build_objective(decoder, config).double(), small_batch()[0][:1]
+    with torch.no_grad():
+        soft = ["baseline" not in objective(features, TOKENS, progress).sums for _ in range(150)]
+    assert sum(soft) / 150 == pytest.approx(share, abs=0.12 if 0 < share < 1 else 0)
+
+
+@pytest.mark.parametrize(("decay", "weight"), [(False, 0.4), (True, 0.1)])
+def test_entropy_is_rewarded(decay, weight):
+    losses = []
+    for entropy_weight in (0.0, 0.4):
+        torch.manual_seed(0)
+        config, decoder = small_model("hard", entropy_weight=entropy_weight, entropy_decay=decay)
+        losses.append(build_objective(decoder, config)(*small_batch(), 0.75))
+    assert_close(losses[0].total - losses[1].total, weight * losses[0].sums["entropy"])
