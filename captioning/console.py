@@ -25,10 +25,10 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
-def progress(items: Iterable[T] | None, title: str, unit: str, **options: Any) -> "tqdm[T]":
+def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm[T]":
     """A bar with the time left. It is redrawn rarely where standard error is a file."""
     return tqdm(
-        items,  # type: ignore[arg-type]
+        items,
         desc=title,
         unit=unit,
         leave=False,

@@ -5,7 +5,6 @@ import importlib.util
 import io
 import json
 import multiprocessing
-import platform
 import resource
 import shutil
 import statistics
@@ -70,7 +69,7 @@ def matmul_rate(device: torch.device) -> float:
     """The best operations per second of several shapes, layouts and back ends."""
     dtype, scale = (torch.bfloat16, 4) if device.type == "cuda" else (torch.float32, 1)
     best = 0.0
-    for shape in ((2048, 2048, 2048), (1024, 1024, 1024), (920, 9490, 512), (784, 2048, 512)):
+    for shape in ((1536, 1536, 1536), (1024, 1024, 1024), (920, 9490, 512), (784, 2048, 512)):
         m, k, n = (scale * size for size in shape)
         a, b, out = (torch.randn(s, dtype=dtype, device=device) for s in ((m, k), (n, k), (m, n)))
         products: list[Callable[[], object]] = [
@@ -78,7 +77,7 @@ def matmul_rate(device: torch.device) -> float:
         ]
         if device.type == "cpu" and torch.backends.mkldnn.is_available():  # it has no `out`
             products.append(partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()))
-        best = max(best, *(2 * m * k * n / seconds(work, device) for work in products * 3))
+        best = max(best, *(2 * m * k * n / seconds(work, device) for work in products))
     return best
 
 
@@ -94,7 +93,8 @@ def peak_megabytes(side: str, grid: str, device: torch.device) -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
     before = peak()
-    step = getattr(workload, f"{side}_step")(settings(), GRIDS[grid], device)
+    build = workload.our_step if side == "ours" else workload.plain_step
+    step = build(settings(), GRIDS[grid], device)
     for number in range(2):
         step(workload.batch(number, GRIDS[grid], device))
     return peak() - before
@@ -105,42 +105,36 @@ def training(name: str, rounds: int, device: torch.device) -> dict[str, float]:
     batches = [workload.batch(number, grid, device) for number in range(rounds + 1)]
     steps = {
         "plain": workload.plain_step(settings(), grid, device),
-        "soft": workload.our_step(settings(), grid, device),
+        "ours": workload.our_step(settings(), grid, device),
     }
     if name == "7x7":
         one_sample = settings("hard", estimator="paper", expected_share=0.0)
         steps["one"] = workload.our_step(one_sample, grid, device)
         steps["default"] = workload.our_step(settings("hard"), grid, device)
-    rate = matmul_rate(device)
-    sides = {side: partial(lambda f, n: f(batches[n]), step) for side, step in steps.items()}
-    took = interleaved(sides, rounds, device)
-    rate = max(rate, matmul_rate(device))
-    flops = workload.necessary_flops(
-        settings(), grid, statistics.median(b.count for b in batches[1:])
+    sides: dict[str, Work] = {
+        side: partial(lambda f, n: f(batches[n]), step) for side, step in steps.items()
+    }
+    rates: list[float] = []
+    took = interleaved(
+        sides | {"limit": lambda _: rates.append(matmul_rate(device))}, rounds, device
     )
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        ours, plain = pool.map(partial(peak_megabytes, grid=name, device=device), ("our", "plain"))
+    rate = statistics.median(rates[1:])
+    tokens = statistics.median(batch.token_count for batch in batches[1:])
+    share = workload.necessary_flops(settings(), grid, tokens) / took["ours"] / rate
 
-    ratios = {f"train_{name}": took["plain"] / took["soft"]}
-    ratios[f"share_{name}"] = flops / took["soft"] / rate
     print(f"Training, {name}x{grid[-1]}")
-    for side, label, memory in (("plain", "plain", plain), ("soft", "ours", ours)):
-        print(
-            f"  {label:<6}{IMAGES * CAPTIONS / took[side]:8.1f} captions/s {memory:7.0f} MB at the peak"
-        )
-    print(
-        f"  {ratios[f'train_{name}']:.2f}x; {ratios[f'share_{name}']:.0%} of the matrix-multiply rate, {rate / 1e9:.0f} GFLOP/s"
-    )
+    for side in ("plain", "ours"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            memory = fresh.submit(peak_megabytes, side, name, device).result()
+        print(f"  {side:<6}{IMAGES * CAPTIONS / took[side]:8.1f} captions/s, peak {memory:.0f} MB")
+    print(f"  {took['plain'] / took['ours']:.2f}x")
+    print(f"  {share:.0%} of the matrix-multiply rate, {rate / 1e9:.0f} GFLOP/s", end=" ")
+    print(f"({share * rate / max(rates):.0%} of the best round's, {max(rates) / 1e9:.0f})")
+    ratios = {f"train_{name}": took["plain"] / took["ours"], f"share_{name}": share}
     if "one" in took:
-        ratios["hard_cost"] = took["one"] / took["soft"]
-        ratios["default_hard_cost"] = took["default"] / took["soft"]
-        print(
-            "  A hard step over a soft one: {hard_cost:.2f} at one sample, {default_hard_cost:.2f} with the default estimator".format_map(
-                ratios
-            )
-        )
+        one, default = took["one"] / took["ours"], took["default"] / took["ours"]
+        print(f"  A hard step over a soft one: {one:.2f} at one sample, {default:.2f} by default")
+        ratios |= {"hard_cost": one, "default_hard_cost": default}
     return ratios
 
 
@@ -219,11 +213,10 @@ def profile(rounds: int, device: torch.device) -> None:
 def main() -> None:
     flags = tyro.cli(Flags)
     device = choose_device(flags.device)
-    print(
-        f"torch {torch.__version__}, {device}, {platform.machine()}, {torch.get_num_threads()} threads"
-    )
+    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads")
     if flags.profile:
-        return profile(flags.rounds, device)
+        profile(flags.rounds, device)
+        return
     ratios: dict[str, float] = {}
     for name in GRIDS:
         ratios |= training(name, flags.rounds, device)

@@ -118,9 +118,11 @@ def main(arguments: Sequence[str]) -> None:
         )
         print(f"{state:<10}{job.run.folder}", file=sys.stdout if flags.dry_run else sys.stderr)
     minutes = minutes_left([(job.config, job.run) for job in waiting])
-    forecast = f"{len(waiting)} of {len(jobs)} runs are left: about {minutes:.0f} minutes, and any first download and encoding."
+    left = f"{len(waiting)} of {len(jobs)} runs are left"
+    forecast = f"{left}: about {minutes:.0f} minutes, after any first download and encoding."
     if flags.dry_run:
-        return print(forecast)
+        print(forecast)
+        return
     log.info(forecast)
 
     name = f"{naming.data_name(jobs[0].config.data)}-compare"

@@ -117,11 +117,10 @@ def teach_to_stop(decoder: Decoder) -> None:
     for layer in (decoder.lstm_word, decoder.lstm_hidden, decoder.lstm_context):
         layer.weight[gates] = 0
     decoder.lstm_word.bias[gates] = decoder.gate.bias.new_tensor([9, 9, 0.05, 9])
-    decoder.initial.weight[hidden] *= 2  # each image starts the count elsewhere
+    decoder.initial.weight[hidden] *= 0.5  # each image starts the count elsewhere
     decoder.initial.bias[hidden] = 0
-    decoder.initial.weight[hidden] -= decoder.initial.weight[hidden].mean()
-    for layer in (decoder.deep_word, decoder.deep_state):
-        layer.weight[0], layer.bias[0] = 0, 0
+    for parameter in (*decoder.deep_word.parameters(), *decoder.deep_state.parameters()):
+        parameter[0] = 0
     decoder.deep_state.weight[0, 0] = 1
     decoder.output.weight[END], decoder.output.bias[END] = 0, -27
     decoder.output.weight[END, 0] = 60

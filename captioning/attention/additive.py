@@ -16,7 +16,7 @@ CPU_BLOCK = 1 << 20  # elements
 
 def additive_score(query: Tensor, keys: Tensor, v: Tensor) -> Tensor:
     """(B, N, A), (B, L, A), (A,) -> (B, N, L)."""
-    with torch.autocast(query.device.type, enabled=False):
+    with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
         return _Additive.apply(query.to(v.dtype), keys.to(v.dtype), v)
 
 

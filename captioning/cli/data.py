@@ -41,11 +41,8 @@ def main(arguments: Sequence[str]) -> None:
     if flags.json:
         print(json.dumps(counts | {"skipped": [skip._asdict() for skip in skipped]}))
         return
-    print(
-        "Format: {format}\nImages: {images:,}, of which {readable:,} are here and readable".format_map(
-            counts
-        )
-    )
+    print(f"Format: {dataset.format}")
+    print("Images: {images:,}, of which {readable:,} are here and readable".format_map(counts))
     print(f"Captions: {counts['captions']:,}")
     print("Splits: " + ", ".join(f"{count:,} {name}" for name, count in splits.items()))
     if first := next((example for example in dataset.examples if example.captions), None):

@@ -16,24 +16,18 @@ def evaluation(scores: Mapping[str, Any]) -> str:
     lines = [
         "{split} split, {images:,} images, beam {beam}, {readout} read-out".format_map(scores),
         "  " + (score_line(scores) or "No scores: these images have no references."),
-        f"  Distinct captions {scores['distinct']:.0f}%",
+        f"  Distinct captions: {scores['distinct']:.0f}%",
     ]
     if "chair_i" in scores:
-        lines[-1] += (
-            "; invented objects (CHAIR) {chair_i:.1f}% of mentions, {chair_s:.1f}% of captions".format_map(
-                scores
-            )
-        )
-        lines += _grounding(scores["grounding"])
+        chair = "{chair_i:.1f}% of mentions, in {chair_s:.1f}% of captions".format_map(scores)
+        lines += [f"  Invented objects (CHAIR): {chair}", *_grounding(scores["grounding"])]
     if "objects_right" in scores:
         lines.append(f"  Every object right in {scores['objects_right']:.1f}% of captions")
     for count, part in scores.get("by_objects", {}).items():
-        peak = part["grounding"]["generated"]["peak"]
-        lines.append(
-            f"    {count} objects, {part['images']} images: CIDEr {part['cider']:.1f}, every object "
-            f"right {part['objects_right']:.1f}%"
-            + ("" if peak is None else f", peak in box {peak:.2f}")
-        )
+        line = "{images} images: CIDEr {cider:.1f}, every object right {objects_right:.1f}%"
+        if (peak := part["grounding"]["generated"]["peak"]) is not None:
+            line += f", peak in box {peak:.2f}"
+        lines.append(f"    {count} objects, {line.format_map(part)}")
     return "\n".join(lines)
 
 

@@ -45,9 +45,7 @@ def show(summary: Mapping[str, Any]) -> None:
     if os.environ.get("RANK", "0") == "0":
         run = shlex.quote(summary["run"])
         print(evaluation(summary["test"]))
-        print(
-            f"\nRun:      {summary['run']} (the best of {summary['epochs']} epochs was {summary['best_epoch']})"
-        )
+        print("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         print(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         print(f"Next:     captioning caption {run} PHOTO --overlay overlays")
         print("          make compare, with the same DATA, for soft beside hard")

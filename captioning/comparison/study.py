@@ -80,9 +80,10 @@ def _arm(config: Config, summary: Mapping[str, Any]) -> str:
     bare = Config(config.attention, data=config.data, estimator=config.estimator)
     sizes = summary["train_images"], summary["train_captions"]
     opened: dict[str, Any] = {"seed": 0, "train_images": None}
+    pooled = replace(config, **opened)
     for name in bare.resolved(*sizes).differences(bare):
-        if replace(config, **{name: None}).resolved(*sizes) == config:
-            opened[name] = None
+        if replace(config, **(trial := opened | {name: None})).resolved(*sizes) == pooled:
+            opened = trial
     return settings_name(replace(config, **opened))
 
 

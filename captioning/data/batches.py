@@ -22,7 +22,7 @@ from captioning.tokens import END, PAD
 class Batch(NamedTuple):
     features: Tensor  # (B, L, D), this rank's images
     tokens: Tensor  # (B, N, T), on the CPU
-    count: int  # tokens on all ranks together
+    token_count: int  # on all ranks together
 
 
 def pad(captions: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> Tensor:

@@ -48,7 +48,7 @@ def coco_annotations(folder: Path) -> None:
             return
         files.require_space(folder, ANNOTATION_BYTES, "COCO's annotations")
         if not (archive := folder / Path(ARCHIVE).name).exists():
-            with progress(None, "COCO annotations", "B", unit_scale=True) as bar:
+            with progress(range(0), "COCO annotations", "B", unit_scale=True) as bar:
                 fetch(coco_url(ARCHIVE), archive, bar)
         try:
             with zipfile.ZipFile(archive) as content:
@@ -79,7 +79,7 @@ def fetch_images(urls: Mapping[Path, str], lock: Path) -> None:
             pass
 
 
-def fetch(url: str, path: Path, bar: "tqdm[None] | None" = None) -> None:
+def fetch(url: str, path: Path, bar: "tqdm[int] | None" = None) -> None:
     """Download with retries. What has arrived waits in a .part file, and is not fetched twice."""
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{path.name}.part")
@@ -99,7 +99,7 @@ def fetch(url: str, path: Path, bar: "tqdm[None] | None" = None) -> None:
     part.replace(path)
 
 
-def _continue(url: str, part: Path, bar: "tqdm[None] | None") -> None:
+def _continue(url: str, part: Path, bar: "tqdm[int] | None") -> None:
     if not hasattr(_thread, "session"):
         _thread.session = requests.Session()
     have = part.stat().st_size if part.exists() else 0

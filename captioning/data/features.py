@@ -48,7 +48,7 @@ class FeatureCache:
         self._map = functools.lru_cache(128)(functools.partial(np.load, mmap_mode="r"))
         self._scan()
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._places
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
@@ -73,7 +73,7 @@ class FeatureCache:
         def decode(keys: Sequence[str]) -> np.ndarray:
             return np.stack([load_pixels(pictures[key], self.encoder.size) for key in keys])
 
-        with progress(None, "Encoding", "image", total=len(pictures)) as bar:
+        with progress(pictures, "Encoding", "image") as bar:
             for keys in in_chunks(list(pictures), SHARD_IMAGES):
                 grids = []
                 for pixels in prefetch(decode, in_chunks(keys, self.encoder.batch_size), threads=4):

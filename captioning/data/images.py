@@ -97,8 +97,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
         image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
     elif image.mode in ("I", "F"):  # these have no agreed white, so viewers stretch them
         levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-        levels = np.interp(levels, (levels.min(), levels.max()), (0, 255))
-        image = Image.fromarray(levels.round().astype(np.uint8))
+        stretched = np.interp(levels, (levels.min(), levels.max()), (0, 255))
+        image = Image.fromarray(stretched.round().astype(np.uint8))
     if image.mode in ("RGB", "RGBA", "CMYK") and (profile := image.info.get("icc_profile")):
         image = _in_srgb(image, profile)
     if image.has_transparency_data:

@@ -4,6 +4,8 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from captioning.data.dataset import Dataset, Example, Skip
@@ -51,7 +53,7 @@ def _search(dataset: Dataset, lost: list[Example], roots: list[Path]) -> None:
     for example in lost:
         name, *folders = _parts(example.name)
         likeness = {
-            path: len(os.path.commonprefix([folders, _parts(path.parent)]))
+            path: len(list(takewhile(bool, map(eq, folders, _parts(path.parent)))))
             for path in on_disk.get(name, ())
         }
         # With both a/1.jpg and b/1.jpg listed, one must not stand in for the other.
@@ -74,6 +76,6 @@ def _merge_twins(dataset: Dataset) -> None:
             twin.captions += example.captions
     dataset.examples = list(first.values())
     if len({str(example.id) for example in dataset.examples}) < len(dataset.examples):
-        dataset.instances = []  # each split numbers its images afresh, so only names tell them apart
+        dataset.instances = []  # each split numbers its images afresh, so go by their names
         for example in dataset.examples:
             example.id = example.name

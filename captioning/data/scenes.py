@@ -36,7 +36,7 @@ def _ring(radii: list[float]) -> list[tuple[float, float]]:
 
 
 _ARM = ((-0.3, -1.0), (0.3, -1.0), (0.3, -0.3))
-SHAPES = {  # outlines within -1..1
+SHAPES: dict[str, list[tuple[float, float]]] = {  # outlines within -1..1
     "circle": _ring([1] * 60),
     "square": [(-1, -1), (1, -1), (1, 1), (-1, 1)],
     "triangle": [(0, -1), (1, 1), (-1, 1)],

@@ -39,7 +39,7 @@ def score(results: str | Path, references: str | Path) -> dict[str, float]:
     if unknown := [key for key in captions if key not in known]:
         raise CaptioningError(
             f"{results}: image id {unknown[0]} is not in {references} ({len(unknown):,} of "
-            f"{len(captions):,} ids are not). Give the references of the images that were captioned."
+            f"{len(captions):,} ids are not). Give the references of the captioned images."
         )
     if not (scored := [key for key in captions if known[key]]):
         raise CaptioningError(

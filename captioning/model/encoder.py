@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,10 +114,7 @@ def _load(network: nn.Module, path: Path, name: str) -> None:
             weights = dict(torch.load(path, map_location="cpu", weights_only=True))
     except FileNotFoundError as error:
         raise CaptioningError(f"{path} does not exist. {remedy}") from error
-    except (
-        *(OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError),
-        *(pickle.UnpicklingError, safetensors.SafetensorError),
-    ) as error:
+    except Exception as error:  # on a foreign file, torch.load raises nearly anything
         raise CaptioningError(f"{path} is damaged, or holds no weights. {remedy}") from error
     state = {}
     for key, blank in network.state_dict().items():

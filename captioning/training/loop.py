@@ -64,7 +64,7 @@ def backpropagate(
     module.zero_grad()
     with distributed.autocast(batch.features.device):
         loss = module(batch.features, batch.tokens, done)
-    (loss.total * distributed.size() / batch.count).backward()  # DDP takes the ranks' mean
+    (loss.total * distributed.size() / batch.token_count).backward()  # DDP takes the ranks' mean
     return loss.sums, nn.utils.clip_grad_norm_(module.parameters(), clip)
 
 
@@ -95,7 +95,7 @@ class Trainer:
         if state.step:
             log.info("Resuming %s at step %d of %d.", self.run.folder, state.step, self.steps)
         self._save()
-        with progress(None, "Training", "step", total=self.steps, initial=state.step) as self._bar:
+        with progress(range(self.steps), "Training", "step", initial=state.step) as self._bar:
             while state.epoch < self.epochs:
                 if state.epoch - state.best_epoch >= self.config.patience:
                     log.info("Stopping early: no better CIDEr since epoch %d.", state.best_epoch)
@@ -147,7 +147,7 @@ class Trainer:
 
         for name, total in zip(sums, totals, strict=True):
             so_far, tokens = state.unlogged.get(name, (0, 0))
-            state.unlogged[name] = [so_far + total, tokens + batch.count]
+            state.unlogged[name] = [so_far + total, tokens + batch.token_count]
         if state.step % LOG_EVERY == 0 or state.step % self.batches.per_epoch == 0:
             self._log_training(lr=rate, grad_norm=norms / distributed.size())
         return stops > 0

@@ -44,7 +44,7 @@ def settings_name(config: Config) -> str:
         words = [_word(name, value) for name, (value, _) in changes.items() if name not in UNNAMED]
         words.sort(key=lambda word: word.startswith("seed"))
         names.append([config.attention] + [preset] * (preset != "default") + words)
-    name = _safe("-".join(min(names, key=len)))
+    name = _safe("-".join(sorted(names, key=len)[0]))
     if len(name) > LONGEST:
         name = f"{name[: LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return name

@@ -108,7 +108,11 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
 
 
 def _model_and_batches(
-    config: Config, encoder: Encoder, cache: FeatureCache, photos: Sequence[Photo], parent: Captioner | None
+    config: Config,
+    encoder: Encoder,
+    cache: FeatureCache,
+    photos: Sequence[Photo],
+    parent: Captioner | None,
 ) -> tuple[Captioner, Batches]:
     captions = (caption for photo in photos for caption in photo.example.captions)
     vocabulary = Vocabulary.build(captions, known(config.min_count), config.max_vocabulary)

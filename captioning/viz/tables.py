@@ -7,9 +7,15 @@ from typing import NamedTuple
 
 _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}"},
-    **{"±": r"$\pm$", "−": "$-$"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "±": r"$\pm$",
+    "−": "$-$",
 }
 _NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?")
 

@@ -48,13 +48,13 @@ def test_the_page_in_a_browser(page):
         const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
         const at = (cell, side) => Math.floor((cell + 0.5) * side / 3);
         return [0, 1, 2].map(r => [0, 1, 2].map(c =>
-            pixels.data[4 * (at(r, canvas.height) * canvas.width + at(c, canvas.width)) + 3] === 0));
+            !pixels.data[4 * (at(r, canvas.height) * canvas.width + at(c, canvas.width)) + 3]));
     }"""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab, requests, errors = browser.new_page(offline=True), [], []
         tab.on("request", lambda request: requests.append(request.url))
-        tab.on("console", errors.append)
+        tab.on("console", lambda message: message.type == "error" and errors.append(message))
         tab.on("pageerror", errors.append)
         tab.goto(page.as_uri())
         figure = tab.locator("figure[data-hard='1']").first

@@ -56,10 +56,17 @@ def coco(ids=(1, 12, 2), names=TRUTH):
 def karpathy(splits=("restval", "val", "test")):
     return {
         "images": [
-            {"filepath": "images", "filename": name, "imgid": n, "cocoid": 100 + n, "split": split, "sentences": [{"raw": c, "tokens": []} for c in TRUTH[name]]}
+            {
+                "filepath": "images",
+                "filename": name,
+                "imgid": n,
+                "cocoid": 100 + n,
+                "split": split,
+                "sentences": [{"raw": c, "tokens": []} for c in TRUTH[name]],
+            }
             for n, (name, split) in enumerate(zip(TRUTH, splits, strict=True))
         ]
-    }  # fmt: skip
+    }
 
 
 FILES = {
@@ -68,12 +75,19 @@ FILES = {
     "dataset_coco.json": json.dumps(karpathy()),
     "Flickr8k.token.txt": "".join(f"{name}#0\t{caption}\n" for name, caption in PAIRS),
     "captions.txt": table(),
-    "results.csv": "image_name| comment_number| comment\n" + "".join(f"{n}| 0| {c}\n" for n, c in PAIRS),
-    "blip_test.json": json.dumps([{"image": f"flickr30k-images/{n}", "caption": c} for n, c in TRUTH.items()]),
-    "blip_train.json": json.dumps([{"image": n, "caption": c, "image_id": "coco_1"} for n, c in PAIRS]),
-    "metadata.jsonl": "".join(json.dumps({"file_name": f"images/{n}", "text": c}) + "\n" for n, c in TRUTH.items()),
+    "results.csv": "image_name| comment_number| comment\n"
+    + "".join(f"{n}| 0| {c}\n" for n, c in PAIRS),
+    "blip_test.json": json.dumps(
+        [{"image": f"flickr30k-images/{n}", "caption": c} for n, c in TRUTH.items()]
+    ),
+    "blip_train.json": json.dumps(
+        [{"image": n, "caption": c, "image_id": "coco_1"} for n, c in PAIRS]
+    ),
+    "metadata.jsonl": "".join(
+        json.dumps({"file_name": f"images/{n}", "text": c}) + "\n" for n, c in TRUTH.items()
+    ),
     "metadata.csv": table(header=("file_name", "text")),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

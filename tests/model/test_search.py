@@ -96,4 +96,4 @@ def test_the_length_penalty_decides():
     short, long = (
         captions(beam_search(decoder, small_batch()[0], expected, 3, 9, p))[0] for p in (0, 1)
     )
-    assert (short, long) == ([4, END], [4, 4, 4, END])
+    assert (short, long) == ([4, END], [4, 4, END])

@@ -29,6 +29,7 @@ def setting(estimator, discount=1.0):
     torch.manual_seed(0)
     config, decoder = small_model("hard", estimator=estimator, discount=discount, **BARE)
     decoder.deep_state.weight.data *= 5
+    decoder.cells.places = decoder.cells.places[:2]
     return build_objective(decoder, config).double(), torch.rand(1, 2, 6, dtype=torch.float64) ** 4
 
 

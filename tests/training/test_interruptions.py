@@ -39,7 +39,8 @@ def test_a_crash_at_any_write_loses_nothing(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "replace", counted)
     train("unbroken")
-    assert (writes := len(written)) > 12
+    writes = len(written)
+    assert writes > 12
     for number in range(writes):
         fatal = number
         with pytest.raises(Crash):

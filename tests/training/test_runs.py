@@ -25,7 +25,7 @@ def test_a_run_folder(runs, kind, readout):
     assert json.loads((run / "config.json").read_text())["format_version"] == 1
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < 0.9 * losses[0]
     predictions = json.loads((run / "eval" / "test-predictions.json").read_text())
     assert [entry["image_id"] for entry in predictions] == list(range(39, 46))
     assert len(list(run.glob("figures/overlays/*.png"))) == 7

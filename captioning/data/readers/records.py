@@ -15,12 +15,8 @@ from captioning.errors import CaptioningError
 
 
 def read_json_list(path: Path, content: list[Any], source: Source) -> Dataset:
-    if (
-        content
-        and isinstance(content[0], dict)
-        and set(content[0]) - {"id"} == {"image_id", "caption"}
-    ):
-        if isinstance(content[0]["image_id"], int):
+    match content:
+        case [{"image_id": int(), "caption": _, **rest}, *_] if set(rest) <= {"id"}:
             raise CaptioningError(
                 f"{path} is a results file: it has ids but no image names. Score it with "
                 "`captioning score`, or give a file of annotations."

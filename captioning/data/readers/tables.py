@@ -25,7 +25,7 @@ def read(path: Path, text: str, source: Source) -> Dataset:
         sample = "".join(itertools.islice(io.StringIO(text, newline=None), 200))[:50_000]
         dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(",;\t|"))
         delimiter = dialect.delimiter if dialect else ""
-    if len(delimiter) != 1:
+    if not delimiter or len(delimiter) != 1:
         raise CaptioningError(
             f"{path}: cannot tell what separates image names from captions. Give --delimiter "
             "one character, or the word tab."
@@ -43,7 +43,10 @@ def read(path: Path, text: str, source: Source) -> Dataset:
             if len(cells) > len(header) and last not in found.captions:
                 dataset.skipped.append(Skip(f"line {line}", "it has more cells than the header"))
                 continue
-            cells = [*cells[:last], delimiter.join(cells[last:])]  # a caption's unquoted commas
+            cells = [
+                *cells[:last],
+                f"{delimiter} ".join(cells[last:]),
+            ]  # a caption's unquoted commas
             yield f"line {line}", cells + [""] * (len(header) - len(cells))
 
     return records.collect(dataset, fitted(), found)

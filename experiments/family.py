@@ -1,0 +1,22 @@
+"""Every score and window, soft and hard, on scenes. Flags go on to `experiments.compare`."""
+
+import sys
+
+from captioning.attention.scores import SCORES
+from captioning.attention.windows import WINDOWS
+from captioning.cli import guarded
+from experiments import compare
+
+VARIANTS = {
+    **{name: f"--score {name}" for name in SCORES if name != "additive"},
+    **{name: f"--window {name}" for name in WINDOWS if name != "global"},
+    "intra": "--intra",
+}
+
+if __name__ == "__main__":
+    arms = [
+        f"--arm={kind} {name}={kind} {flags}"
+        for name, flags in VARIANTS.items()
+        for kind in ("soft", "hard")
+    ]
+    sys.exit(guarded(lambda: compare.main([*arms, *sys.argv[1:]])))

@@ -1,0 +1,73 @@
+"""Opt-in: CAPTIONING_REAL_DATA names a folder with coco-sample/, flickr8k/ and formats/.
+
+These also fetch ResNet-18's published weights.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import captioning
+
+DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("CAPTIONING_REAL_DATA"), reason="CAPTIONING_REAL_DATA is not set"
+)
+
+
+def test_scores_of_a_published_model():
+    """The expected figures are pycocoevalcap 1.2's, with its Java tokeniser."""
+    found = captioning.score(
+        DATA / "formats/model_results_val2017_cut.json", DATA / "formats/captions_val2017.json"
+    )
+    assert list(found.values()) == pytest.approx(
+        [1212, 65.655, 47.117, 32.521, 22.251, 48.190, 71.479], abs=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "captions", "splits"),
+    [
+        ("coco-sample", 2822, 14116, [2000, 222, 600]),
+        ("flickr8k", 8092, 40460, [6000, 1000, 1000]),
+        ("formats/captions_val2017.json", 5000, 25014, [4000, 500, 500]),
+        ("formats/karpathy_dataset_coco_cut.json", 10, 50, [6, 2, 2]),
+        ("formats/flickr8k_kaggle_captions.txt", 8091, 40455, [6473, 809, 809]),
+        ("formats/flickr30k_results_part.csv", 1, 5, [1, 0, 0]),
+        ("formats/flickr30k_test.json", 1000, 5000, [800, 100, 100]),
+    ],
+)
+def test_counts(cli, name, images, captions, splits):
+    found = cli("data", DATA / name, "--json").json
+    assert (found["images"], found["captions"], list(found["splits"].values())) == (
+        images,
+        captions,
+        splits,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("instances_val2017_cut.json", "instances file"),
+        ("model_results_val2017_cut.json", "results file"),
+    ],
+)
+def test_refusals(cli, name, reason):
+    outcome = cli("data", DATA / "formats" / name)
+    assert outcome.code == 1 and reason in outcome.err
+
+
+def test_published_weights_learn_photographs(tmp_path):
+    settings = {
+        "encoder": "resnet18",
+        "image_size": 128,
+        "hidden_size": 128,
+        "epochs": 4,
+        "train_images": 500,
+    }
+    config = captioning.Config(
+        "soft", data=str(DATA / "coco-sample"), **settings, wandb="off", out=str(tmp_path)
+    )
+    assert captioning.train(config)["val_cider"] > 25  # one caption for all images gets about 10
