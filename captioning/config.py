@@ -95,7 +95,7 @@ class Config(Source):
     """Cut training captions here, and stop decoding here. References stay whole."""
 
     epochs: int | None = None
-    """Passes over the training images: 10, and more when the images are few."""
+    """Passes over the training images: 6, more when they are few, and 8 on scenes."""
     patience: int = 5
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: int = 16
@@ -144,7 +144,7 @@ class Config(Source):
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
-    length_penalty: float = 1.0
+    length_penalty: float = 0.0
     """Captions are ranked by log-probability / length ** this."""
 
     device: str = "auto"
@@ -204,7 +204,7 @@ class Config(Source):
             "embedding_size": hidden,
             "attention_size": max(hidden // 2, 1),
             "min_count": 4 if captions >= 1000 else 1,
-            "epochs": min(max(10, math.ceil(500 / steps)), 50),
+            "epochs": 8 if toy else min(max(6, math.ceil(200 / steps)), 50),
             "captions_per_image": 2 if toy else 5,
             "dropout": 0.1 if toy else 0.3,
             "samples": 2 if self.estimator == "leave-one-out" else 1,
@@ -260,7 +260,6 @@ PRESETS: dict[PresetName, dict[str, Any]] = {
         "focus": 0.0,
         "estimator": "paper",
         "entropy_decay": False,
-        "length_penalty": 0.0,
     },
 }
 
