@@ -158,6 +158,11 @@ class Captioner:
         header = {"config": config, "words": self.vocabulary.words, "encoder": self.encoder.digest}
         run.write_tensors(path, "model", tensors, header)
 
+    def take_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        """From the tensors that `save` wrote."""
+        own = {name.removeprefix("decoder."): x for name, x in tensors.items() if name != "seen"}
+        self.decoder.load_state_dict(own)
+
     def _pixels(
         self, photo: Path | Image.Image
     ) -> tuple[Path | Image.Image, np.ndarray] | UnreadableImage:
@@ -195,10 +200,8 @@ def load(
             "that it was trained with as --encoder-weights."
         )
     try:
-        model = Captioner(
-            config, Vocabulary(header["words"]), encoder, tensors.pop("seen").tolist()
-        )
-        model.decoder.load_state_dict({k.removeprefix("decoder."): x for k, x in tensors.items()})
+        model = Captioner(config, Vocabulary(header["words"]), encoder, tensors["seen"].tolist())
+        model.take_weights(tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         raise CaptioningError(f"{file} is damaged ({error}). Copy the file again.") from error
     return model

@@ -1,5 +1,6 @@
 """Every test runs with no network, no key and a HOME of its own."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import torchvision
 
 import captioning
+from captioning import captioner
 from captioning.cli import main
 from captioning.console import log
 from captioning.data import scenes
@@ -37,6 +39,7 @@ def sealed(tmp_path_factory):
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("DISPLAY", raising=False)
+        patch.setattr(captioner, "Encoder", functools.cache(captioner.Encoder))  # it is frozen
         yield
 
 

@@ -42,7 +42,7 @@ def method(study: Study) -> str:
     return text
 
 
-def _interval(estimate: Mapping[str, float], sign: str = "") -> str:
+def interval(estimate: Mapping[str, float], sign: str = "") -> str:
     return f"{estimate['mean']:{sign}.1f} ± {estimate['margin']:.1f}"
 
 
@@ -61,7 +61,7 @@ def scores(
         ["model", "training images", "seeds", "beam", "read-out", *(METRICS[m] for m in metrics)],
         [
             [*_name(cell), str(len(cell["seeds"])), str(cell["beam"]), cell["readout"]]
-            + [_interval(cell["scores"][metric]) for metric in metrics]
+            + [interval(cell["scores"][metric]) for metric in metrics]
             for cell in study["cells"]
         ],
     )
@@ -79,7 +79,7 @@ def differences(study: Study) -> Table:
                 f"{p['first']} − {p['second']}",
                 f"{p['train_images']:,}",
                 str(p["seeds"]),
-                _interval(p, "+"),
+                interval(p, "+"),
                 finding(p),
             ]
             for p in study["differences"]

@@ -25,6 +25,7 @@ from captioning.training.decoding import decode
 from captioning.training.objectives import Objective, build_objective
 from captioning.training.signals import held_signals
 from captioning.training.tracking import Tracker
+from captioning.viz import overlays
 
 LOG_EVERY = 10  # steps
 WARM_UP = 0.1  # of the steps
@@ -175,9 +176,9 @@ class Trainer:
             {"step": state.step, "epoch": state.epoch, **row, "seconds": round(state.seconds, 2)}
         )
         if self.tracker.mirror.active:
-            self.tracker.mirror.log_pictures(
-                state.step, [(c.text, c.overlay()) for c in captions[:PICTURES]]
-            )
+            shown = captions[:PICTURES]
+            pictures = overlays.same_size([caption.overlay() for caption in shown])  # for W&B
+            self.tracker.mirror.log_pictures(state.step, [c.text for c in shown], pictures)
         log.info(
             "Epoch %d/%d: CIDEr %.1f, BLEU-4 %.1f (val, %d images, beam %d, %s)%s",
             *(state.epoch, self.epochs, scores["cider"], scores["bleu4"]),

@@ -27,7 +27,7 @@ from captioning.data.text import Vocabulary
 from captioning.errors import CaptioningError
 from captioning.evaluation.metrics import METRICS
 from captioning.model.encoder import Encoder
-from captioning.run import Run, write_record
+from captioning.run import Run, read_tensors, write_record
 from captioning.training import naming, tracking, transfer
 from captioning.training.assessment import assess
 from captioning.training.loop import Trainer
@@ -131,8 +131,8 @@ def _model_and_batches(
 def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) -> dict[str, Any]:
     """Score the best model on the test split, once, and draw its attention."""
     run, model, config, state = trainer.run, trainer.model, trainer.config, trainer.state
-    best = load(run.model_file, device="cpu").decoder.state_dict() if distributed.is_main() else {}
-    model.decoder.load_state_dict(distributed.from_main(best))
+    best = read_tensors(run.model_file, "model")[0] if distributed.is_main() else {}
+    model.take_weights(distributed.from_main(best))
     stem = run.evaluations / "test"
     scores, captions = assess(
         model, dataset, splits["test"], trainer.cache, stem, "test", config.beam, config.readout

@@ -83,12 +83,15 @@ class Mirror:
     def log(self, row: Mapping[str, Any]) -> None:
         self._send(lambda wandb: dict(row))
 
-    def log_pictures(self, step: int, pictures: Sequence[tuple[str, Image.Image]]) -> None:
+    def log_pictures(
+        self, step: int, texts: Sequence[str], pictures: Sequence[Image.Image]
+    ) -> None:
         self._send(
             lambda wandb: {
                 "step": step,
                 "overlays": [
-                    wandb.Image(image, caption=text, file_type="jpg") for text, image in pictures
+                    wandb.Image(image, caption=text, file_type="jpg")
+                    for text, image in zip(texts, pictures, strict=True)
                 ],
             }
         )

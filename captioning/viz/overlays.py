@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from captioning import files
 from captioning.viz.fonts import font_for
@@ -43,7 +43,8 @@ def figure(
 def save_gif(
     path: Path, photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool
 ) -> None:
-    first, *rest = _panels(photo, words, maps, hard, FRAME_SIDE)
+    frames = _panels(photo, words, maps, hard, FRAME_SIDE)
+    first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     with files.atomic(path) as temporary:
         first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
 
@@ -53,9 +54,17 @@ def save(path: Path, picture: Image.Image) -> None:
         picture.save(temporary)
 
 
+def same_size(pictures: Sequence[Image.Image]) -> list[Image.Image]:
+    """Each picture at the top left of a white page that would hold any of them."""
+    width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
+    return [
+        ImageOps.expand(p, (0, 0, width - p.width, height - p.height), "white") for p in pictures
+    ]
+
+
 def grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
-    width = max(picture.width for picture in pictures) + GAP
-    height = max(picture.height for picture in pictures) + GAP
+    pictures = same_size(pictures)
+    width, height = pictures[0].width + GAP, pictures[0].height + GAP
     columns = min(columns, len(pictures))
     rows = math.ceil(len(pictures) / columns)
     sheet = Image.new("RGB", (columns * width + GAP, rows * height + GAP), "white")

@@ -15,7 +15,7 @@ from captioning.attention.scores import SCORES
 from captioning.attention.windows import WINDOWS
 from captioning.cli.train import config_from
 from captioning.run import Run
-from captioning.training import loop, naming
+from captioning.training import loop, naming, pipeline
 from tests.support import picture, rows, snapshot
 
 
@@ -61,7 +61,7 @@ def test_score_agrees_with_the_runs_own_scores(runs, toy):
     ids=str,
 )
 def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(captioning.training.pipeline, "OVERLAYS", 1)
+    monkeypatch.setattr(pipeline, "OVERLAYS", 1)
     captioning.train(
         Config(kind, **tiny | {"epochs": 1}, **settings, train_images=8, out=str(tmp_path))
     )

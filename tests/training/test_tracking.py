@@ -27,15 +27,8 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
     (run,) = (record["run"] for record in records if "run" in record)
     assert (run["project"], run["entity"]) == ("my-project", "my-team")
-    assert {"key": "estimator", "value_json": '"leave-one-out"'} in run["config"]["update"]
-    history = [
-        {
-            ".".join(item.get("nested_key") or [item["key"]]): json.loads(item["value_json"])
-            for item in record["history"]["item"]
-        }
-        for record in records
-        if "history" in record
-    ]
+    assert run["config"]["update"]["estimator"] == "leave-one-out"
+    history = [record["history"]["item"] for record in records if "history" in record]
     for row in rows(tmp_path):
         assert any(row.items() <= logged.items() for logged in history), row
     assert {

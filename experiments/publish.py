@@ -1,0 +1,80 @@
+"""Writes the tables in docs/ from the small result files in experiments/results/.
+
+A page marks each place with `<!-- name -->` and `<!-- /name -->`.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from captioning import files
+from captioning.comparison import findings
+from captioning.viz.tables import Table
+from experiments import variance
+
+ROOT = Path(__file__).parents[1]
+XU_ET_AL = {"soft": ("67", "19.5", "18.93"), "hard": ("67", "21.3", "20.30")}  # on Flickr8k
+
+
+def result(name: str) -> Any:
+    return files.read_json(ROOT / "experiments" / "results" / f"{name}.json")
+
+
+def family(study: Any) -> Table:
+    rows = [
+        [
+            cell["arm"],
+            findings.interval(cell["scores"]["cider"]),
+            findings.number(cell, "objects_right", 0),
+            *(findings.number(cell["grounding"]["generated"], key, 2) for key in ("mass", "peak")),
+        ]
+        for cell in sorted(study["cells"], key=lambda cell: cell["arm"].split()[1:])
+    ]
+    return Table(["model", "CIDEr", "every object right, %", "mass in box", "peak in box"], rows)
+
+
+def beside_the_paper(study: Any) -> Table:
+    rows = [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in XU_ET_AL.items()]
+    for cell in study["cells"]:
+        bleu1, bleu4, cider = (
+            findings.interval(cell["scores"][m]) for m in ("bleu1", "bleu4", "cider")
+        )
+        rows.append(
+            [f"{cell['arm']}, ours", bleu1, bleu4, findings.number(cell, "meteor", 1), cider]
+        )
+    return Table(["model", "BLEU-1", "BLEU-4", "METEOR", "CIDEr"], rows)
+
+
+def tables() -> dict[str, Table]:
+    coco = result("coco-sample")
+    largest = coco | {
+        "cells": [c for c in coco["cells"] if c["train_images"] == coco["cells"][0]["train_images"]]
+    }
+    return {
+        "coco-scores": findings.scores(coco, ("bleu4", "cider")),
+        "coco-differences": findings.differences(coco),
+        "coco-grounding": findings.grounding(largest),
+        "coco-grounding-references": findings.grounding(largest, "references"),
+        "coco-captions": findings.captions(largest),
+        "flickr8k": beside_the_paper(result("flickr8k")),
+        "family": family(result("scenes")),
+        "variance": variance.table(result("variance")),
+    }
+
+
+def pages() -> dict[Path, str]:
+    """Each page, as it should be."""
+    content = tables()
+    place = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- /\1 -->", re.S)
+    return {
+        page: place.sub(
+            lambda m: f"<!-- {m[1]} -->\n{content[m[1]].markdown()}<!-- /{m[1]} -->",
+            files.read_text(page),
+        )
+        for page in (ROOT / "docs").glob("*.md")
+    }
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        files.write_text(page, text)
