@@ -56,6 +56,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
             f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
         )
+    if size == 0:
+        return ""
     decoded = UnicodeDammit(
         path.read_bytes(),
         known_definite_encodings=[encoding] if encoding else [],

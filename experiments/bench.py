@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import multiprocessing
+import random
 import resource
 import shutil
 import statistics
@@ -49,11 +50,11 @@ class Flags:
 
 
 def interleaved(sides: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
-    """Each side's median seconds. The sides take turns, so that they share the machine's moods."""
+    """Each side's median seconds. They take turns, in a shuffled order, under the same load."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(rounds + 1):
-        for name, work in sides.items():
-            times[name].append(seconds(partial(work, number), device))
+        for name in random.Random(number).sample(list(sides), len(sides)):
+            times[name].append(seconds(partial(sides[name], number), device))
     return {name: statistics.median(series[1:]) for name, series in times.items()}
 
 
@@ -138,7 +139,7 @@ def training(name: str, rounds: int, device: torch.device) -> dict[str, float]:
     return ratios
 
 
-def search(rounds: int, device: torch.device, images: int = 128) -> dict[str, float]:
+def search(rounds: int, device: torch.device, images: int = 48) -> dict[str, float]:
     config, grid = settings(), GRIDS["7x7"]
     decoder = workload.new_decoder(config, grid, device).eval()
     workload.teach_to_stop(decoder)
@@ -151,13 +152,13 @@ def search(rounds: int, device: torch.device, images: int = 128) -> dict[str, fl
         "plain": lambda _: [plain.beam_search(image.float(), 3) for image in features],
         "ours": lambda _: ours(),
     }
-    took = interleaved(sides, min(rounds, 3), device)
+    took = interleaved(sides, min(rounds, 2), device)
     length = (ours().tokens[:, 0] > END).sum(-1).float().mean()
     print(f"Beam 3, 7x7x2048, {images} images, {length:.1f} words a caption")
     return {"beam": speed_up(took, images)}
 
 
-def scoring(rounds: int, images: int = 2000) -> dict[str, float]:
+def scoring(rounds: int, images: int = 1000) -> dict[str, float]:
     if not (shutil.which("java") and importlib.util.find_spec("pycocoevalcap")):
         print("Scoring is left out: its baseline needs Java and pycocoevalcap.")
         return {}
@@ -187,7 +188,7 @@ def scoring(rounds: int, images: int = 2000) -> dict[str, float]:
         with contextlib.redirect_stdout(io.StringIO()):
             return [s.compute_score(references, results) for s in (Bleu(4), Rouge(), Cider())]
 
-    took = interleaved({"plain": theirs, "ours": ours}, min(rounds, 3), torch.device("cpu"))
+    took = interleaved({"plain": theirs, "ours": ours}, min(rounds, 2), torch.device("cpu"))
     print(f"BLEU, ROUGE-L and CIDEr-D from raw text, {images} images; plain is pycocoevalcap")
     return {"score": speed_up(took, images)}
 

@@ -7,6 +7,7 @@ from captioning.attention.windows import WINDOWS
 from captioning.cli import guarded
 from experiments import compare
 
+EPOCHS = 4  # half the default, since there are twenty runs
 VARIANTS = {
     **{name: f"--score {name}" for name in SCORES if name != "additive"},
     **{name: f"--window {name}" for name in WINDOWS if name != "global"},
@@ -19,4 +20,4 @@ if __name__ == "__main__":
         for name, flags in VARIANTS.items()
         for kind in ("soft", "hard")
     ]
-    sys.exit(guarded(lambda: compare.main([*arms, *sys.argv[1:]])))
+    sys.exit(guarded(lambda: compare.main([*arms, f"--epochs={EPOCHS}", *sys.argv[1:]])))

@@ -13,7 +13,7 @@ from captioning import files
 from captioning.cli import guarded
 from captioning.data import scenes
 from captioning.viz import overlays
-from experiments.family import VARIANTS
+from experiments.family import EPOCHS, VARIANTS
 
 DOCS = Path(__file__).parents[1] / "docs" / "images"
 
@@ -45,7 +45,8 @@ def main() -> None:
     scene = scenes.ensure(files.cache_folder()) / "scenes" / "1701.png"  # a test image
     for name, suffix in {"additive": "", **{name: f"-{name}" for name in VARIANTS}}.items():
         models = (
-            captioning.load(flags.runs / f"scenes-{kind}{suffix}") for kind in ("soft", "hard")
+            captioning.load(flags.runs / f"scenes-{kind}{suffix}-epochs{EPOCHS}")
+            for kind in ("soft", "hard")
         )
         save(
             f"{name}.jpg",

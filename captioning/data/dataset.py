@@ -102,10 +102,15 @@ class Dataset:
                 train = train[tenth:]
 
 
+def id_key(image: object) -> str:
+    """12, "12" and 12.0, as pandas may write it, are one id."""
+    return str(image).removesuffix(".0")
+
+
 def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
     """An order that depends on the ids alone, not on the rows' order, the seed or a library."""
     return sorted(
-        examples, key=lambda e: hashlib.sha256(ascii((salt, str(e.id))).encode()).digest()
+        examples, key=lambda e: hashlib.sha256(ascii((salt, id_key(e.id))).encode()).digest()
     )
 
 

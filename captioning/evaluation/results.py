@@ -8,6 +8,7 @@ import numpy as np
 from captioning import files
 from captioning.config import Source
 from captioning.console import log
+from captioning.data.dataset import id_key
 from captioning.data.sources import read_annotations
 from captioning.data.text import tokenize
 from captioning.errors import CaptioningError
@@ -35,7 +36,7 @@ def score(results: str | Path, references: str | Path) -> dict[str, float]:
     """Score any model's captions. `references` is an annotation file or folder in any format."""
     captions = _read_results(Path(results))
     dataset = read_annotations(Path(references), Source())
-    known = {str(example.id): example.captions for example in dataset.examples}
+    known = {id_key(example.id): example.captions for example in dataset.examples}
     if unknown := [key for key in captions if key not in known]:
         raise CaptioningError(
             f"{results}: image id {unknown[0]} is not in {references} ({len(unknown):,} of "
@@ -65,7 +66,7 @@ def _read_results(path: Path) -> dict[str, str]:
             and isinstance(entry.get("caption"), str)
         ):
             raise CaptioningError(f"{path}: entry {number} lacks an id or a caption. {FORMAT}")
-        if (key := str(entry["image_id"])) in captions:
+        if (key := id_key(entry["image_id"])) in captions:
             raise CaptioningError(f"{path}: image id {key} has two captions. Keep one.")
         captions[key] = entry["caption"]
     return captions

@@ -72,7 +72,7 @@ def test_no_shared_word_scores_zero(score):
 
 
 def test_a_part_of_the_images_is_scored_with_its_count(score):
-    outcome = score((0, "A dog on the grass."), ("3", "one yak runs by"))
+    outcome = score((0.0, "A dog on the grass."), ("3", "one yak runs by"))
     assert (outcome.json["images"], outcome.json["bleu4"]) == (
         2,
         100,

@@ -23,9 +23,10 @@ def read_file(path: Path, source: Source) -> Dataset:
             f"{path} is not a text file. Unpack an archive, save a spreadsheet as CSV, or "
             "give --encoding utf-16-le if it is UTF-16 without a byte order mark."
         )
-    if flickr.TOKEN_LINE.match(text.lstrip()):
+    if any(map(flickr.TOKEN_LINE.match, text[:1000].splitlines())):
         return flickr.read(path, text)
-    if re.match(r"\s*\{.*\}[ \t]*[\r\n]\s*\{", text[:100_000]) or path.suffix == ".jsonl":
+    one_line_is_enough = path.suffix == ".jsonl" and text.lstrip().startswith("{")
+    if one_line_is_enough or re.match(r"\s*\{.*\}[ \t]*[\r\n]\s*\{", text[:100_000]):
         return records.read_json_lines(path, text, source)
     if not re.match(r"\s*(\{|\[\s*[\[{\]\"\d])", text):
         return tables.read(path, text, source)

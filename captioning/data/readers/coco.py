@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from captioning.data.dataset import Dataset, Example, Skip
+from captioning.data.dataset import Dataset, Example, Skip, id_key
 from captioning.errors import CaptioningError
 
 LAYOUT = 'In COCO\'s layout each image has "id" and "file_name", and each caption "image_id".'
@@ -20,11 +20,11 @@ def read(path: Path, content: dict[str, Any]) -> Dataset:
     examples: dict[str, Example] = {}
     for image in content["images"]:
         example = Example(image["id"], str(image.get("file_name", image["id"])))
-        if examples.setdefault(str(example.id), example).name != example.name:
+        if examples.setdefault(id_key(example.id), example).name != example.name:
             raise CaptioningError(f"{path}: two images have the id {example.id}. Renumber one.")
     dataset = Dataset("coco", path, list(examples.values()))
     for annotation in annotations:
-        if (key := str(annotation["image_id"])) in examples:
+        if (key := id_key(annotation["image_id"])) in examples:
             dataset.add_caption(examples[key], annotation.get("caption"))
         else:
             dataset.skipped.append(Skip(f"image id {key}", "it has a caption but is not listed"))

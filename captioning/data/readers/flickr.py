@@ -7,7 +7,7 @@ from captioning import files
 from captioning.config import Split
 from captioning.data.dataset import Dataset, Example, Skip
 
-TOKEN_LINE = re.compile(r"([^\t\r\n]{1,255}?\.[\w.]{1,12})#\d+ *(?:\t(.*)|$)")
+TOKEN_LINE = re.compile(r"([^\t\r\n]{1,255}?\.[\w.]{1,12})#\d+ *(?:\t+([^\t]*)|$)")
 SPLIT_LISTS: dict[Split, str] = {
     "train": "*trainImages.txt",
     "val": "*devImages.txt",
