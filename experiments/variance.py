@@ -52,7 +52,7 @@ class Flags:
     """A hard run of one epoch."""
     late: tyro.conf.Positional[Path]
     """A finished hard run."""
-    draws: int = 32
+    draws: int = 20
     """Gradients drawn for each estimator."""
     out: Path = Path("runs/variance.json")
     """The numbers. The plot goes beside them."""
@@ -79,7 +79,7 @@ def measure(
     torch.manual_seed(0)
     if config.estimator == "paper":  # let its average settle on this very batch, which flatters it
         with torch.no_grad():
-            for _ in range(60):
+            for _ in range(50):
                 objective(batch.features, batch.tokens)
     gradients, entropy = [], 0.0
     for _ in range(draws):
