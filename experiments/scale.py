@@ -1,6 +1,7 @@
-"""How time and memory grow with the data. Everything is made up on the spot. Linux only."""
+"""How time and memory grow with the data. Linux only."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,10 +10,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-import torchvision
+import tyro
 
-from captioning.data import scenes
+from captioning.config import Source
+from captioning.data.sources import load_dataset
 from captioning.run import Run
 from experiments import workload
 
@@ -61,33 +62,28 @@ def annotations(folder: Path) -> None:
     )
 
 
-def epochs(folder: Path, fewer: int = 320) -> None:
-    """Each run encodes its images, trains and tests. The pictures are small, to keep it short."""
-    scenes.write(folder / "data", {"train": 10 * fewer, "val": 16, "test": 16})
-    weights = folder / "weights.safetensors"
-    safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), weights)
+def epochs(folder: Path, data: str) -> None:
+    """One epoch on a tenth of the training images, and on all. The model is small, and the same."""
+    whole = len(load_dataset(Source(data=data)).split("train"))
+    small = "--epochs 1 --hidden-size 128 --captions-per-image 2 --max-vocabulary 400 --wandb off"
     found = []
-    for count in (fewer, 10 * fewer):
-        settings = {"data": folder / "data", "train-images": count, "epochs": 1, "wandb": "off"}
-        settings |= {"encoder": "resnet18", "encoder-weights": weights, "image-size": 64}
-        settings |= {
-            "hidden-size": 128,
-            "cache": folder / f"cache{count}",
-            "out": folder / str(count),
-        }
-        _, memory = watch(
-            "-m", "captioning", "train", "soft", *(f"--{k}={v}" for k, v in settings.items())
-        )
-        found.append((seconds := Run(folder / str(count)).summary()["seconds"], memory))
+    for count in (whole // 10, whole // 10 * 10):
+        run = Run(folder / str(count))
+        own = ("--data", data, "--train-images", count, "--out", run.folder)
+        _, memory = watch("-m", "captioning", "train", "soft", *small.split(), *own)
+        found.append((seconds := run.summary()["seconds"], memory))
         print(f"{count:,} images: {seconds:.1f} s an epoch, {memory:.0f} MB private at the peak")
-    print(
-        "Ten times the images: {:.1f}x the time, {:.2f}x the memory".format(
-            *np.divide(found[1], found[0])
-        )
-    )
+    longer, larger = np.divide(found[1], found[0])
+    print(f"Ten times the images: {longer:.1f}x the time, {larger:.2f}x the memory")
+
+
+def main(data: str = "scenes") -> None:
+    """Read a made-up annotation file of full COCO's size, then train on `data` at two sizes."""
+    os.environ["CAPTIONING_METEOR"] = "0"
+    with tempfile.TemporaryDirectory() as name:
+        annotations(Path(name))
+        epochs(Path(name), data)
 
 
 if __name__ == "__main__":
-    for study in (annotations, epochs):
-        with tempfile.TemporaryDirectory() as name:
-            study(Path(name))
+    tyro.cli(main)
