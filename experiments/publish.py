@@ -13,7 +13,6 @@ from captioning.viz.tables import Table
 from experiments import variance
 
 ROOT = Path(__file__).parents[1]
-XU_ET_AL = {"soft": ("67", "19.5", "18.93"), "hard": ("67", "21.3", "20.30")}  # on Flickr8k
 
 
 def result(name: str) -> Any:
@@ -33,30 +32,14 @@ def family(study: Any) -> Table:
     return Table(["model", "CIDEr", "every object right, %", "mass in box", "peak in box"], rows)
 
 
-def beside_the_paper(study: Any) -> Table:
-    rows = [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in XU_ET_AL.items()]
-    for cell in study["cells"]:
-        bleu1, bleu4, cider = (
-            findings.interval(cell["scores"][m]) for m in ("bleu1", "bleu4", "cider")
-        )
-        rows.append(
-            [f"{cell['arm']}, ours", bleu1, bleu4, findings.number(cell, "meteor", 1), cider]
-        )
-    return Table(["model", "BLEU-1", "BLEU-4", "METEOR", "CIDEr"], rows)
-
-
 def tables() -> dict[str, Table]:
     coco = result("coco-sample")
-    largest = coco | {
-        "cells": [c for c in coco["cells"] if c["train_images"] == coco["cells"][0]["train_images"]]
-    }
     return {
         "coco-scores": findings.scores(coco, ("bleu4", "cider")),
         "coco-differences": findings.differences(coco),
-        "coco-grounding": findings.grounding(largest),
-        "coco-grounding-references": findings.grounding(largest, "references"),
-        "coco-captions": findings.captions(largest),
-        "flickr8k": beside_the_paper(result("flickr8k")),
+        "coco-grounding": findings.grounding(coco),
+        "coco-grounding-references": findings.grounding(coco, "references"),
+        "coco-captions": findings.captions(coco),
         "family": family(result("scenes")),
         "variance": variance.table(result("variance")),
     }

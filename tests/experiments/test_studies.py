@@ -1,0 +1,35 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import captioning
+from captioning.data.batches import Batch
+from captioning.run import Run
+from captioning.training.loop import backpropagate
+from captioning.training.objectives import build_objective
+from experiments import publish, variance, workload
+
+
+def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding():
+    config, grid, cpu = workload.settings(), workload.GRIDS["7x7"], torch.device("cpu")
+    objective = build_objective(workload.new_decoder(config, grid, cpu), config)
+    batch = Batch(workload.features(16, grid, cpu), torch.full((16, 5, 2), 9), 160)
+    with FlopCounterMode(display=False) as counter:
+        backpropagate(objective, batch, 1.0, 1.0)
+    expected = pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert workload.necessary_flops(config, grid, 160) == expected
+
+
+def test_measured_variance_falls_with_the_number_of_samples(runs):
+    model = captioning.load(runs / "hard")
+    batch = variance.first_batch(model, Run(runs / "hard").config())
+    one, four = (
+        variance.measure(model, batch, {"estimator": "reinforce", "samples": n}, draws=60)
+        for n in (1, 4)
+    )
+    assert one["variance"] / four["variance"] == pytest.approx(4, rel=0.4)
+
+
+def test_the_docs_tables_are_those_of_the_result_files():
+    for page, text in publish.pages().items():
+        assert page.read_text("utf-8") == text, "run: python -m experiments.publish"
