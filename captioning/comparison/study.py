@@ -82,7 +82,8 @@ def _arm(config: Config, summary: Mapping[str, Any]) -> str:
     opened: dict[str, Any] = {"seed": 0, "train_images": None}
     pooled = replace(config, **opened)
     for name in bare.resolved(*sizes).differences(bare):
-        if replace(config, **(trial := opened | {name: None})).resolved(*sizes) == pooled:
+        trial: dict[str, Any] = opened | {name: None}
+        if replace(config, **trial).resolved(*sizes) == pooled:
             opened = trial
     return settings_name(replace(config, **opened))
 

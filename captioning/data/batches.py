@@ -51,7 +51,7 @@ class Batches:
             for photo in photos
         ]
         if cut := sum(caption[-1] != END for image in self.captions for caption in image):
-            log.info("%d training captions are cut at --max-words %d.", cut, config.max_words)
+            log.info("Training captions cut at --max-words %d: %d.", config.max_words, cut)
         self.per_epoch = math.ceil(len(photos) / config.batch_size)
         if len(photos) // self.per_epoch < distributed.size():
             raise CaptioningError(

@@ -162,7 +162,7 @@ def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) 
 
 
 def _already_finished(run: Run) -> dict[str, Any]:
-    log.info("%s is already finished, and is left as it is. Its results:", run.folder)
+    log.info("%s is already finished, and is left as it is.", run.folder)
     summary = run.summary()
     del summary["format_version"]
     return {"run": str(run.folder), **summary}

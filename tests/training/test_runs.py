@@ -190,7 +190,7 @@ def test_twenty_images_train_with_a_vocabulary_from_training_alone(cli, tiny, ow
         "train", "soft", **tiny | {"data": own_data}, min_count=5000, out=tmp_path / "run"
     )
     assert outcome.code == 0 and "would empty the vocabulary" in outcome.err
-    assert "training captions are cut" in outcome.err
+    assert "Training captions cut at --max-words 20" in outcome.err
     words = captioning.load(tmp_path / "run").vocabulary.words
     assert sum(word.startswith("word") for word in words) == 16
     tested = json.loads((tmp_path / "run" / "eval" / "test-details.json").read_text())["images"]
