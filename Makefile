@@ -6,6 +6,8 @@ ARGS ?=
 
 BIN = "$(VENV)/bin"
 CPU_WHEELS = https://download.pytorch.org/whl/cpu
+# pip's other sources are shut out, or a CPU torch may be paired with a CUDA torchvision.
+ONE_INDEX = PIP_CONFIG_FILE=/dev/null PIP_EXTRA_INDEX_URL= PIP_FIND_LINKS=
 
 .PHONY: help train-soft train-hard compare test lint bench install install-dev
 
@@ -45,7 +47,7 @@ install:
 	  { test -x $(BIN)/pip || "$(PYTHON)" -m venv "$(VENV)"; } && \
 	  if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
 	    echo "No NVIDIA GPU: trying torch's small CPU wheels first."; \
-	    $(BIN)/python -m pip install --retries 0 --timeout 10 --index-url $(CPU_WHEELS) \
+	    $(ONE_INDEX) $(BIN)/python -m pip install --retries 0 --timeout 10 --index-url $(CPU_WHEELS) \
 	      torch torchvision 2>/dev/null || echo "Their index cannot be reached: using PyPI's."; \
 	  fi && \
 	  $(BIN)/python -m pip install -e . && cp setup.cfg "$(VENV)/.installed"; } >&2
