@@ -108,7 +108,7 @@ def table(results: dict[str, Any]) -> Table:
         rows.append([name, str(stages["late"][name]["passes"])])
         for found in stages.values():
             ratio = found[name]["variance"] * found[name]["passes"] / found["paper"]["variance"]
-            rows[-1] += [f"{found[name]['variance']:.2g}", f"{ratio:.3f}"]
+            rows[-1] += [f"{found[name]['variance']:.2g}", f"{ratio:.2g}"]
     return Table(header, rows)
 
 

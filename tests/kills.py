@@ -20,7 +20,7 @@ import torchvision
 
 from captioning import Config
 from captioning.console import log
-from captioning.data import features, text
+from captioning.data import features
 from captioning.training.pipeline import train
 from tests.coco_server import serving
 from tests.support import rows
@@ -73,7 +73,6 @@ def outcome(folder):
 def main(count=20):
     torch.set_num_threads(1)
     log.setLevel("WARNING")
-    text.tokenize("this imports nltk")
     features.SHARD_IMAGES = 16
     rng, killed, same = random.Random(0), 0, 0
     with tempfile.TemporaryDirectory() as name, serving(train=70, val=12, delay=0.1) as server:

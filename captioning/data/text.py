@@ -16,6 +16,7 @@ _CHARACTER = regex.compile(f"({_UNSPACED})")
 _GAP = regex.compile(f"(?<={_UNSPACED}) (?={_UNSPACED})")
 _WORD = regex.compile(r"[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")
 _CLITICS = {"'s", "'m", "'d", "'re", "'ve", "'ll"}
+_FUSED = {"cannot", "gimme", "gonna", "gotta", "lemme", "wanna"}
 _TYPOGRAPHY = str.maketrans({"’": "'", "‘": "'", "—": " ", "–": " ", "…": " ", "\ufeff": " "})
 
 
@@ -35,6 +36,9 @@ def detokenize(words: Iterable[str]) -> str:
 @functools.lru_cache(maxsize=200_000)
 def _split(chunk: str) -> tuple[str, ...]:
     """The words in one run of non-spaces. The cache is what makes full COCO take seconds."""
+    bare = chunk.lower().rstrip(".,")
+    if bare.isascii() and bare.isalnum() and bare not in _FUSED:  # nltk would leave it whole
+        return (bare,)
     chunk = unicodedata.normalize("NFC", chunk.lower()).translate(_TYPOGRAPHY)
     words = []
     for token in _treebank()(_CHARACTER.sub(r" \1 ", chunk)):
@@ -47,7 +51,7 @@ def _split(chunk: str) -> tuple[str, ...]:
 
 @functools.cache
 def _treebank() -> Callable[[str], list[str]]:
-    from nltk.tokenize import NLTKWordTokenizer  # takes seconds, and captioning never needs it
+    from nltk.tokenize import NLTKWordTokenizer  # takes seconds, and is not always needed
 
     return NLTKWordTokenizer().tokenize
 

@@ -1,13 +1,13 @@
 """BLEU, ROUGE-L and CIDEr-D as the COCO scorer defines them, x100 and with no Java."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import sparse
 
 Words = Sequence[str]
-Gram = tuple[str, ...]
 
 METRICS = {
     **{f"bleu{n}": f"BLEU-{n}" for n in (1, 2, 3, 4)},
@@ -19,59 +19,75 @@ METRICS = {
 MATCHED, PROPOSED, LENGTH, REFERENCE_LENGTH, ROUGE, CIDER = slice(0, 4), slice(4, 8), 4, 8, 9, 10
 
 
-def _grams(words: Words) -> Counter[Gram]:
-    b, c, d = words[1:], words[2:], words[3:]
-    shifts = ((words,), (words, b), (words, b, c), (words, b, c, d))
-    return Counter([gram for shift in shifts for gram in zip(*shift, strict=False)])
-
-
 class References:
     """The references of some images, prepared once. CIDEr's weights come from these alone."""
 
     def __init__(self, references: Sequence[Sequence[Words]]) -> None:
         self.words = references
-        self._grams = [[_grams(words) for words in image] for image in references]
-        images = Counter(gram for image in self._grams for gram in set().union(*image))
-        self._unseen = math.log(len(references)) ** 2
-        squares = {n: math.log(len(references) / n) ** 2 for n in set(images.values())}
-        self._squared_weight = {gram: squares[count] for gram, count in images.items()}
-        self._norms = [[self._norm(grams) for grams in image] for image in self._grams]
+        self._ids: dict[str, int] = defaultdict(itertools.count(1).__next__)
+        flat = [words for image in references for words in image]
+        self._each = np.array([len(image) for image in references])
+        self._image = np.repeat(np.arange(len(references)), self._each)  # of each reference
+        self._lengths = np.array([len(words) for words in flat])
+        self._orders = [_Order(*grams, self._image) for grams in self._grams(flat)]
 
     def tally(self, captions: Sequence[Words]) -> np.ndarray:
         """(images, 11), for one caption per image."""
-        assert len(captions) == len(self.words)
-        return np.array([self._tally(image, words) for image, words in enumerate(captions)], float)
+        lengths = np.array([len(words) for words in captions])
+        pairs = zip(self._orders, self._grams(captions), strict=True)
+        matched, cosines = zip(*(order.compare(*grams) for order, grams in pairs), strict=True)
+        proposed = [np.maximum(0, lengths - n) for n in range(4)]
+        closeness = np.exp(-((lengths[self._image] - self._lengths) ** 2) / (2 * 6**2))
+        cider = 10 * np.bincount(self._image, np.mean(cosines, axis=0) * closeness) / self._each
+        closest, rouge = [], []
+        for words, image in zip(captions, self.words, strict=True):
+            closest.append(min((abs(len(other) - len(words)), len(other)) for other in image)[1])
+            rouge.append(_rouge_l(words, image))
+        return np.column_stack([*matched, *proposed, closest, rouge, cider])
 
-    def _tally(self, image: int, words: Words) -> list[float]:
-        grams, references = _grams(words), self.words[image]
-        norms = self._norm(grams)
-        most: dict[Gram, int] = {}
-        cider = 0.0
-        for other, other_grams, other_norms in zip(
-            references, self._grams[image], self._norms[image], strict=True
-        ):
-            dots = [0.0] * 4
-            for gram in grams.keys() & other_grams.keys():
-                clipped = min(grams[gram], other_grams[gram])
-                most[gram] = max(most.get(gram, 0), clipped)
-                dots[len(gram) - 1] += clipped * other_grams[gram] * self._squared_weight[gram]
-            cosines = sum(
-                d / (a * b) for d, a, b in zip(dots, norms, other_norms, strict=True) if d
-            )
-            cider += cosines * math.exp(-((len(words) - len(other)) ** 2) / (2 * 6**2))
-        matched = [
-            sum(count for gram, count in most.items() if len(gram) == n) for n in (1, 2, 3, 4)
-        ]
-        proposed = [max(0, len(words) - n) for n in range(4)]
-        closest = min(map(len, references), key=lambda length: (abs(length - len(words)), length))
-        cider = round(10 * cider / 4 / len(references), 10)  # the order of a set must not show
-        return [*matched, *proposed, closest, _rouge_l(words, references), cider]
+    def _grams(self, sentences: Sequence[Words]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For n from 1 to 4, each n-gram's sentence and its 64-bit hash."""
+        ids = np.array([self._ids[word] for words in sentences for word in words], np.uint64)
+        sentence = np.repeat(np.arange(len(sentences)), [len(words) for words in sentences])
+        hashes = ids
+        for n in range(4):
+            whole = sentence[n:] == sentence[: len(hashes)]
+            yield sentence[n:][whole], hashes[whole]
+            hashes = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + ids[n + 1 :]
 
-    def _norm(self, grams: Counter[Gram]) -> list[float]:
-        squares = [0.0] * 4
-        for gram, count in grams.items():
-            squares[len(gram) - 1] += count * count * self._squared_weight.get(gram, self._unseen)
-        return [math.sqrt(square) for square in squares]
+
+class _Order:
+    """The references' n-grams of one length, as a sparse matrix of counts."""
+
+    def __init__(self, sentence: np.ndarray, hashes: np.ndarray, image: np.ndarray) -> None:
+        self.image, self.images = image, image[-1] + 1
+        self.grams, column = np.unique(hashes, return_inverse=True)
+        self.counts = _counted(sentence, column, (len(image), len(self.grams)))
+        in_images = _counted(image[sentence], column, (self.images, len(self.grams)))
+        self.squared_weights = np.log(self.images / np.bincount(in_images.indices)) ** 2
+        self.norms = np.sqrt(self.counts.power(2) @ self.squared_weights)
+
+    def compare(self, caption: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """BLEU's clipped matches for each image, and CIDEr-D's cosine for each reference."""
+        grams, column = np.unique(hashes, return_inverse=True)
+        counts = _counted(caption, column, (self.images, len(grams)))
+        _, ours, theirs = np.intersect1d(grams, self.grams, True, return_indices=True)
+        squared_weights = np.full(len(grams), np.log(self.images) ** 2)
+        squared_weights[ours] = self.squared_weights[theirs]
+        norms = np.sqrt(counts.power(2) @ squared_weights)[self.image] * self.norms
+
+        references = self.counts[:, theirs]
+        clipped = counts[:, ours][self.image].minimum(references)
+        dots = clipped.multiply(references) @ squared_weights[ours]
+        matched = np.zeros(self.images)
+        for level in range(int(clipped.data.max(initial=0))):  # the most in any one reference
+            rows, columns = (clipped > level).nonzero()
+            matched += np.diff(_counted(self.image[rows], columns, (self.images, len(ours))).indptr)
+        return matched, dots / np.where(norms > 0, norms, 1)
+
+
+def _counted(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape).tocsr()
 
 
 def scores(tallies: np.ndarray) -> dict[str, np.ndarray]:

@@ -103,22 +103,24 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
         logits = (weight @ x.T).to(weight.dtype).add_(bias[:, None])  # (V, R): faster in MKL
-        logits -= logits.amax(0)
-        target, mean = logits.gather(0, targets[None])[0], logits.mean(0)
+        centroid, highest = weight.mean(0), logits.amax(0)
+        logits -= highest
+        target = logits.gather(0, targets[None])[0]
+        mean = (x * centroid).sum(1) + bias.mean() - highest
         odds = logits.exp_()
         z = odds.sum(0)
-        ctx.save_for_backward(x, weight, targets, odds, z)
+        ctx.save_for_backward(x, weight, targets, odds, z, centroid)
         ctx.precision = torch.autocast(x.device.type, x.dtype) if x.dtype != weight.dtype else None
         return target - z.log(), mean - z.log()
 
     @staticmethod
     def backward(ctx: Any, d_target: Tensor, d_mean: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, weight, targets, odds, z = ctx.saved_tensors
+        x, weight, targets, odds, z, centroid = ctx.saved_tensors
         d_odds, d_each = -(d_target + d_mean) / z, d_mean / len(weight)
         with ctx.precision or nullcontext():
             d_x, d_weight = odds.T @ weight, odds @ (d_odds[:, None] * x)
         d_x = d_odds[:, None] * d_x + d_target[:, None] * weight[targets]
-        d_x += d_each[:, None] * weight.sum(0)
+        d_x += d_mean[:, None] * centroid
         d_weight = d_weight.to(weight.dtype).add_((d_each[:, None] * x).sum(0))
         d_weight.index_add_(0, targets, d_target[:, None] * x)
         d_bias = (odds @ d_odds + d_each.sum()).index_add_(0, targets, d_target)

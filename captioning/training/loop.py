@@ -66,7 +66,10 @@ def backpropagate(
     with distributed.autocast(batch.features.device):
         loss = module(batch.features, batch.tokens, done)
     (loss.total * distributed.size() / batch.token_count).backward()  # DDP takes the ranks' mean
-    return loss.sums, nn.utils.clip_grad_norm_(module.parameters(), clip)
+    norm = nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None])
+    if not norm.is_cpu or norm > clip:  # asking is free on a CPU, and would stall a GPU
+        nn.utils.clip_grads_with_norm_(module.parameters(), clip, norm)
+    return loss.sums, norm
 
 
 class Trainer:

@@ -16,6 +16,7 @@ from captioning.tokens import END, SPECIALS, UNKNOWN
         (unicodedata.normalize("NFD", "Größere Bäume!"), "größere bäume"),
         ("एक लड़की किताब पढ़ती है।", "एक लड़की किताब पढ़ती है"),
         ("一只猫在iPad上。", "一 只 猫 在 ipad 上"),
+        ("Cannot, gonna B52.", "can not gon na b52"),
         ("<end> ... !?", "end"),
     ],
 )
