@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tqdm import tqdm
 from tyro.conf import Positional
 
 from captioning.cli.flags import ModelFlags, parse
@@ -38,15 +39,16 @@ def main(arguments: Sequence[str]) -> int:
     top = 1 if flags.top is None else flags.top
     results = model.caption_many(photos, beam=flags.beam, readout=flags.readout, top=top)
     failed, names = 0, set[str]()
+    write = tqdm.write if sys.stdout.isatty() else print  # only a terminal's bar is in the way
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
         for photo, result in zip(photos, bar, strict=True):
             if isinstance(result, CaptioningError):
                 failed += 1
                 bar.write(f"Error: {result}", sys.stderr)
                 if flags.json:
-                    bar.write(json.dumps({"image": str(photo), "error": str(result)}))
+                    write(json.dumps({"image": str(photo), "error": str(result)}))
                 continue
-            bar.write(_line(photo, result, flags))
+            write(_line(photo, result, flags))
             if flags.overlay:
                 _draw(
                     result,
