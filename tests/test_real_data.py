@@ -4,6 +4,7 @@ These also fetch ResNet-18's published weights.
 """
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,16 +15,21 @@ DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()
 pytestmark = pytest.mark.skipif(
     not os.environ.get("CAPTIONING_REAL_DATA"), reason="CAPTIONING_REAL_DATA is not set"
 )
+PUBLISHED = DATA / "formats/model_results_val2017_cut.json", DATA / "formats/captions_val2017.json"
 
 
 def test_scores_of_a_published_model():
-    """The expected figures are pycocoevalcap 1.2's, with its Java tokeniser."""
-    found = captioning.score(
-        DATA / "formats/model_results_val2017_cut.json", DATA / "formats/captions_val2017.json"
-    )
-    assert list(found.values()) == pytest.approx(
+    """The expected figures here and below are pycocoevalcap 1.2's, with its Java tokeniser."""
+    assert list(captioning.score(*PUBLISHED).values()) == pytest.approx(
         [1212, 65.655, 47.117, 32.521, 22.251, 48.190, 71.479], abs=0.01
     )
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
+def test_meteor_of_a_published_model_under_a_decimal_comma(monkeypatch):
+    monkeypatch.delenv("CAPTIONING_METEOR")
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
+    assert captioning.score(*PUBLISHED)["meteor"] == pytest.approx(21.594, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> 
             Path(folder, name).write_text(text, encoding="utf-8")
         java = ["java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", str(jar)]
         options = ["captions", "references", "-r", str(most), "-l", "en", "-norm", "-q"]
+        # Left to itself, the jar loses this table when its path holds a space.
+        options += ["-a", str(jar.parent / "data" / "paraphrase-en.gz")]
         try:
             done = subprocess.run(
                 java + options,

@@ -1,12 +1,9 @@
-import os
 import random
-import shutil
 
 import pytest
 from nltk.translate.bleu_score import corpus_bleu
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
-from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 
 from captioning.evaluation.metrics import CIDER, References, summarise
@@ -116,17 +113,3 @@ def test_the_other_scores_survive_meteor(score, tmp_path, monkeypatch, java, rea
         (tmp_path / "java").chmod(0o755)
     outcome = score((0, "a dog"), (1, "a cat"))
     assert "meteor" not in outcome.json and outcome.json["bleu1"] > 0 and reason in outcome.err
-
-
-@pytest.mark.skipif(
-    not (shutil.which("java") and os.environ.get("CAPTIONING_REAL_DATA")),
-    reason="slow, and needs Java",
-)
-def test_meteor_equals_pycocoevalcaps_under_a_decimal_comma(score, monkeypatch):
-    results = {0: ["a dog running"], 1: ["the cats on grass"]}
-    expected, _ = Meteor().compute_score({n: CAPTIONS[n] for n in results}, results)
-    monkeypatch.delenv("CAPTIONING_METEOR")
-    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
-    assert score((0, "a dog\rrunning"), (1, "the cats\u2028on grass")).json[
-        "meteor"
-    ] == pytest.approx(100 * expected)
