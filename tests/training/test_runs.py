@@ -71,7 +71,8 @@ def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_
         == json.loads((tmp_path / "eval" / "test-predictions.json").read_text())[0]["caption"]
     )
     (drawn,) = tmp_path.glob("figures/overlays/*.png")
-    assert np.array_equal(Image.open(drawn), result.overlay())
+    # The maps' last bits depend on the size of the batch, which can move a pixel slightly.
+    np.testing.assert_allclose(np.array(Image.open(drawn), int), result.overlay(), atol=2)
 
 
 def test_the_paper_preset_trains(cli, tiny, tmp_path):
