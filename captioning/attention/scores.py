@@ -21,6 +21,8 @@ class Sizes:
 class Score(nn.Module):
     """Maps a query (B, N, H) and the keys of its image to logits (B, N, L)."""
 
+    cell_gain = 1.0  # the size that the projected cells' features start at
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
 
@@ -48,6 +50,8 @@ class Additive(Score):
 class Dot(Score):
     """``h . a`` (Luong et al. 2015)."""
 
+    cell_gain = 0.1  # nothing else scales the logits, and a saturated softmax stops learning
+
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
         return query @ keys.mT
 
@@ -59,16 +63,23 @@ class ScaledDot(Score):
         return query @ keys.mT / math.sqrt(query.shape[-1])
 
 
-class General(Dot):
-    """``h . W a`` (Luong et al. 2015): dot, on keys of its own."""
+class General(Score):
+    """``h . W a`` (Luong et al. 2015): dot, on keys of its own.
+
+    The parameter is ``H W``. Adam moves every entry by about the learning rate, and on ``W``
+    itself a few such steps saturate the softmax.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.w = nn.Linear(sizes.value, sizes.query, bias=False)
-        nn.init.normal_(self.w.weight, std=(sizes.value * sizes.query) ** -0.5)  # logits near 1
+        nn.init.normal_(self.w.weight, std=math.sqrt(sizes.query / sizes.value))  # logits near 1
 
     def keys(self, values: Tensor) -> Tensor:
-        return self.w(values)
+        return self.w(values) / self.w.out_features
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT
 
 
 class Cosine(Score):

@@ -82,7 +82,7 @@ class Cells(nn.Module):
 
     places: Tensor
 
-    def __init__(self, features: int, width: int, side: int, dropout: float) -> None:
+    def __init__(self, features: int, width: int, side: int, dropout: float, gain: float) -> None:
         super().__init__()
         self.dropout = Dropout(dropout)
         self.project = nn.Linear(features, width)
@@ -90,6 +90,8 @@ class Cells(nn.Module):
         self.place = nn.Linear(2, width, bias=False)
         line = torch.linspace(-1, 1, side)
         self.register_buffer("places", torch.cartesian_prod(line, line))  # (L, 2)
+        self.norm.weight.data *= gain
+        self.place.weight.data *= gain
 
     def forward(self, features: Tensor) -> Tensor:
         # The square root, at unit RMS. Every encoder ends in a ReLU, so nothing is negative.
@@ -111,19 +113,20 @@ class Decoder(nn.Module):
         width = hidden if config.project_cells else features
         sizes = Sizes(hidden, width, known(config.attention_size), side * side)
         control = config.attention in ("none", "random")
+        score = Uniform if control else SCORES[config.score]
 
         self.cells: nn.Module = Dropout(config.cell_dropout)
         if config.project_cells:
-            self.cells = Cells(features, hidden, side, config.cell_dropout)
+            self.cells = Cells(features, hidden, side, config.cell_dropout, score.cell_gain)
         self.intra: nn.Module = nn.Identity()
         if config.intra:
-            score = SCORES[config.intra_score]
-            self.intra = IntraAttention(score, width, config.intra_heads, sizes.cells)
+            between = SCORES[config.intra_score]
+            self.intra = IntraAttention(between, width, config.intra_heads, sizes.cells)
         self.initial = nn.Linear(width, 2 * hidden)
 
         self.embedding = nn.Embedding(words, embedding)
         self.word_query = nn.Linear(embedding, hidden, bias=False) if config.project_word else None
-        self.score = Uniform(sizes) if control else SCORES[config.score](sizes)
+        self.score = score(sizes)
         window = WINDOWS["global" if control else config.window]
         self.window = window(hidden, side, config.window_radius)
         self.gate = nn.Linear(hidden, 1)

@@ -20,7 +20,7 @@ FORMULAS = {
     "additive": lambda s, h, a, i: s.v @ torch.tanh(s.w.weight @ h + s.u.weight @ a + s.u.bias),
     "dot": lambda s, h, a, i: h @ a,
     "scaled-dot": lambda s, h, a, i: h @ a / math.sqrt(6),
-    "general": lambda s, h, a, i: h @ s.w.weight @ a,
+    "general": lambda s, h, a, i: h @ (s.w.weight / 6) @ a,
     "cosine": lambda s, h, a, i: s.log_k.exp() * (h @ a) / h.norm() / a.norm(),
     "location": lambda s, h, a, i: s.w.weight[i] @ h,
 }

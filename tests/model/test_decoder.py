@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -129,3 +131,10 @@ def test_the_word_loop_never_reads_a_value_from_the_device():
     features, tokens = small_batch()
     loss = build_objective(decoder.to("meta"), config)(features.to("meta"), tokens)
     assert gradient(loss.total, decoder).is_meta
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_no_score_starts_saturated(score):
+    _, decoder = small_model(score=score, hidden_size=256, side=7)
+    trace = teacher_force(decoder, *small_batch(side=7), expected)
+    assert trace.entropy[trace.mask].mean() > 0.8 * math.log(49)
