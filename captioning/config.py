@@ -95,7 +95,7 @@ class Config(Source):
     """Cut training captions here, and stop decoding here. References stay whole."""
 
     epochs: int | None = None
-    """Passes over the training images: 6, more when they are few, and 8 on scenes."""
+    """Passes over the training images: 8, or more when they are few."""
     patience: int = 5
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: int = 16
@@ -108,14 +108,14 @@ class Config(Source):
     """The highest learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """cosine warms up for a tenth of the steps, then falls to zero."""
-    weight_decay: float = 0.05
-    """Decoupled weight decay."""
+    weight_decay: float | None = None
+    """Decoupled: 80 / an epoch's steps, kept from 0.05 to 1. 0.05 on scenes, or with --init."""
     clip: float = 2.0
     """The gradient's greatest norm."""
     dropout: float | None = None
     """On the word vectors and in the output layer: 0.3, or 0.1 on scenes."""
-    cell_dropout: float = 0.1
-    """On the CNN's features."""
+    cell_dropout: float | None = None
+    """On the CNN's features: 0.4, or 0.1 on scenes."""
     label_smoothing: float = 0.1
     """The share of each target that is spread over the vocabulary."""
     doubly_stochastic: float = 0.0
@@ -144,7 +144,7 @@ class Config(Source):
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
-    length_penalty: float = 0.0
+    length_penalty: float = 0.5
     """Captions are ranked by log-probability / length ** this."""
 
     device: str = "auto"
@@ -204,9 +204,12 @@ class Config(Source):
             "embedding_size": hidden,
             "attention_size": max(hidden // 2, 1),
             "min_count": 4 if captions >= 1000 else 1,
-            "epochs": 8 if toy else min(max(6, math.ceil(200 / steps)), 50),
+            "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
+            # At the default rate, the weights then forget in about four epochs at any size.
+            "weight_decay": 0.05 if toy or self.init else round(min(max(80 / steps, 0.05), 1), 2),
             "captions_per_image": 2 if toy else 5,
             "dropout": 0.1 if toy else 0.3,
+            "cell_dropout": 0.1 if toy else 0.4,
             "samples": 2 if self.estimator == "leave-one-out" else 1,
             "reinforce_weight": 0.1 if paper else 1.0,
             "entropy_weight": 0.002 if paper else 0.02,

@@ -37,7 +37,7 @@ class PlainCaptioner(nn.Module):
         self.deep_word = nn.Linear(embedding, embedding)
         self.deep_state = nn.Linear(2 * hidden, embedding)
         self.output = nn.Linear(embedding, words)
-        self.cell_dropout = nn.Dropout(config.cell_dropout)
+        self.cell_dropout = nn.Dropout(known(config.cell_dropout))
         self.dropout = nn.Dropout(known(config.dropout))
 
     def begin(self, features: Tensor) -> tuple[Tensor, Tensor, State]:
@@ -46,7 +46,7 @@ class PlainCaptioner(nn.Module):
         even = self.cell_dropout(even)
         a = self.norm(self.project(even - even.mean(-1, keepdim=True)))
         a = a + self.place(self.places)
-        h, c = self.initial(a.mean(1)).tanh().chunk(2, dim=-1)
+        h, c = self.initial(F.layer_norm(a.mean(1), a.shape[-1:])).tanh().chunk(2, dim=-1)
         return a, self.u(a), (h, c)
 
     def step(self, a: Tensor, keys: Tensor, state: State, token: Tensor) -> tuple[Tensor, State]:

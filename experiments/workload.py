@@ -73,7 +73,8 @@ def our_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batc
 
 def plain_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
     model = twin_of(new_decoder(config, grid, device), config)
-    optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
+    decay = known(config.weight_decay)
+    optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=decay)
 
     def step(batch: Batch) -> None:
         copies = batch.features.float().repeat_interleave(CAPTIONS, dim=0)

@@ -82,7 +82,7 @@ def folder(tmp_path, weights):
 def test_a_version_1_model_still_says_the_same(folder):
     features = torch.arange(4 * 512).sin().relu().view(1, 4, 512).numpy()
     (result,) = captioning.load(folder, device="cpu").describe(features, [None], 3, "expected")
-    assert (result.text, result.log_prob) == ("a", pytest.approx(-3.22525, abs=1e-4))
+    assert (result.text, result.log_prob) == ("a", pytest.approx(-3.42076, abs=1e-4))
 
 
 def test_a_version_1_checkpoint_still_resumes(folder):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from captioning.attention.intra import IntraAttention
 from captioning.attention.readouts import Readout
@@ -115,9 +116,10 @@ class Decoder(nn.Module):
         control = config.attention in ("none", "random")
         score = Uniform if control else SCORES[config.score]
 
-        self.cells: nn.Module = Dropout(config.cell_dropout)
+        cell_dropout = known(config.cell_dropout)
+        self.cells: nn.Module = Dropout(cell_dropout)
         if config.project_cells:
-            self.cells = Cells(features, hidden, side, config.cell_dropout, score.cell_gain)
+            self.cells = Cells(features, hidden, side, cell_dropout, score.cell_gain)
         self.intra: nn.Module = nn.Identity()
         if config.intra:
             between = SCORES[config.intra_score]
@@ -142,6 +144,7 @@ class Decoder(nn.Module):
 
         nn.init.normal_(self.embedding.weight, std=0.5)
         nn.init.ones_(self.gate.bias)  # mostly open, so that the image counts from the first step
+        self.lstm_word.bias.data[hidden : 2 * hidden] += 1.5  # slow to forget the first state
         nn.init.uniform_(self.output.weight, -2 * embedding**-0.5, 2 * embedding**-0.5)
 
     def prepare(self, features: Tensor) -> Memory:
@@ -151,7 +154,8 @@ class Decoder(nn.Module):
         return Memory(values, keys, self.lstm_hidden.unroll(), self.lstm_context.unroll())
 
     def start(self, memory: Memory, captions: int) -> State:
-        first = self.initial(memory.values.mean(1, keepdim=True)).tanh()
+        mean = memory.values.mean(1, keepdim=True)
+        first = self.initial(F.layer_norm(mean, mean.shape[-1:])).tanh()
         return State(*first.expand(-1, captions, -1).chunk(2, dim=-1))
 
     def embed(self, tokens: Tensor, copies: int = 1) -> Word:

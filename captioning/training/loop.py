@@ -33,10 +33,10 @@ PICTURES = 4  # validation overlays sent to W&B each epoch
 
 
 def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
-    if config.optimizer == "rmsprop":
-        return torch.optim.RMSprop(module.parameters(), config.lr, weight_decay=config.weight_decay)
+    """RMSProp is Adam without momentum. torch's own would add the decay to the gradient."""
+    betas = (0.0, 0.99) if config.optimizer == "rmsprop" else (0.9, 0.999)
     return torch.optim.AdamW(
-        module.parameters(), config.lr, weight_decay=config.weight_decay, fused=True
+        module.parameters(), config.lr, betas, weight_decay=known(config.weight_decay), fused=True
     )
 
 
