@@ -49,9 +49,8 @@ def score(results: str | Path, references: str | Path) -> dict[str, float]:
     if len(scored) < len(known):
         log.info("Scoring %d of the %d images in %s.", len(scored), len(known), references)
     prepared = prepare_references([known[key] for key in scored])
-    return {"images": len(scored)} | all_scores([tokenize(captions[k]) for k in scored], prepared)[
-        0
-    ]
+    scores, _ = all_scores([tokenize(captions[key]) for key in scored], prepared)
+    return {"images": len(scored)} | scores
 
 
 def _read_results(path: Path) -> dict[str, str]:

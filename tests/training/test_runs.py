@@ -242,3 +242,13 @@ def test_other_decoding_leaves_the_runs_own_predictions(cli, runs, tmp_path):
     before = snapshot(run)
     assert cli("evaluate", run, "--json", beam=1, readout="argmax").json["readout"] == "argmax"
     assert before.items() < snapshot(run).items()
+
+
+def test_rmsprop_divides_by_the_gradients_size_and_decays_apart_from_it():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight.data.fill_(1)
+    optimizer = loop.build_optimizer(layer, Config(optimizer="rmsprop", lr=0.1, weight_decay=0.5))
+    for gradient in (3.0, -3.0):  # momentum would all but cancel the second step
+        layer.weight.grad = torch.full((1, 1), gradient)
+        optimizer.step()
+    assert layer.weight.item() == pytest.approx((0.95 - 0.1) * 0.95 + 0.1)
