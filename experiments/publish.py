@@ -13,6 +13,9 @@ from captioning.viz.tables import Table
 from experiments import variance
 
 ROOT = Path(__file__).parents[1]
+PAIRS = [("soft", "hard"), ("soft", "none"), ("hard", "none"), ("hard", "random")]
+# BLEU-1, BLEU-4 and METEOR of Xu et al. 2015 on Flickr8k.
+PAPER = {"soft": ["67", "19.5", "18.93"], "hard": ["67", "21.3", "20.30"]}
 
 
 def result(name: str) -> Any:
@@ -32,14 +35,32 @@ def family(study: Any) -> Table:
     return Table(["model", "CIDEr", "every object right, %", "mass in box", "peak in box"], rows)
 
 
+def beside_the_paper(study: Any) -> Table:
+    rows = []
+    for cell in study["cells"]:
+        bleu1, bleu4, cider = (
+            findings.interval(cell["scores"][name]) for name in ("bleu1", "bleu4", "cider")
+        )
+        rows.append(
+            [f"{cell['arm']}, here", bleu1, bleu4, findings.number(cell, "meteor", 1), cider]
+        )
+    rows += [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in PAPER.items()]
+    return Table(["model", "BLEU-1", "BLEU-4", "METEOR", "CIDEr"], rows)
+
+
 def tables() -> dict[str, Table]:
-    coco = result("coco-sample")
+    coco, flickr = result("coco-sample"), result("flickr8k")
+    most = max(cell["train_images"] for cell in coco["cells"])
+    largest = {"cells": [cell for cell in coco["cells"] if cell["train_images"] == most]}
+    pairs = [pair for pair in coco["differences"] if (pair["first"], pair["second"]) in PAIRS]
     return {
         "coco-scores": findings.scores(coco, ("bleu4", "cider")),
-        "coco-differences": findings.differences(coco),
-        "coco-grounding": findings.grounding(coco),
-        "coco-grounding-references": findings.grounding(coco, "references"),
-        "coco-captions": findings.captions(coco),
+        "coco-differences": findings.differences({"differences": pairs}),
+        "coco-grounding": findings.grounding(largest),
+        "coco-grounding-references": findings.grounding(largest, "references"),
+        "coco-captions": findings.captions(largest),
+        "flickr-scores": beside_the_paper(flickr),
+        "flickr-differences": findings.differences(flickr),
         "family": family(result("scenes")),
         "variance": variance.table(result("variance")),
     }
