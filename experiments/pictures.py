@@ -24,7 +24,7 @@ class Flags:
     """The folder of the runs."""
     data: str = "coco-sample"
     """The name of the photographs' data, as in the run folders' names."""
-    photo: str = "coffee"
+    photo: str = "chelsea"
     """One of scikit-image's free photographs: astronaut, chelsea or coffee."""
 
 
