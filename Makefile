@@ -27,7 +27,7 @@ train-soft train-hard: install
 	@exec $(BIN)/python -m captioning train $(@:train-%=%) --data "$(DATA)" $(ARGS)
 
 compare: install
-	@exec $(BIN)/python -m experiments.compare --data "$(DATA)" $(ARGS)
+	@exec $(BIN)/python -m captioning compare --data "$(DATA)" $(ARGS)
 
 test: install-dev
 	$(BIN)/python -m pytest $(ARGS)

@@ -8,15 +8,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from captioning.captioner import Caption, Captioner, load
+    from captioning.captioner import Captioner, load
     from captioning.comparison.report import report
     from captioning.config import Config
     from captioning.errors import CaptioningError
+    from captioning.evaluation.assessment import evaluate
     from captioning.evaluation.results import score
-    from captioning.training.assessment import evaluate
+    from captioning.result import Caption
     from captioning.training.pipeline import resume, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Caption",
     "Captioner",
@@ -31,11 +32,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Caption": "captioner",
+    "Caption": "result",
     "Captioner": "captioner",
     "CaptioningError": "errors",
     "Config": "config",
-    "evaluate": "training.assessment",
+    "evaluate": "evaluation.assessment",
     "load": "captioner",
     "report": "comparison.report",
     "resume": "training.pipeline",

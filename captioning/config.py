@@ -1,20 +1,22 @@
-"""Every setting of a run. The docstrings here are the command's help."""
+"""What the user may set. The docstrings here are the command's help.
+
+None leaves a setting open. `training.resolving` closes them all, into `settings.Settings`.
+"""
 
 import dataclasses
 import math
+import numbers
+import os
 import typing
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from captioning.errors import CaptioningError
 
 Attention = Literal["soft", "hard", "none", "random"]
-ScoreName = Literal["additive", "dot", "scaled-dot", "general", "cosine", "location"]
-WindowName = Literal["global", "local-m", "local-p"]
-ReadoutName = Literal["expected", "argmax", "sample"]
-EstimatorName = Literal["leave-one-out", "soft-baseline", "paper", "reinforce", "gumbel"]
-EncoderName = Literal["resnet18", "resnet50", "vgg19"]
 PresetName = Literal["default", "paper"]
+PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
 Split = Literal["train", "val", "test"]
 
@@ -34,11 +36,16 @@ class Source:
     caption_column: str | None = None
     """In a table, the column of captions: its name, or its number from 1."""
     delimiter: str | None = None
-    """In a table, the character between cells, or the word tab."""
+    """In a table, the character between fields, or the word tab."""
     encoding: str | None = None
     """The encoding of a text file that is neither Unicode nor Windows-1252, such as gbk."""
     cache: str | None = None
     """The folder for features and downloads; else $CAPTIONING_CACHE, else the user's cache."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, _checked(field.name, value, field.type))
 
 
 @dataclass(frozen=True)
@@ -56,36 +63,44 @@ class Config(Source):
     """Train on this many images. A smaller subset lies inside every larger one."""
     init: str | None = None
     """Fine-tune this model (a run folder or model file), whose architecture is kept."""
+    trust: bool = False
+    """Let the model of --init import the plug-ins that it names."""
 
-    encoder: EncoderName | None = None
-    """The frozen CNN: resnet18 on scenes, resnet50 on photographs."""
+    encoder: str | None = None
+    """resnet18 (on scenes), resnet50 (else), vgg19, dinov2-small, a timm name, module:callable."""
     encoder_weights: str | None = None
     """A local .safetensors or .pth file, in place of the published weights."""
-    image_size: int = 224
-    """Pixels a side. A ResNet has a cell for every 32, and VGG for every 16."""
+    image_size: int | None = None
+    """Pixels a side; else the encoder's own. A ResNet has a cell for every 32."""
+    grid: int | None = None
+    """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
 
-    score: ScoreName = "additive"
-    """How the decoder's state is compared with each cell."""
-    window: WindowName = "global"
-    """Which cells may be looked at."""
-    window_radius: float = 0.4
-    """A local window's reach, as a share of the grid's side."""
-    intra: bool = False
-    """Let the cells attend to each other first."""
-    intra_score: ScoreName = "scaled-dot"
-    """The score between cells."""
-    intra_heads: int = 4
-    """Heads of the attention between cells."""
+    decoder: Literal["votes", "xu"] | None = None
+    """votes (the default): each cell votes on the next word. xu: the paper's."""
+    score: str | None = None
+    """additive (the default), dot, scaled-dot, general, cosine, location, or module:Class."""
+    window: str | None = None
+    """Which cells may be looked at: global (the default), local-m, local-p, or module:Class."""
+    window_radius: float | None = None
+    """A local window's reach, as a share of the grid's side: 0.4."""
+    readout: str | None = None
+    """What is read: expected for soft; argmax or sample when hard decodes; or module:Class."""
+    intra: bool | None = None
+    """Let the cells attend to each other first. Off unless given."""
+    intra_score: str | None = None
+    """The score between cells: scaled-dot, or any other."""
+    intra_heads: int | None = None
+    """Heads of the attention between cells: 4."""
     hidden_size: int | None = None
     """Width of the LSTM: 128 on scenes, 256, or 512 from 20,000 training images."""
     embedding_size: int | None = None
     """Width of the word vectors; else the hidden size."""
     attention_size: int | None = None
     """Inner width of the additive score; else half the hidden size."""
-    project_cells: bool = True
-    """Normalise the CNN's cells and project them to the hidden size. The paper does not."""
-    project_word: bool = True
-    """Project the previous word into the query and the output layer. The paper does not."""
+    project_cells: bool | None = None
+    """Normalise the cells and project them to the hidden size. On, except in the paper."""
+    project_word: bool | None = None
+    """Project the previous word into the query and the output layer. On, except in the paper."""
 
     min_count: int | None = None
     """Words seen less often in training are unknown: 4, or 1 below 1,000 captions."""
@@ -118,29 +133,30 @@ class Config(Source):
     """On the CNN's features: 0.4, or 0.1 on scenes."""
     label_smoothing: float = 0.1
     """The share of each target that is spread over the vocabulary."""
-    doubly_stochastic: float = 0.0
-    """Weight of the paper's penalty on cells that are read too much or too little."""
-    focus: float = 0.0
-    """Soft: weight of a penalty on the attention's entropy, which sharpens the maps."""
+    doubly_stochastic: float | None = None
+    """Weight of the paper's penalty on cells that are read too much or too little: 0."""
+    focus: float | None = None
+    """Soft: weight of a penalty on the attention's entropy, which sharpens the maps: 0."""
 
-    estimator: EstimatorName = "leave-one-out"
-    """Hard: how the gradient reaches the choice of cell."""
+    estimator: str | None = None
+    """Hard: vimco (the default), exact, leave-one-out (xu's default), soft-baseline, paper,
+    reinforce, gumbel, or module:Class."""
     samples: int | None = None
-    """Hard: sampled passes per caption: 2 for leave-one-out, else 1."""
+    """Hard: cells drawn for each word: 16 for vimco, 2 for leave-one-out, else 1."""
     reinforce_weight: float | None = None
     """Hard: weight of the REINFORCE term: 0.1 for the paper's estimator, else 1."""
     entropy_weight: float | None = None
-    """Hard: reward for the attention's entropy: 0.002 for the paper's estimator, else 0.02."""
-    entropy_decay: bool = True
-    """Hard: let the entropy's weight fall to zero over the run."""
-    discount: float = 0.5
-    """Hard: how much each later word counts in a cell's reward. Only 1 is unbiased."""
+    """Hard: reward for the attention's entropy: 0 for vimco and exact, 0.002 for paper, or 0.02."""
+    entropy_decay: bool | None = None
+    """Hard: let the entropy's weight fall to zero over the run. On, except in the paper."""
+    discount: float | None = None
+    """Hard: how much each later word counts in a cell's reward: 0.5 under xu, 0 under votes."""
     expected_share: float | None = None
     """Hard: share of the steps that read the expected context: 0.5 for the paper's, else 0."""
     anneal: float | None = None
     """Hard: share of the run spent turning from soft to hard: 0.5 for leave-one-out, else 0."""
-    temperature: float = 1.0
-    """Hard: temperature of the gumbel estimator's relaxed sample."""
+    temperature: float | None = None
+    """Hard: temperature of the gumbel estimator's relaxed sample: 1."""
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
@@ -149,120 +165,70 @@ class Config(Source):
 
     device: str = "auto"
     """auto, cpu, cuda, cuda:<n> or mps."""
+    precision: PrecisionName = "auto"
+    """auto is bf16 where the device has it natively, and else fp32."""
     wandb: WandbMode = "auto"
     """auto is online with a key, and offline without one."""
     checkpoint_seconds: float = 120
     """Save this often inside a long epoch."""
 
-    def __post_init__(self) -> None:
-        for name, hint in _HINTS.items():
-            if (value := getattr(self, name)) is not None:
-                _check_choice(name, value, hint)
-                check_range(name, value)
-        if self.estimator == "leave-one-out" and self.samples == 1:
-            raise CaptioningError(
-                "leave-one-out compares a caption's samples with each other, so --samples 1 is "
-                "too few. Give 2 or more, or choose another --estimator."
-            )
-        if self.intra and not self.project_cells:
-            raise CaptioningError("--intra works on projected cells. Add --project-cells.")
-        if self.score in ("dot", "scaled-dot", "cosine") and not self.project_cells:
-            raise CaptioningError(
-                f"--score {self.score} needs cells as wide as the state. Add --project-cells."
-            )
-        if self.intra and self.hidden_size and self.hidden_size % self.intra_heads:
-            raise CaptioningError(
-                f"--intra-heads {self.intra_heads} does not divide the hidden size, "
-                f"{self.hidden_size}. Change one of them."
-            )
+    def opened(self, names: Iterable[str]) -> "Config":
+        """With these settings back at their defaults."""
+        defaults: dict[str, Any] = {name: getattr(Config, name) for name in names}
+        return dataclasses.replace(self, **defaults)
 
     @classmethod
     def from_preset(
         cls, name: PresetName, attention: Attention = "soft", **settings: Any
     ) -> "Config":
         """A named set-up, with any `settings` on top."""
-        _check_choice("preset", name, PresetName)
-        chosen = dict(PRESETS[name])
-        if attention != "soft":
-            chosen.pop("doubly_stochastic", None)
-        return cls(attention, **(chosen | settings))
-
-    @property
-    def readout(self) -> ReadoutName:
-        """How a model trained this way is decoded, unless the caller says otherwise."""
-        readouts: dict[Attention, ReadoutName] = {"hard": "argmax", "random": "sample"}
-        return readouts.get(self.attention, "expected")
-
-    def resolved(self, images: int, captions: int) -> "Config":
-        """This config with the open choices made, for a training split of the given size."""
-        toy, paper = self.data == "scenes", self.estimator == "paper"
-        hidden = self.hidden_size or (128 if toy else 256 if images < 20_000 else 512)
-        steps = math.ceil(images / self.batch_size)
-        chosen: dict[str, Any] = {
-            "encoder": "resnet18" if toy else "resnet50",
-            "hidden_size": hidden,
-            "embedding_size": hidden,
-            "attention_size": max(hidden // 2, 1),
-            "min_count": 4 if captions >= 1000 else 1,
-            "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
-            # At the default rate, the weights then forget in about four epochs at any size.
-            "weight_decay": 0.05 if toy or self.init else round(min(max(80 / steps, 0.05), 1), 2),
-            "captions_per_image": 2 if toy else 5,
-            "dropout": 0.1 if toy else 0.3,
-            "cell_dropout": 0.1 if toy else 0.4,
-            "samples": 2 if self.estimator == "leave-one-out" else 1,
-            "reinforce_weight": 0.1 if paper else 1.0,
-            "entropy_weight": 0.002 if paper else 0.02,
-            "expected_share": 0.5 if paper else 0.0,
-            "anneal": 0.5 if self.estimator == "leave-one-out" else 0.0,
-        }
-        return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) is None})
-
-    def differences(self, other: "Config") -> dict[str, tuple[Any, Any]]:
-        """The settings that would make two runs learn differently: name -> (ours, theirs)."""
-        ignored = OPERATIONAL | (set() if self.attention == "hard" else HARD_ONLY)
-        pairs = {name: (getattr(self, name), getattr(other, name)) for name in _HINTS}
-        return {k: pair for k, pair in pairs.items() if k not in ignored and pair[0] != pair[1]}
+        preset = PRESETS[_checked("preset", name, PresetName)]
+        return cls(attention, **(preset["all"] | preset.get(attention, {}) | settings))
 
 
-_HINTS = {field.name: field.type for field in dataclasses.fields(Config)}
-
-OPERATIONAL = {"out", "cache", "device", "wandb", "checkpoint_seconds"}
-HARD_ONLY = {
-    *("estimator", "samples", "reinforce_weight", "entropy_weight", "entropy_decay"),
-    *("discount", "expected_share", "anneal", "temperature"),
+# What an open setting becomes, where that depends on nothing else.
+USUAL: dict[str, Any] = {
+    "decoder": "votes",
+    "score": "additive",
+    "window": "global",
+    "window_radius": 0.4,
+    "intra": False,
+    "intra_score": "scaled-dot",
+    "intra_heads": 4,
+    "project_cells": True,
+    "project_word": True,
+    "doubly_stochastic": 0.0,
+    "focus": 0.0,
+    "entropy_decay": True,
+    "temperature": 1.0,
 }
-ARCHITECTURE = (
-    *("encoder", "image_size", "score", "window", "window_radius", "intra", "intra_score"),
-    *("intra_heads", "hidden_size", "embedding_size", "attention_size"),
-    *("project_cells", "project_word"),
-)
+OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
-PRESETS: dict[PresetName, dict[str, Any]] = {
-    "default": {},
+PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
+    "default": {"all": {}},
     "paper": {
-        "encoder": "vgg19",
-        "hidden_size": 1800,
-        "embedding_size": 512,
-        "attention_size": 512,
-        "project_cells": False,
-        "project_word": False,
-        "min_count": 1,
-        "max_words": 100,
-        "epochs": 100,
-        "patience": 10,
-        "batch_size": 64,
-        "captions_per_image": 1,
-        "lr": 2e-4,
-        "schedule": "constant",
-        "weight_decay": 0.0,
-        "dropout": 0.5,
-        "cell_dropout": 0.0,
-        "label_smoothing": 0.0,
-        "doubly_stochastic": 1.0,
-        "focus": 0.0,
-        "estimator": "paper",
-        "entropy_decay": False,
+        "all": {
+            "encoder": "vgg19",
+            "decoder": "xu",
+            "hidden_size": 1800,
+            "embedding_size": 512,
+            "project_cells": False,
+            "project_word": False,
+            "min_count": 1,
+            "max_words": 100,
+            "epochs": 100,
+            "patience": 10,
+            "batch_size": 64,
+            "captions_per_image": 1,
+            "lr": 2e-4,
+            "schedule": "constant",
+            "weight_decay": 0.0,
+            "dropout": 0.5,
+            "cell_dropout": 0.0,
+            "label_smoothing": 0.0,
+        },
+        "soft": {"attention_size": 512, "doubly_stochastic": 1.0},
+        "hard": {"attention_size": 512, "estimator": "paper", "entropy_decay": False},
     },
 }
 
@@ -280,6 +246,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "length_penalty": (0, 10),
     "seed": (0, 2**32 - 1),
     "image_size": (32, 1024),
+    "grid": (1, 64),
     "max_words": (1, MAX_WORDS),
 }
 
@@ -296,14 +263,23 @@ def check_range(name: str, value: Any) -> None:
             raise CaptioningError(f"{flag(name)} cannot be {value}. Give a number {allowed}.")
 
 
-def _check_choice(name: str, value: Any, hint: Any) -> None:
-    for option in (hint, *typing.get_args(hint)):
-        if typing.get_origin(option) is Literal and value not in typing.get_args(option):
-            choices = ", ".join(typing.get_args(option))
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the plain type that a settings file can hold: a `Path` becomes text."""
+    kinds = (hint, *typing.get_args(hint))
+    for kind in kinds:
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            choices = ", ".join(typing.get_args(kind))
             raise CaptioningError(f"{flag(name)} cannot be {value!r}. Choose from: {choices}.")
-
-
-def known(value: Any) -> Any:
-    """A setting that `Config.resolved` has filled in."""
-    assert value is not None, "this needs a resolved config"
+    if str in kinds and isinstance(value, os.PathLike | int):  # a column may be given by number
+        value = str(value) if isinstance(value, int) else os.fspath(value)
+    wanted: tuple[tuple[Any, Any, str], ...] = (
+        (str, str, "text"),
+        (int, numbers.Real, "a whole number"),
+        (float, numbers.Real, "a number"),
+    )
+    for kind, accepted, remedy in wanted:
+        if kind in kinds:
+            if not isinstance(value, accepted) or (kind is int and value % 1 != 0):
+                raise CaptioningError(f"{flag(name)} cannot be {value!r}. Give {remedy}.")
+            check_range(name, value := kind(value))
     return value

@@ -1,9 +1,11 @@
 """Progress and warnings, on standard error and from rank 0 alone."""
 
 import logging
+import multiprocessing
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -20,9 +22,19 @@ class _AboveBars(logging.Handler):
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
-log.addHandler(_AboveBars())
-log.setLevel(logging.INFO)
-log.propagate = False
+@contextmanager
+def reporting(always: bool = False) -> Iterator[None]:
+    """Show the log while a public function runs, unless the program has set up logging itself."""
+    handler, level = _AboveBars(), log.level
+    if always or not log.hasHandlers():
+        log.addHandler(handler)
+        log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        if handler in log.handlers:
+            log.removeHandler(handler)
+            log.setLevel(level)
 
 
 def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm[T]":
@@ -36,6 +48,8 @@ def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm
         delay=1,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
-        disable=os.environ.get("RANK", "0") != "0" or not log.isEnabledFor(logging.INFO),
+        disable=os.environ.get("RANK", "0") != "0"
+        or not log.isEnabledFor(logging.INFO)
+        or multiprocessing.parent_process() is not None,  # runs side by side share one terminal
         **options,
     )

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from captioning.errors import CaptioningError
-
 T = TypeVar("T")
+
+PATIENCE = timedelta(minutes=30)  # for the slowest rank; what it has fetched or encoded is kept
 
 
 def rank() -> int:
@@ -27,25 +27,6 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def choose_device(name: str = "auto") -> torch.device:
-    """The named device, or the best there is. Under `torchrun` each process gets its own GPU."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}
-    present = [kind for kind, count in counts.items() if count]
-    kind, _, number = (present[0] if name == "auto" else name).partition(":")
-    number = number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0")
-    if not number.isdecimal() or int(number) >= counts.get(kind, 0):
-        raise CaptioningError(
-            f"There is no device {kind}:{number} here. Give --device one of: {', '.join(present)}."
-        )
-    return torch.device(kind, int(number)) if kind == "cuda" else torch.device(kind)
-
-
-def autocast(device: torch.device) -> torch.autocast:
-    """bf16 on the GPUs that have it, and full precision elsewhere."""
-    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
-
-
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Join the other processes, if `torchrun` started some."""
@@ -55,7 +36,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(hours=12))  # one rank may be downloading
+    dist.init_process_group(backend, timeout=PATIENCE)
     try:
         yield
     finally:

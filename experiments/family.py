@@ -1,11 +1,10 @@
-"""Every score and window, soft and hard, on scenes. Flags go on to `experiments.compare`."""
+"""Every score and window, soft and hard, on scenes. Flags go on to `captioning compare`."""
 
 import sys
 
 from captioning.attention.scores import SCORES
 from captioning.attention.windows import WINDOWS
-from captioning.cli import guarded
-from experiments import compare
+from captioning.cli import main
 
 EPOCHS = 4  # half the default, since there are twenty runs
 VARIANTS = {
@@ -20,4 +19,4 @@ if __name__ == "__main__":
         for name, flags in VARIANTS.items()
         for kind in ("soft", "hard")
     ]
-    sys.exit(guarded(lambda: compare.main([*arms, f"--epochs={EPOCHS}", *sys.argv[1:]])))
+    sys.exit(main(["compare", *arms, f"--epochs={EPOCHS}", *sys.argv[1:]]))

@@ -1,8 +1,8 @@
 """The default model written the plain way, as the paper's equations read.
 
 One caption per row with its own copy of the features, keys projected once, stock layers, the
-output layer inside the loop, and beam search one image at a time. It is the benchmark's baseline,
-and the tests hold the package to its loss, gradients and captions.
+output layer inside the loop, and beam search one image at a time. The paper's decoder is the
+benchmark's baseline, and the tests hold the package to the loss, gradients and captions of both.
 """
 
 import math
@@ -11,19 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.config import Config, known
-from captioning.model.decoder import Decoder
+from captioning.settings import Settings
 from captioning.tokens import END, PAD, START, UNKNOWN
 
 State = tuple[Tensor, Tensor]
 
 
 class PlainCaptioner(nn.Module):
-    def __init__(self, config: Config, words: int, features: int, places: Tensor) -> None:
+    """The decoder of Xu et al., with soft attention."""
+
+    def __init__(self, settings: Settings, words: int, features: int, places: Tensor) -> None:
         super().__init__()
-        self.config = config
-        hidden, embedding = known(config.hidden_size), known(config.embedding_size)
-        inner = known(config.attention_size)
+        self.settings = settings
+        hidden, embedding = settings.hidden_size, settings.embedding_size
+        inner = settings.attention_size
         self.project, self.norm = nn.Linear(features, hidden), nn.LayerNorm(hidden)
         self.place, self.places = nn.Linear(2, hidden, bias=False), places
         self.initial = nn.Linear(hidden, 2 * hidden)
@@ -37,8 +38,8 @@ class PlainCaptioner(nn.Module):
         self.deep_word = nn.Linear(embedding, embedding)
         self.deep_state = nn.Linear(2 * hidden, embedding)
         self.output = nn.Linear(embedding, words)
-        self.cell_dropout = nn.Dropout(known(config.cell_dropout))
-        self.dropout = nn.Dropout(known(config.dropout))
+        self.cell_dropout = nn.Dropout(settings.cell_dropout)
+        self.dropout = nn.Dropout(settings.dropout)
 
     def begin(self, features: Tensor) -> tuple[Tensor, Tensor, State]:
         """(rows, L, D) -> the annotations, their keys, and the first state."""
@@ -69,7 +70,7 @@ class PlainCaptioner(nn.Module):
                 target,
                 ignore_index=PAD,
                 reduction="sum",
-                label_smoothing=self.config.label_smoothing,
+                label_smoothing=self.settings.label_smoothing,
             )
             previous = target
         return total / (tokens != PAD).sum()
@@ -81,10 +82,12 @@ class PlainCaptioner(nn.Module):
         captions = torch.full((1, 1), START, device=features.device)
         totals = features.new_zeros(1)
         finished: list[tuple[float, list[int]]] = []
-        for t in range(self.config.max_words):
+        for t in range(self.settings.max_words):
             logits, state = self.step(a, keys, state, captions[:, -1])
             log_probs = logits.log_softmax(-1)
-            log_probs[:, [PAD, START, UNKNOWN] + [END] * (t == 0)] = -math.inf
+            log_probs[:, [PAD, START, UNKNOWN]] = -math.inf
+            if t == 0:
+                log_probs[:, END] = -math.inf
             totals, chosen = (totals[:, None] + log_probs).flatten().topk(beam - len(finished))
             parent, token = chosen // logits.shape[1], chosen % logits.shape[1]
             captions = torch.cat([captions[parent], token[:, None]], dim=1)
@@ -92,7 +95,7 @@ class PlainCaptioner(nn.Module):
             for total, caption in zip(
                 totals[ended].tolist(), captions[ended].tolist(), strict=True
             ):
-                finished.append((total / (t + 1) ** self.config.length_penalty, caption[1:]))
+                finished.append((total / (t + 1) ** self.settings.length_penalty, caption[1:]))
             captions, totals, parent = captions[~ended], totals[~ended], parent[~ended]
             if len(captions) == 0:
                 break
@@ -100,20 +103,29 @@ class PlainCaptioner(nn.Module):
         return max(finished)[1] if finished else captions[0, 1:].tolist()
 
 
-def in_plain_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The package's weights, or their gradients, under this model's names."""
-    plain = {name.removeprefix("cells.").removeprefix("score."): x for name, x in tensors.items()}
-    halves = plain.pop("lstm_word.weight"), plain.pop("lstm_context.weight")
-    plain["lstm.weight_ih"] = torch.cat(halves, dim=1)
-    plain["lstm.bias_ih"] = plain.pop("lstm_word.bias")
-    plain["lstm.weight_hh"] = plain.pop("lstm_hidden.weight")
-    return plain
+class PlainVotes(PlainCaptioner):
+    """The default decoder: the LSTM steps first, and each cell votes on the next word."""
 
+    def __init__(self, settings: Settings, words: int, features: int, places: Tensor) -> None:
+        super().__init__(settings, words, features, places)
+        hidden, embedding = settings.hidden_size, settings.embedding_size
+        del self.gate
+        self.lstm = nn.LSTMCell(embedding, hidden)
+        self.lstm.bias_hh.requires_grad_(False).zero_()
+        self.deep_state, self.deep_cell = nn.Linear(hidden, embedding), nn.Linear(hidden, embedding)
 
-def twin_of(decoder: Decoder, config: Config) -> PlainCaptioner:
-    """The plain model with `decoder`'s weights."""
-    weights = in_plain_names(decoder.state_dict())
-    words, features = len(weights["output.bias"]), weights["project.weight"].shape[1]
-    twin = PlainCaptioner(config, words, features, weights.pop("places")).to(decoder.output.weight)
-    twin.load_state_dict(twin.state_dict() | weights)
-    return twin
+    def votes(
+        self, a: Tensor, keys: Tensor, state: State, token: Tensor
+    ) -> tuple[Tensor, Tensor, State]:
+        """Where to look (rows, L), and the next word's logits if each cell is read (rows, L, V)."""
+        e = self.embedding(token)
+        h, c = self.lstm(e, state)
+        query = self.w(h + self.word_query(e))
+        alpha = (torch.tanh(keys + query[:, None]) @ self.v).softmax(-1)
+        g = self.output(torch.tanh(self.deep_word(e) + self.deep_state(h)))
+        u = torch.tanh(self.deep_cell(a)) @ self.output.weight.T
+        return alpha, g[:, None] + u, (h, c)
+
+    def step(self, a: Tensor, keys: Tensor, state: State, token: Tensor) -> tuple[Tensor, State]:
+        alpha, logits, state = self.votes(a, keys, state, token)
+        return (alpha[:, None] @ logits)[:, 0], state  # hard attention takes one row of `logits`

@@ -25,33 +25,31 @@ def result(name: str) -> Any:
 def family(study: Any) -> Table:
     rows = [
         [
-            cell["arm"],
-            findings.interval(cell["scores"]["cider"]),
-            findings.number(cell, "objects_right", 0),
-            *(findings.number(cell["grounding"]["generated"], key, 2) for key in ("mass", "peak")),
+            row["arm"],
+            findings.interval(row["scores"]["cider"]),
+            findings.number(row, "objects_right", 0),
+            *(findings.number(row["grounding"]["generated"], key, 2) for key in ("mass", "peak")),
         ]
-        for cell in sorted(study["cells"], key=lambda cell: cell["arm"].split()[1:])
+        for row in sorted(study["cells"], key=lambda row: row["arm"].split()[1:])
     ]
     return Table(["model", "CIDEr", "every object right, %", "mass in box", "peak in box"], rows)
 
 
 def beside_the_paper(study: Any) -> Table:
     rows = []
-    for cell in study["cells"]:
+    for row in study["cells"]:
         bleu1, bleu4, cider = (
-            findings.interval(cell["scores"][name]) for name in ("bleu1", "bleu4", "cider")
+            findings.interval(row["scores"][name]) for name in ("bleu1", "bleu4", "cider")
         )
-        rows.append(
-            [f"{cell['arm']}, here", bleu1, bleu4, findings.number(cell, "meteor", 1), cider]
-        )
+        rows.append([f"{row['arm']}, here", bleu1, bleu4, findings.number(row, "meteor", 1), cider])
     rows += [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in PAPER.items()]
     return Table(["model", "BLEU-1", "BLEU-4", "METEOR", "CIDEr"], rows)
 
 
 def tables() -> dict[str, Table]:
     coco, flickr = result("coco-sample"), result("flickr8k")
-    most = max(cell["train_images"] for cell in coco["cells"])
-    largest = {"cells": [cell for cell in coco["cells"] if cell["train_images"] == most]}
+    most = max(row["train_images"] for row in coco["cells"])
+    largest = {"cells": [row for row in coco["cells"] if row["train_images"] == most]}
     pairs = [pair for pair in coco["differences"] if (pair["first"], pair["second"]) in PAIRS]
     return {
         "coco-scores": findings.scores(coco, ("bleu4", "cider")),

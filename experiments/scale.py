@@ -14,7 +14,7 @@ import tyro
 
 from captioning.config import Source
 from captioning.data.sources import load_dataset
-from captioning.run import Run
+from captioning.runs.folder import Run
 from experiments import workload
 
 READ = """

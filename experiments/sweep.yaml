@@ -13,7 +13,7 @@ parameters:
     max: 0.006
   batch_size:
     values: [16, 32]
-  discount:
-    values: [0.0, 0.5, 1.0]
+  samples:
+    values: [4, 16, 64]
   entropy_weight:
     values: [0.0, 0.02, 0.05]

@@ -14,16 +14,18 @@ from typing import Any
 import torch
 import tyro
 
-from captioning import Captioner, Config, files, load
+from captioning import Captioner, CaptioningError, files, load
 from captioning.cli import guarded
 from captioning.console import progress
 from captioning.data.batches import Batch, Batches
 from captioning.data.features import FeatureCache
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
-from captioning.run import Run
-from captioning.training.naming import data_name
-from captioning.training.objectives import build_objective
+from captioning.runs.folder import Run
+from captioning.runs.naming import data_name
+from captioning.settings import Settings
+from captioning.training.estimators import find_estimator
+from captioning.training.objective import Objective
 from captioning.viz import plots
 from captioning.viz.tables import Table
 
@@ -31,10 +33,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "reinforce": {"estimator": "reinforce", "samples": 1},
     "paper": {"estimator": "paper", "samples": 1},
     "leave-one-out": {"estimator": "leave-one-out", "samples": 2},
-    "leave-one-out, 4 samples": {"estimator": "leave-one-out", "samples": 4},
-    "leave-one-out, no discount": {"estimator": "leave-one-out", "samples": 2, "discount": 1.0},
     "soft-baseline": {"estimator": "soft-baseline", "samples": 1},
     "gumbel": {"estimator": "gumbel", "samples": 1},
+    "vimco, K = 2": {"estimator": "vimco", "samples": 2},
+    "vimco, K = 16": {"estimator": "vimco", "samples": 16},
+    "exact": {"estimator": "exact", "samples": 1},
 }
 BARE: dict[str, Any] = {
     "reinforce_weight": 1.0,
@@ -58,7 +61,7 @@ class Flags:
     """The numbers. The plot goes beside them."""
 
 
-def first_batch(model: Captioner, config: Config) -> Batch:
+def first_batch(model: Captioner, config: Settings) -> Batch:
     cache = FeatureCache(files.cache_folder(config.cache), model.encoder)
     photos = usable_photos(load_dataset(config, config.train_images), ["train"], cache)[
         : config.batch_size
@@ -72,25 +75,27 @@ def first_batch(model: Captioner, config: Config) -> Batch:
 def measure(
     model: Captioner, batch: Batch, settings: dict[str, Any], draws: int
 ) -> dict[str, float]:
-    config = replace(model.config, attention="hard", **BARE, **settings)
+    config = replace(model.settings, attention="hard", **BARE, **settings)
     decoder = copy.deepcopy(model.decoder).requires_grad_(False)
     parameters = list(decoder.score.requires_grad_().parameters())
-    objective = build_objective(decoder, config).eval().to(batch.features.device)
+    objective = Objective(decoder, config).eval().to(batch.features.device)
     torch.manual_seed(0)
     if config.estimator == "paper":  # let its average settle on this very batch, which flatters it
         with torch.no_grad():
             for _ in range(50):
-                objective(batch.features, batch.tokens)
+                objective(batch)
     gradients, entropy = [], 0.0
     for _ in range(draws):
-        loss = objective(batch.features, batch.tokens)
+        loss = objective(batch)
         parts = torch.autograd.grad(loss.total / batch.token_count, parameters)
         gradients.append(torch.cat([part.flatten() for part in parts]))
         entropy += loss.sums["entropy"].item() / batch.token_count / draws
     passes = settings["samples"] + (config.estimator == "soft-baseline")
+    if find_estimator(config.estimator).needs_votes:
+        passes = 1
     return {
         "passes": passes,
-        "variance": torch.stack(gradients).var(0).sum().item(),
+        "variance": torch.stack(gradients).double().var(0).sum().item(),
         "entropy": entropy,
     }
 
@@ -114,10 +119,10 @@ def table(results: dict[str, Any]) -> Table:
 
 def plot(results: dict[str, Any], path: Path) -> None:
     figure, axes = plots.panels(2, width=4)
-    palette = plots.colours(VARIANTS)
+    palette = plots.colours(name for name in VARIANTS if name != "exact")  # which has none to draw
     for panel, (stage, found) in zip(axes, results["checkpoints"].items(), strict=True):
-        for name, point in found.items():
-            passes, variance = point["passes"], point["variance"]
+        for name in palette:
+            passes, variance = found[name]["passes"], found[name]["variance"]
             panel.plot([passes, 8], [variance, variance * passes / 8], ":", color=palette[name])
             panel.plot(passes, variance, "o", color=palette[name])
         title = f"{stage}: entropy {found['paper']['entropy']:.2f} nats"
@@ -131,7 +136,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
 
 def main() -> None:
     flags = tyro.cli(Flags)
-    config = Run.open(flags.late).config()
+    config = Run.open(flags.late).settings()
+    if config.decoder != "votes":
+        raise CaptioningError(f"{flags.late} has the xu decoder. Give runs of --decoder votes.")
     results: dict[str, Any] = {
         "data": data_name(config.data),
         "draws": flags.draws,

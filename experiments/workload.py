@@ -7,32 +7,38 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from captioning.config import Config, known
+from captioning.config import Config
 from captioning.data.batches import Batch, pad
-from captioning.distributed import autocast
-from captioning.model.decoder import Decoder
+from captioning.model.building import build_decoder
+from captioning.model.encoders.backbone import root
+from captioning.model.encoders.encoder import Grid
+from captioning.model.layers import LoopLinear
+from captioning.model.votes import Votes
+from captioning.model.xu import Xu
+from captioning.settings import Settings
 from captioning.tokens import END, PAD, SPECIALS
-from captioning.training.loop import backpropagate, build_optimizer
-from captioning.training.objectives import build_objective
-from experiments.plain import twin_of
+from captioning.training.loop import backpropagate
+from captioning.training.objective import Objective
+from captioning.training.optimizer import build_optimizer
+from captioning.training.resolving import Amount, resolve
+from experiments.twins import twin_of
 
 WORDS, IMAGES, CAPTIONS = 9490, 16, 5
-GRIDS = {"7x7": (7, 7, 2048), "14x14": (14, 14, 512)}
+GRIDS = {"7x7": Grid(7, 7, 2048, root), "14x14": Grid(14, 14, 512, root)}
 # Words -> captions of that length in COCO's val2017. The last holds all longer ones too.
 LENGTHS = dict(
     enumerate([210, 4039, 5559, 5348, 3805, 2499, 1451, 833, 464, 278, 171, 111, 69, 177], start=7)
 )
-Grid = tuple[int, int, int]
 
 
-def settings(attention: Any = "soft", **changes: Any) -> Config:
+def settings(attention: Any = "soft", **changes: Any) -> Settings:
     """The defaults for full COCO, whose hidden size is 512."""
-    return Config(attention, data="coco", **changes).resolved(118_287, 591_753)
+    return resolve(Config(attention, data="coco", **changes), Amount(118_287, 591_753))
 
 
-def new_decoder(config: Config, grid: Grid, device: torch.device) -> Decoder:
+def new_decoder(config: Settings, grid: Grid, device: torch.device) -> Any:
     torch.manual_seed(0)
-    return Decoder(config, WORDS, grid).to(device)
+    return build_decoder(config, WORDS, grid).to(device)
 
 
 def lengths(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -46,7 +52,7 @@ def word_ids(rng: np.random.Generator, count: int) -> np.ndarray:
 
 
 def features(images: int, grid: Grid, device: torch.device) -> Tensor:
-    rows, columns, depth = grid
+    rows, columns, depth, _ = grid
     return torch.randn(images, rows * columns, depth, device=device).relu().half()
 
 
@@ -59,28 +65,27 @@ def batch(number: int, grid: Grid, device: torch.device) -> Batch:
     return Batch(features(IMAGES, grid, device), tokens, int((tokens != PAD).sum()))
 
 
-def our_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
+def our_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
     """What the training loop does with a batch."""
-    objective = build_objective(new_decoder(config, grid, device), config).to(device)
+    objective = Objective(new_decoder(config, grid, device), config).to(device)
     optimizer = build_optimizer(objective, config)
 
     def step(batch: Batch) -> None:
-        backpropagate(objective, batch, 1.0, config.clip)
+        backpropagate(objective, batch, 1.0, config.clip, config.precision)
         optimizer.step()
 
     return step
 
 
-def plain_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
+def plain_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
     model = twin_of(new_decoder(config, grid, device), config)
-    decay = known(config.weight_decay)
+    decay = config.weight_decay
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=decay)
 
     def step(batch: Batch) -> None:
         copies = batch.features.float().repeat_interleave(CAPTIONS, dim=0)
         optimizer.zero_grad()
-        with autocast(device):
-            loss = model.loss(copies, batch.tokens.flatten(0, 1).to(device))
+        loss = model.loss(copies, batch.tokens.flatten(0, 1).to(device))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), config.clip)
         optimizer.step()
@@ -88,14 +93,22 @@ def plain_step(config: Config, grid: Grid, device: torch.device) -> Callable[[Ba
     return step
 
 
-def necessary_flops(config: Config, grid: Grid, tokens: float) -> float:
+def necessary_flops(config: Settings, grid: Grid, tokens: float) -> float:
     """The matrix products of one step, on real tokens alone and with nothing computed twice.
 
     A multiply-add is two operations. Going back costs twice as much as going forward, except in
     the first layer, whose input needs no gradient.
     """
-    hidden, inner = known(config.hidden_size), known(config.attention_size)
-    embedding, cells = known(config.embedding_size), grid[0] * grid[1]
+    hidden, inner = config.hidden_size, config.attention_size
+    embedding, cells = config.embedding_size, grid.rows * grid.columns
+    if config.decoder == "votes":
+        per_token = (
+            embedding * hidden + hidden * inner + cells * inner + cells * embedding
+            + (embedding + hidden) * 4 * hidden  # the LSTM
+            + (embedding + hidden) * embedding + embedding * WORDS  # the output layer
+        )  # fmt: skip
+        per_image = cells * hidden * (inner + embedding) + hidden * 2 * hidden
+        return _there_and_back(tokens * per_token + IMAGES * per_image, grid, hidden)
     per_token = (
         embedding * hidden + hidden * inner + cells * inner  # the query and its scores
         + cells * hidden + hidden  # the context and its gate
@@ -103,25 +116,30 @@ def necessary_flops(config: Config, grid: Grid, tokens: float) -> float:
         + (embedding + 2 * hidden) * embedding + embedding * WORDS  # the output layer
     )  # fmt: skip
     per_image = cells * hidden * inner + hidden * 2 * hidden  # the keys and the first state
-    return 6 * (tokens * per_token + IMAGES * per_image) + 4 * IMAGES * cells * grid[2] * hidden
+    return _there_and_back(tokens * per_token + IMAGES * per_image, grid, hidden)
+
+
+def _there_and_back(forward: float, grid: Grid, hidden: int) -> float:
+    return 6 * forward + 4 * IMAGES * grid.rows * grid.columns * grid.depth * hidden
 
 
 @torch.no_grad()
-def teach_to_stop(decoder: Decoder) -> None:
+def teach_to_stop(decoder: Xu | Votes) -> None:
     """Make an untrained decoder end its captions after about as many words as COCO's have.
 
     One cell of the LSTM counts the words, and one unit of the output layer passes the count on
     to the end token. Without it, every caption would run to the limit.
     """
-    hidden = decoder.gate.in_features
+    hidden = decoder.lstm_hidden.in_features
     gates = torch.arange(4) * hidden
-    for layer in (decoder.lstm_word, decoder.lstm_hidden, decoder.lstm_context):
+    for layer in (decoder.lstm_word, *(x for x in decoder.children() if isinstance(x, LoopLinear))):
         layer.weight[gates] = 0
-    decoder.lstm_word.bias[gates] = decoder.gate.bias.new_tensor([9, 9, 0.05, 9])
+    decoder.lstm_word.bias[gates] = decoder.initial.bias.new_tensor([9, 9, 0.05, 9])
     decoder.initial.weight[hidden] *= 0.5  # each image starts the count elsewhere
     decoder.initial.bias[hidden] = 0
-    for parameter in (*decoder.deep_word.parameters(), *decoder.deep_state.parameters()):
-        parameter[0] = 0
+    for name, parameter in decoder.named_parameters():
+        if name.startswith("deep_"):
+            parameter[0] = 0
     decoder.deep_state.weight[0, 0] = 1
     decoder.output.weight[END], decoder.output.bias[END] = 0, -27
     decoder.output.weight[END, 0] = 60

@@ -2,7 +2,9 @@
 
 That tensor is the largest in the model, and autograd would keep one for every word. Here it is
 made a few images at a time, so that it stays in the processor's cache, and made again for the
-backward pass. It uses ``tanh(x) = 2 sigmoid(2x) - 1``, since a CPU's sigmoid is much faster.
+backward pass. It needs no tanh either, which is slow on a CPU:
+
+    tanh(q + k) = 2 s - 1,   s = sigmoid(2 (q + k)) = 1 / (1 + exp(-2 q) exp(-2 k))
 """
 
 from collections.abc import Iterator
@@ -11,22 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CPU_BLOCK = 1 << 20  # elements
+from captioning.devices import full_precision
+
+CPU_BLOCK = 1 << 19  # elements
+LIMIT = 40  # q and k are cut off here, far past where tanh saturates, to keep exp finite
 
 
 def additive_score(query: Tensor, keys: Tensor, v: Tensor) -> Tensor:
     """(B, N, A), (B, L, A), (A,) -> (B, N, L)."""
-    with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
+    with full_precision(query):
         return _Additive.apply(query.to(v.dtype), keys.to(v.dtype), v)
 
 
 def _sigmoids(query: Tensor, keys: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """``sigmoid(2 (q + k))``, (b, N, L, A), for one block of images after another."""
     step = max(1, CPU_BLOCK // (query.shape[1] * keys[0].numel())) if query.is_cpu else len(query)
-    doubled = 2 * query[:, :, None]
+    of_query, of_keys = (x.clamp(-LIMIT, LIMIT).mul_(-2).exp_() for x in (query, keys))
+    one = query.new_ones(())
     for start in range(0, len(query), step):
         block = slice(start, start + step)
-        yield block, torch.add(doubled[block], keys[block, None], alpha=2).sigmoid_()
+        yield (
+            block,
+            torch.addcmul(one, of_query[block, :, None], of_keys[block, None]).reciprocal_(),
+        )
 
 
 class _Additive(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from captioning import plugins
 from captioning.attention.additive import additive_score
 
 
@@ -14,13 +15,15 @@ from captioning.attention.additive import additive_score
 class Sizes:
     query: int  # H
     value: int  # D, which equals H once the cells are projected
-    inner: int  # of a score with a hidden layer
+    inner: int  # of a score with a hidden layer: --attention-size
     cells: int  # L
 
 
 class Score(nn.Module):
     """Maps a query (B, N, H) and the keys of its image to logits (B, N, L)."""
 
+    uses: tuple[str, ...] = ("attention_size",)  # the settings that make a difference to it
+    same_width = False  # whether it needs cells as wide as the query
     cell_gain = 1.0  # the size that the projected cells' features start at
 
     def __init__(self, sizes: Sizes) -> None:
@@ -50,6 +53,7 @@ class Additive(Score):
 class Dot(Score):
     """``h . a`` (Luong et al. 2015)."""
 
+    uses, same_width = (), True
     cell_gain = 0.1  # nothing else scales the logits, and a saturated softmax stops learning
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
@@ -58,6 +62,8 @@ class Dot(Score):
 
 class ScaledDot(Score):
     """``h . a / sqrt(H)`` (Vaswani et al. 2017)."""
+
+    uses, same_width = (), True
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
         return query @ keys.mT / math.sqrt(query.shape[-1])
@@ -69,6 +75,8 @@ class General(Score):
     The parameter is ``H W``. Adam moves every entry by about the learning rate, and on ``W``
     itself a few such steps saturate the softmax.
     """
+
+    uses = ()
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
@@ -85,6 +93,8 @@ class General(Score):
 class Cosine(Score):
     """``k cos(h, a)`` (Graves et al. 2014). With k fixed at 1 the map would be nearly flat."""
 
+    uses, same_width = (), True
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.log_k = nn.Parameter(torch.tensor(math.log(10.0)))
@@ -98,6 +108,8 @@ class Cosine(Score):
 
 class Location(Score):
     """``W h`` (Luong et al. 2015): blind to what the cells hold, and tied to one grid."""
+
+    uses = ()
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
@@ -122,3 +134,7 @@ SCORES: dict[str, type[Score]] = {
     "cosine": Cosine,
     "location": Location,
 }
+
+
+def find_score(name: str, flag: str = "--score") -> type[Score]:
+    return plugins.find(flag, name, SCORES, Score)

@@ -1,16 +1,15 @@
 """The `captioning` command. Each subcommand is a module that imports torch only when it runs."""
 
-import ctypes
 import importlib
 import os
-import platform
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
 
 from captioning import __version__
+from captioning.console import reporting
 from captioning.errors import CaptioningError
+from captioning.process import Terminated, terminate, tune
 
 COMMANDS = {
     "train": "train a captioner, score it on the test split, and draw its attention",
@@ -19,6 +18,7 @@ COMMANDS = {
     "caption": "caption photographs, with overlays if wanted",
     "score": "score any model's captions, in COCO results format",
     "data": "show what is read from a data set, and what is skipped",
+    "compare": "train several arms and seeds, and report on them",
     "report": "compare runs in one HTML page",
 }
 USAGE = "\n".join(
@@ -34,10 +34,6 @@ USAGE = "\n".join(
 )
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which takes the same way out as Ctrl-C."""
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
@@ -51,10 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(work: Callable[[], int | None]) -> int:
     """Run a command. A user's mistake becomes a message and an exit code, with no traceback."""
-    _keep_freed_memory()
-    before = signal.signal(signal.SIGTERM, _terminate)
+    tune()
+    before = signal.signal(signal.SIGTERM, terminate)
     try:
-        return work() or 0
+        with reporting(always=True):
+            return work() or 0
     except CaptioningError as error:
         print(f"Error: {error}", file=sys.stderr)
     except BrokenPipeError:  # as under `| head`
@@ -68,15 +65,3 @@ def guarded(work: Callable[[], int | None]) -> int:
     finally:
         signal.signal(signal.SIGTERM, before)
     return 1
-
-
-def _terminate(number: int, frame: FrameType | None) -> None:
-    raise Terminated
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next step faults it in again."""
-    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)

@@ -3,7 +3,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 from tyro.conf import Positional
@@ -12,7 +12,7 @@ from captioning.cli.flags import ModelFlags, parse
 from captioning.errors import CaptioningError
 
 if TYPE_CHECKING:
-    from captioning.captioner import Caption
+    from captioning.result import Caption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,8 @@ class Flags(ModelFlags):
     """Photographs, or folders of them."""
     overlay: Path | None = None
     """Draw each photograph's attention into this folder."""
+    map: Literal["attention", "posterior"] = "attention"
+    """Draw where it looked before each word, or, under votes, which cells the word came from."""
     gif: bool = True
     """With --overlay, draw an animation too."""
     top: int | None = None
@@ -35,7 +37,13 @@ def main(arguments: Sequence[str]) -> int:
     from captioning.captioner import load
     from captioning.console import progress
 
-    model = load(flags.model, device=flags.device, encoder_weights=flags.encoder_weights)
+    model = load(
+        flags.model,
+        device=flags.device,
+        encoder_weights=flags.encoder_weights,
+        precision=flags.precision,
+        trust=flags.trust,
+    )
     top = 1 if flags.top is None else flags.top
     results = model.caption_many(photos, beam=flags.beam, readout=flags.readout, top=top)
     failed, names = 0, set[str]()
@@ -50,12 +58,8 @@ def main(arguments: Sequence[str]) -> int:
                 continue
             write(_line(photo, result, flags))
             if flags.overlay:
-                _draw(
-                    result,
-                    flags.overlay,
-                    _unused(f"{photo.stem[:100]}-attention", names),
-                    flags.gif,
-                )
+                name = _unused(f"{photo.stem[:100]}-{flags.map}", names)
+                _draw(result, flags.overlay, name, flags)
     if flags.overlay and names:
         print(f"Overlays: {flags.overlay}", file=sys.stderr)
     return int(failed > 0)
@@ -98,9 +102,9 @@ def _unused(name: str, taken: set[str]) -> str:
     return candidate
 
 
-def _draw(result: "Caption", folder: Path, name: str, gif: bool) -> None:
+def _draw(result: "Caption", folder: Path, name: str, flags: Flags) -> None:
     from captioning.viz import overlays
 
-    overlays.save(folder / f"{name}.png", result.overlay())
-    if gif:
-        result.save_gif(folder / f"{name}.gif")
+    overlays.save(folder / f"{name}.png", result.overlay(map=flags.map))
+    if flags.gif:
+        result.save_gif(folder / f"{name}.gif", map=flags.map)

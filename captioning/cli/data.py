@@ -24,9 +24,10 @@ def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "data", arguments)
     from captioning.data.dataset import Skip
     from captioning.data.screening import inspect, listed
-    from captioning.data.sources import load_dataset
+    from captioning.data.sources import load_dataset, warn_of_idle_settings
 
     dataset = load_dataset(flags)
+    warn_of_idle_settings(flags, dataset)
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
     broken = [result for result in inspect(here) if isinstance(result, Skip)]
     skipped = broken + dataset.skipped

@@ -23,7 +23,7 @@ class Flags(Source, ModelFlags):
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "evaluate", arguments)
     from captioning.cli.printing import evaluation
-    from captioning.training.assessment import evaluate
+    from captioning.evaluation.assessment import evaluate
 
     settings = {name: value for name, value in vars(flags).items() if name != "json"}
     scores = evaluate(**settings)

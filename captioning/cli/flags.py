@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from captioning.config import ReadoutName
+from captioning.config import PrecisionName
 
 T = TypeVar("T")
 
@@ -19,7 +19,9 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
         if name.startswith("--") and value.lower() in ("true", "false"):
             word = name if value.lower() == "true" else f"--no-{name[2:]}"
         words.append(word)
-    return tyro.cli(kind, prog=f"captioning {command}", args=words, **options)
+    return tyro.cli(
+        kind, prog=f"captioning {command}", args=words, **options, config=(tyro.conf.DisallowNone,)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +32,14 @@ class ModelFlags:
     """A run folder, or its model file."""
     beam: int | None = None
     """Beam width; else the model's own."""
-    readout: ReadoutName | None = None
-    """What is read for each word; else expected for a soft model and argmax for a hard one."""
+    readout: str | None = None
+    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:<n> or mps."""
+    precision: PrecisionName | None = None
+    """Else the model's own, or fp32 where the device has no bf16."""
+    trust: bool = False
+    """Import the plug-ins that the model names, which runs their code."""
     encoder_weights: str | None = None
     """Where the encoder's weights file is now, if the model was trained with a local one."""
     json: bool = False

@@ -18,6 +18,9 @@ def evaluation(scores: Mapping[str, Any]) -> str:
         "  " + (score_line(scores) or "No scores: these images have no references."),
         f"  Distinct captions: {scores['distinct']:.0f}%",
     ]
+    if "cells_read" in scores:
+        moved = "{cells_read:.1f} a caption; {one_cell:.0f}% of captions never leave one"
+        lines.append(f"  Cells read: {moved.format_map(scores)}")
     if "chair_i" in scores:
         chair = "{chair_i:.1f}% of mentions, in {chair_s:.1f}% of captions".format_map(scores)
         lines += [f"  Invented objects (CHAIR): {chair}", *_grounding(scores["grounding"])]
@@ -33,9 +36,18 @@ def evaluation(scores: Mapping[str, Any]) -> str:
 
 def _grounding(kinds: Mapping[str, Any]) -> list[str]:
     titles = {"generated": "its own captions", "references": "the references"}
-    return [
-        "  On {words:,} object words of {title}: mass in box {mass:.2f} (uniform {uniform:.2f}), "
-        "peak in box {peak:.2f} (centre cell {centre:.2f})".format(title=titles[kind], **found)
-        for kind, found in kinds.items()
-        if found["words"]
-    ]
+    lines = []
+    for kind, found in kinds.items():
+        if found["words"]:
+            lines.append(
+                "  On {words:,} object words of {title}: mass in box {mass:.2f} (uniform "
+                "{uniform:.2f}), peak in box {peak:.2f} (centre cell {centre:.2f})".format(
+                    title=titles[kind], **found
+                )
+            )
+        if found.get("pairs"):
+            lines.append(
+                "  On {pairs:,} pairs of objects in {title}: swap test {swap:.2f} "
+                "(chance 0.50)".format(title=titles[kind], **found)
+            )
+    return lines

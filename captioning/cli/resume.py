@@ -20,6 +20,8 @@ class Flags:
     """Another cache folder than the run's."""
     wandb: WandbMode | None = None
     """Another W&B mode than the run's."""
+    trust: bool = False
+    """Import the plug-ins that the run names, which runs their code."""
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -41,11 +41,15 @@ def main(arguments: Sequence[str]) -> None:
 
 def show(summary: Mapping[str, Any]) -> None:
     from captioning.cli.printing import evaluation
+    from captioning.plugins import is_plugin
+    from captioning.runs.folder import Run
 
     if os.environ.get("RANK", "0") == "0":
         run = shlex.quote(summary["run"])
+        plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
+        trust = " --trust" if plugged_in else ""
         print(evaluation(summary["test"]))
         print("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         print(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
-        print(f"Next:     captioning caption {run} PHOTO --overlay overlays")
-        print("          make compare, with the same DATA, for soft beside hard")
+        print(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
+        print("          captioning compare, with the same --data, for soft beside hard")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from captioning.comparison.study import ROWS
 from captioning.evaluation.metrics import METRICS
 from captioning.viz.tables import Table
 
@@ -15,7 +16,9 @@ def verdict(study: Study) -> str:
         return "No two arms share a seed and a training size, so there is nothing to compare."
     pairs = study["differences"]
     pair = next((p for p in pairs if (p["first"], p["second"]) == ("soft", "hard")), pairs[0])
-    ahead, behind = (pair["first"], pair["second"])[:: 1 if pair["mean"] >= 0 else -1]
+    ahead, behind = pair["first"], pair["second"]
+    if pair["mean"] < 0:
+        ahead, behind = behind, ahead
     gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
     setting = f"With {pair['train_images']:,} training images"
     seeds = (
@@ -37,7 +40,7 @@ def method(study: Study) -> str:
         "decoding. ± is a 95% interval that counts the noise of the seeds (Student's t) and of "
         "the test images (a paired bootstrap)."
     )
-    if any(len(cell["seeds"]) == 1 for cell in study["cells"]):
+    if any(len(row["seeds"]) == 1 for row in study[ROWS]):
         text += " Where there is one seed it leaves out the seeds' noise, and is too narrow."
     return text
 
@@ -46,8 +49,8 @@ def interval(estimate: Mapping[str, float], sign: str = "") -> str:
     return f"{estimate['mean']:{sign}.1f} ± {estimate['margin']:.1f}"
 
 
-def _name(cell: Mapping[str, Any]) -> list[str]:
-    return [cell["arm"], f"{cell['train_images']:,}"]
+def _name(row: Mapping[str, Any]) -> list[str]:
+    return [row["arm"], f"{row['train_images']:,}"]
 
 
 def number(record: Mapping[str, Any], key: str, digits: int) -> str:
@@ -60,9 +63,9 @@ def scores(
     return Table(
         ["model", "training images", "seeds", "beam", "read-out", *(METRICS[m] for m in metrics)],
         [
-            [*_name(cell), str(len(cell["seeds"])), str(cell["beam"]), cell["readout"]]
-            + [interval(cell["scores"][metric]) for metric in metrics]
-            for cell in study["cells"]
+            [*_name(row), str(len(row["seeds"])), str(row["beam"]), row["readout"]]
+            + [interval(row["scores"][metric]) for metric in metrics]
+            for row in study[ROWS]
         ],
     )
 
@@ -89,13 +92,32 @@ def differences(study: Study) -> Table:
 
 def grounding(study: Study, words: str = "generated") -> Table:
     """`words` is "generated" or "references". There are no rows where the data has no boxes."""
-    keys = ("mass", "uniform", "peak", "centre")
+    keys = ("mass", "uniform", "peak", "centre", "swap")
     return Table(
-        ["model", "training images", "mass in box", "uniform", "peak in box", "centre cell"],
         [
-            [*_name(cell), *(number(cell["grounding"][words], key, 2) for key in keys)]
-            for cell in study["cells"]
-            if "grounding" in cell
+            "model",
+            "training images",
+            "mass in box",
+            "uniform",
+            "peak in box",
+            "centre cell",
+            "swap test",
+        ],
+        [
+            [*_name(row), *(number(row["grounding"][words], key, 2) for key in keys)]
+            for row in study[ROWS]
+            if "grounding" in row
+        ],
+    )
+
+
+def movement(study: Study) -> Table:
+    return Table(
+        ["model", "training images", "cells read in a caption", "never leaves one cell, %"],
+        [
+            [*_name(row), number(row, "cells_read", 1), number(row, "one_cell", 1)]
+            for row in study[ROWS]
+            if "cells_read" in row
         ],
     )
 
@@ -103,8 +125,8 @@ def grounding(study: Study, words: str = "generated") -> Table:
 def captions(study: Study) -> Table:
     keys = {"distinct": "distinct captions, %", "chair_i": "invented objects (CHAIR), %"}
     keys |= {"objects_right": "every object right, %", "meteor": "METEOR"}
-    keys = {key: title for key, title in keys.items() if any(key in c for c in study["cells"])}
-    rows = [[*_name(cell), *(number(cell, key, 1) for key in keys)] for cell in study["cells"]]
+    keys = {key: title for key, title in keys.items() if any(key in row for row in study[ROWS])}
+    rows = [[*_name(row), *(number(row, key, 1) for key in keys)] for row in study[ROWS]]
     return Table(["model", "training images", *keys.values()], rows)
 
 
@@ -113,12 +135,12 @@ def cost(study: Study) -> Table:
         ["model", "training images", "parameters", "epochs", "best epoch", "minutes of training"],
         [
             [
-                *_name(c),
-                f"{c['parameters']:,}",
-                f"{c['epochs']:.1f}",
-                f"{c['best_epoch']:.1f}",
-                f"{c['seconds'] / 60:.1f}",
+                *_name(row),
+                f"{row['parameters']:,}",
+                f"{row['epochs']:.1f}",
+                f"{row['best_epoch']:.1f}",
+                f"{row['seconds'] / 60:.1f}",
             ]
-            for c in study["cells"]
+            for row in study[ROWS]
         ],
     )

@@ -46,9 +46,9 @@ def sheet(pair: Sequence[Result]) -> Image.Image | None:
         for result in pair:
             image = result.images[row]
             if photo := _photo(image):
-                figure = overlays.figure(
-                    photo, image["words"], np.array(image["attention"]), _is_hard(result), 5
-                )
+                maps = np.array(image["attention"])
+                drawing = overlays.Drawing(photo, image["words"], maps, _is_hard(result))
+                figure = overlays.figure(drawing, 5)
                 figures.append(overlays.labelled(figure, result.arm))
     return overlays.grid(figures, len(pair)) if figures else None
 
@@ -58,7 +58,7 @@ def _at_random(pair: Sequence[Result]) -> np.ndarray:
 
 
 def _is_hard(result: Result) -> bool:
-    return result.config.readout != "expected"
+    return result.settings.attention in ("hard", "random") and result.settings.readout != "expected"
 
 
 def _photo(image: dict[str, Any]) -> Image.Image | None:

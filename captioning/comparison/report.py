@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from captioning import files
 from captioning.comparison import findings, gallery
-from captioning.comparison.study import Result, read_results, summarise
+from captioning.comparison.study import ROWS, Result, read_results, summarise
+from captioning.console import reporting
 from captioning.errors import CaptioningError
-from captioning.run import write_record
+from captioning.runs.formats import write_record
 from captioning.viz import html, overlays, plots
 
 CURVES = {
@@ -21,6 +22,7 @@ CURVES = {
 }
 
 
+@reporting()
 def report(
     runs: Sequence[str | Path],
     out: str | Path = "report.html",
@@ -42,6 +44,7 @@ def report(
         "differences": findings.differences(study),
         "grounding": findings.grounding(study),
         "grounding-references": findings.grounding(study, "references"),
+        "movement": findings.movement(study),
         "captions": findings.captions(study),
         "cost": findings.cost(study),
     }
@@ -82,9 +85,9 @@ def report(
 
 def size_plot(study: Mapping[str, Any]) -> Figure:
     points = defaultdict(list)
-    for cell in study["cells"]:
-        cider = cell["scores"]["cider"]
-        points[cell["arm"]].append((cell["train_images"], cider["mean"], cider["margin"]))
+    for row in study[ROWS]:
+        cider = row["scores"]["cider"]
+        points[row["arm"]].append((row["train_images"], cider["mean"], cider["margin"]))
     return plots.score_by_size(points, plots.colours(points))
 
 

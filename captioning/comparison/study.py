@@ -3,22 +3,26 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from captioning.config import Config
 from captioning.console import log
 from captioning.errors import CaptioningError
 from captioning.evaluation import statistics
-from captioning.run import Run, read_record
-from captioning.training.naming import data_name, settings_name
+from captioning.runs.folder import Run
+from captioning.runs.formats import read_record
+from captioning.runs.naming import data_name
+from captioning.settings import Settings
+from captioning.training.planning import arm_of
+from captioning.training.resolving import Amount
 
 ORDER = ("soft", "hard", "none", "random")
-GROUNDING = ("mass", "uniform", "peak", "centre")
+ROWS = "cells"  # the released key of a study's rows, one for each arm and size
+GROUNDING = ("mass", "uniform", "peak", "centre", "swap")
 
 
 @dataclass
@@ -27,7 +31,7 @@ class Result:
 
     run: Run
     arm: str
-    config: Config
+    settings: Settings
     summary: dict[str, Any]
     images: list[dict[str, Any]]
 
@@ -43,6 +47,7 @@ class Result:
 def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> list[Result]:
     """`names` may give a folder's arm; otherwise its settings do."""
     results = []
+    all_of_version_1 = all(Run.open(folder).has_version_1 for folder in folders)
     for folder in dict.fromkeys(map(str, folders)):
         if not (run := Run.open(folder)).finished:
             log.warning(
@@ -53,11 +58,12 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
             raise CaptioningError(
                 f"{folder} has no test scores, as its test images have no captions."
             )
-        config = run.config()
         images = read_record(run.evaluations / "test-details.json")["images"]
-        arm = names.get(folder) or _arm(config, summary)
+        arm = names.get(folder) or _arm(run, all_of_version_1)
         results.append(
-            Result(run, arm, config, summary, sorted(images, key=lambda i: str(i["image_id"])))
+            Result(
+                run, arm, run.settings(), summary, sorted(images, key=lambda i: str(i["image_id"]))
+            )
         )
     if not results:
         raise CaptioningError(
@@ -70,22 +76,24 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
             -r.size,
             ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
             r.arm,
-            r.config.seed,
+            r.settings.seed,
         ),
     )
 
 
-def _arm(config: Config, summary: Mapping[str, Any]) -> str:
-    """Named by its settings, apart from those that were chosen to suit the data."""
-    bare = Config(config.attention, data=config.data, estimator=config.estimator)
-    sizes = summary["train_images"], summary["train_captions"]
-    opened: dict[str, Any] = {"seed": 0, "train_images": None}
-    pooled = replace(config, **opened)
-    for name in bare.resolved(*sizes).differences(bare):
-        trial: dict[str, Any] = opened | {name: None}
-        if replace(config, **trial).resolved(*sizes) == pooled:
-            opened = trial
-    return settings_name(replace(config, **opened))
+def _arm(run: Run, among_its_own: bool) -> str:
+    """A run of format version 1 has no label, and does not say how many images it had to skip.
+
+    Beside newer runs, its label shows where the defaults have changed since.
+    """
+    if not run.has_version_1:
+        return run.provenance()["arm"]
+    settings, summary = run.settings(), run.summary()
+    images, captions = summary["train_images"], summary["train_captions"]
+    most = images // 3 + 1  # with more bad photographs than that, it would not have trained
+    listed = range(images, images + most + 1, min(settings.batch_size, most))
+    amounts = [Amount(count, captions * count // images) for count in listed[:40]]
+    return min((arm_of(settings, amount, "fp32", among_its_own) for amount in amounts), key=len)
 
 
 def _check_comparable(results: Sequence[Result]) -> None:
@@ -100,7 +108,7 @@ def _check_comparable(results: Sequence[Result]) -> None:
                 "images or references, so their scores cannot be compared. Report them apart."
             )
         if (
-            twin := seen.setdefault((result.arm, result.size, result.config.seed), result)
+            twin := seen.setdefault((result.arm, result.size, result.settings.seed), result)
         ) is not result:
             raise CaptioningError(
                 f"{result.run.folder} and {twin.run.folder} have the same settings and seed, and "
@@ -111,11 +119,11 @@ def _check_comparable(results: Sequence[Result]) -> None:
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     groups: dict[tuple[int, str], dict[int, Result]] = defaultdict(dict)
     for result in results:
-        groups[result.size, result.arm][result.config.seed] = result
+        groups[result.size, result.arm][result.settings.seed] = result
     return {
-        "data": data_name(results[0].config.data),
+        "data": data_name(results[0].settings.data),
         "test_images": len(results[0].images),
-        "cells": [_cell(list(runs.values())) for runs in groups.values()],
+        ROWS: [_row(list(runs.values())) for runs in groups.values()],
         "differences": [
             _difference([(groups[a][seed], groups[b][seed]) for seed in seeds])
             for a, b in itertools.combinations(groups, 2)
@@ -124,12 +132,12 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def _cell(runs: Sequence[Result]) -> dict[str, Any]:
+def _row(runs: Sequence[Result]) -> dict[str, Any]:
     first, tests = runs[0], [run.summary["test"] for run in runs]
-    cell = {
+    row = {
         "arm": first.arm,
         "train_images": first.size,
-        "seeds": [run.config.seed for run in runs],
+        "seeds": [run.settings.seed for run in runs],
         "beam": tests[0]["beam"],
         "readout": tests[0]["readout"],
         "scores": {
@@ -140,13 +148,14 @@ def _cell(runs: Sequence[Result]) -> dict[str, Any]:
         "parameters": first.summary["parameters"],
         **_means([run.summary for run in runs], ("seconds", "epochs", "best_epoch", "val_cider")),
         **_means(tests, ("meteor", "distinct", "chair_i", "objects_right")),
+        **_means(tests, ("cells_read", "one_cell")),
     }
     if all("grounding" in test for test in tests):
-        cell["grounding"] = {
+        row["grounding"] = {
             kind: _means([test["grounding"][kind] for test in tests], GROUNDING)
             for kind in tests[0]["grounding"]
         }
-    return cell
+    return row
 
 
 def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:

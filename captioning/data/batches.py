@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from captioning import distributed
-from captioning.config import Config
 from captioning.console import log
+from captioning.data.dataset import ImageId
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
 from captioning.data.text import Vocabulary, tokenize
 from captioning.errors import CaptioningError
+from captioning.settings import BatchSettings
 from captioning.threads import in_chunks, prefetch
 from captioning.tokens import END, PAD
 
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     features: Tensor  # (B, L, D), this rank's images
     tokens: Tensor  # (B, N, T), on the CPU
     token_count: int  # on all ranks together
+    ids: Sequence[ImageId] = ()  # of this rank's images
 
 
 def pad(captions: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> Tensor:
@@ -41,18 +43,22 @@ class Batches:
         photos: Sequence[Photo],
         cache: FeatureCache,
         vocabulary: Vocabulary,
-        config: Config,
+        settings: BatchSettings,
         device: torch.device,
     ) -> None:
-        self.cache, self.config, self.device = cache, config, device
+        self.cache, self.settings, self.device = cache, settings, device
         self.keys = [photo.key for photo in photos]
+        self.ids = [photo.example.id for photo in photos]
         self.captions = [
-            [vocabulary.encode(tokenize(text), config.max_words) for text in photo.example.captions]
+            [
+                vocabulary.encode(tokenize(text), settings.max_words)
+                for text in photo.example.captions
+            ]
             for photo in photos
         ]
         if cut := sum(caption[-1] != END for image in self.captions for caption in image):
-            log.info("Training captions cut at --max-words %d: %d.", config.max_words, cut)
-        self.per_epoch = math.ceil(len(photos) / config.batch_size)
+            log.info("Training captions cut at --max-words %d: %d.", settings.max_words, cut)
+        self.per_epoch = math.ceil(len(photos) / settings.batch_size)
         if len(photos) // self.per_epoch < distributed.size():
             raise CaptioningError(
                 f"A batch has too few images for {distributed.size()} processes. --batch-size "
@@ -70,20 +76,21 @@ class Batches:
         """The batches from `step` to the end of its epoch, each made ahead of its use."""
         self._keep_on_gpu()
         epoch, first = divmod(step, self.per_epoch)
-        order = np.random.default_rng([self.config.seed, 0, epoch]).permutation(len(self.keys))
+        order = np.random.default_rng([self.settings.seed, 0, epoch]).permutation(len(self.keys))
         groups = enumerate(np.array_split(order, self.per_epoch)[first:], step)
-        for features, tokens, count in prefetch(lambda group: self._make(*group), groups, 1):
-            features = features.to(self.device, non_blocking=True)
-            yield Batch(
-                features if self._resident is None else self._resident[features], tokens, count
-            )
+        for batch in prefetch(lambda group: self._make(*group), groups, 1):
+            pinned = self.device.type == "cuda"  # from other memory, only a waiting copy is safe
+            features = batch.features.to(self.device, non_blocking=pinned)
+            if self._resident is not None:
+                features = self._resident[features]
+            yield batch._replace(features=features)
 
-    def _make(self, step: int, images: np.ndarray) -> tuple[Tensor, Tensor, int]:
-        """The features, or their rows if they are on the GPU; the tokens; and the count."""
-        rng = np.random.default_rng([self.config.seed, 1, step])
+    def _make(self, step: int, images: np.ndarray) -> Batch:
+        """On the CPU. Where the features are on the GPU, it has their rows in their place."""
+        rng = np.random.default_rng([self.settings.seed, 1, step])
         drawn = {}
         for image in images.tolist():
-            picks = rng.permutation(len(self.captions[image]))[: self.config.captions_per_image]
+            picks = rng.permutation(len(self.captions[image]))[: self.settings.captions_per_image]
             drawn[image] = sorted((self.captions[image][n] for n in picks), key=len, reverse=True)
         own = distributed.share(sorted(drawn, key=lambda image: -len(drawn[image][0])))
         if self._resident is None:
@@ -94,7 +101,8 @@ class Batches:
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):  # this thread would otherwise use GPU 0
                 features = features.pin_memory()
-        return features, tokens, sum(len(caption) for image in drawn.values() for caption in image)
+        count = sum(len(caption) for image in drawn.values() for caption in image)
+        return Batch(features, tokens, count, [self.ids[image] for image in own])
 
     def _keep_on_gpu(self) -> None:
         """Move all features to the GPU, if they fit in half of its free memory."""

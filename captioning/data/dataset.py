@@ -43,6 +43,7 @@ class Dataset:
     examples: list[Example] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     instances: list[Path] = field(default_factory=list)  # boxes, in COCO's instances format
+    uses: set[str] = field(default_factory=set)  # the settings that its reader heeded
 
     def split(self, name: str) -> list[Example]:
         return [example for example in self.examples if name in ("all", example.split)]
@@ -63,6 +64,7 @@ class Dataset:
         self.examples += [replace(e, split=e.split or split) for e in other.examples]
         self.skipped += other.skipped
         self.instances += other.instances
+        self.uses |= other.uses
 
     def keep(self, split: Split, count: int, setting: str) -> None:
         """Cut a split down to `count` images. A smaller cut lies inside every larger one."""

@@ -26,10 +26,10 @@ SHARD_IMAGES = 256
 class Encodes(Protocol):
     size: int
     batch_size: int
-    shape: tuple[int, ...]
+    shape: tuple[int, int, int]
 
     @property
-    def identity(self) -> str: ...
+    def cache_names(self) -> list[str]: ...
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
 
@@ -41,7 +41,8 @@ def content_hash(path: Path) -> str:
 
 class FeatureCache:
     def __init__(self, root: Path, encoder: Encodes) -> None:
-        self.folder = root / "features" / f"{encoder.identity}-v{PREPROCESSING}"
+        self._folders = [root / "features" / f"{n}-v{PREPROCESSING}" for n in encoder.cache_names]
+        self.folder = self._folders[0]
         self.encoder = encoder
         self._places: dict[str, tuple[Path, int]] = {}
         # Each map holds a file descriptor, and macOS allows 256 of those.
@@ -85,7 +86,9 @@ class FeatureCache:
                 files.write_json(shard.with_suffix(".json"), keys)
 
     def _scan(self) -> None:
-        for index in sorted(self.folder.glob("[!.]*.json")):
+        """The encoder's own folder wins, so that a resumed run reads what it read before."""
+        indexes = (i for folder in self._folders[::-1] for i in sorted(folder.glob("[!.]*.json")))
+        for index in indexes:
             shard = index.with_suffix(".npy")
             try:
                 self._map(shard)

@@ -1,8 +1,11 @@
 """The one loader of photographs, for training and captioning alike."""
 
+import contextlib
+import functools
 import io
 import math
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,16 +20,39 @@ SUFFIXES = {
     *(".webp", ".avif", ".tif", ".tiff", ".heic", ".heif"),
 }
 
-# Pillow's limit is below a phone's photograph, and it has no setting but this global one.
-if Image.MAX_IMAGE_PIXELS:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
-try:
-    import pillow_heif
-except ImportError:
-    pass  # an optional extra, since its wheels are GPL
-else:
-    pillow_heif.register_heif_opener()
+class _RaisedLimit:
+    """Pillow's limit is below a phone's photograph, and it has no setting but a global one.
+
+    So it is raised while any thread is loading, and put back when the last has finished.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._loading = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._loading == 0:
+                self._before = limit = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = limit and max(limit, MAX_PIXELS)
+            self._loading += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._loading -= 1
+            if self._loading == 0:
+                Image.MAX_IMAGE_PIXELS = self._before
+
+
+_raised_limit = _RaisedLimit()
+
+
+@functools.cache
+def _add_heic() -> None:
+    with contextlib.suppress(ImportError):  # an optional extra, since its wheels are GPL
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
 
 
 class UnreadableImage(CaptioningError):
@@ -62,7 +88,8 @@ def load_image(source: Path | Image.Image, size: int) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _as_shown(source)
-        with Image.open(source) as image:
+        _add_heic()
+        with _raised_limit, Image.open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(name, too_large)
             image.draft("RGB", (size, size))

@@ -72,4 +72,6 @@ def usable_photos(dataset: Dataset, splits: Sequence[str], known: Container[str]
 
 def listed(skipped: Sequence[Skip], limit: int) -> str:
     lines = [f"  {skip.item}: {skip.reason}" for skip in skipped[:limit]]
-    return "\n".join(lines + [f"  and {len(skipped) - limit:,} more"] * (len(skipped) > limit))
+    if len(skipped) > limit:
+        lines.append(f"  and {len(skipped) - limit:,} more")
+    return "\n".join(lines)

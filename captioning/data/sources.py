@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from captioning import files
-from captioning.config import Source
+from captioning.config import Source, flag
+from captioning.console import log
 from captioning.data import download, scenes
 from captioning.data.dataset import Dataset
 from captioning.data.locate import locate
@@ -31,9 +32,19 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
         dataset = read_annotations(path, source)
         locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
         dataset.complete_splits()
+        dataset.uses |= {"images"} if source.data == "scenes" else {"images", "encoding"}
     if train_images:
         dataset.keep("train", train_images, "--train-images")
     return dataset
+
+
+def warn_of_idle_settings(source: Source, dataset: Dataset) -> None:
+    for name in ("images", "image_column", "caption_column", "delimiter", "encoding"):
+        if getattr(source, name) and name not in dataset.uses:
+            log.warning(
+                "%s does nothing here: %s is read in the %s format, which has no use for it.",
+                *(flag(name), source.data, dataset.format),
+            )
 
 
 def read_annotations(path: Path, source: Source) -> Dataset:

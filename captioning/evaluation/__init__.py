@@ -1,1 +1,1 @@
-"""Caption scores, grounding, and the statistics that compare runs."""
+"""Decoding a split, and what is measured on it: scores, grounding, movement and intervals."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one
 class Attended(NamedTuple):
     image: ImageId
     words: Words
-    maps: np.ndarray  # (words, L), the attention distribution
+    maps: np.ndarray  # (words, rows, columns), the attention's distribution before each word
 
 
 class Boxes:
@@ -70,15 +69,14 @@ def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
     """
     rows = []
     for image, words, maps in captions:
-        side = math.isqrt(maps.shape[-1])
+        height, width = maps.shape[1:]
         for position, category in boxes.names.find(words):
             if category != "person" and (own := boxes.objects.get(image, {}).get(category)):
-                share, centre_inside = _cover(own, side)
+                share, centre_inside = cover(own, height, width)
                 alpha = maps[position]
                 peak = centre_inside[alpha == alpha.max()].mean()  # ties share the credit
-                rows.append(
-                    (alpha @ share, peak, share.mean(), centre_inside[side // 2 * (side + 1)])
-                )
+                centre = centre_inside[height // 2, width // 2]
+                rows.append(((alpha * share).sum(), peak, share.mean(), centre))
     means = np.mean(rows, axis=0).tolist() if rows else [None] * 4
     return {
         "words": len(rows),
@@ -114,13 +112,11 @@ def hallucination(
     }
 
 
-def _cover(boxes: Sequence[Box], side: int) -> tuple[np.ndarray, np.ndarray]:
+def cover(boxes: Sequence[Box], rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
     """For each cell, the share of it inside any box, and whether its centre is."""
-    points = (np.arange(side * FINE) + 0.5) / (side * FINE)
-    inside = np.zeros((len(points), len(points)), bool)
+    y, x = ((np.arange(side * FINE) + 0.5) / (side * FINE) for side in (rows, columns))
+    inside = np.zeros((len(y), len(x)), bool)
     for left, top, right, bottom in boxes:
-        inside |= np.outer(
-            (top <= points) & (points <= bottom), (left <= points) & (points <= right)
-        )
-    cells = inside.reshape(side, FINE, side, FINE)
-    return cells.mean((1, 3)).ravel(), cells[:, FINE // 2, :, FINE // 2].ravel()
+        inside |= np.outer((top <= y) & (y <= bottom), (left <= x) & (x <= right))
+    cells = inside.reshape(rows, FINE, columns, FINE)
+    return cells.mean((1, 3)), cells[:, FINE // 2, :, FINE // 2]

@@ -105,18 +105,22 @@ def summarise(tallies: np.ndarray) -> dict[str, float]:
 
 
 def _rouge_l(words: Words, references: Sequence[Words], beta: float = 1.2) -> float:
-    """Longest common subsequences, a row of the table at a time in the bits of one integer."""
-    places: dict[str, int] = {}
-    for index, word in enumerate(words):
-        places[word] = places.get(word, 0) | 1 << index
-    ones = (1 << len(words)) - 1
     precision = recall = 0.0
     for reference in references:
-        row = ones
-        for word in reference:
-            if hits := row & places.get(word, 0):
-                row = ((row + hits) | (row - hits)) & ones
-        if common := len(words) - row.bit_count():
+        if common := _longest_common(words, reference):
             precision = max(precision, common / len(words))
             recall = max(recall, common / len(reference))
     return (1 + beta**2) * precision * recall / (recall + beta**2 * precision) if recall else 0.0
+
+
+def _longest_common(first: Words, second: Words) -> int:
+    """The length of the longest common subsequence, by the usual table, a row at a time."""
+    shared = set(first).intersection(second)  # other words cannot count
+    second = [word for word in second if word in shared]
+    above = [0] * (len(second) + 1)
+    for word in filter(shared.__contains__, first):
+        row = [0]
+        for j, other in enumerate(second):
+            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
+        above = row
+    return above[-1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from captioning import files
 from captioning.config import Source
-from captioning.console import log
+from captioning.console import log, reporting
 from captioning.data.dataset import id_key
 from captioning.data.sources import read_annotations
 from captioning.data.text import tokenize
@@ -32,6 +32,7 @@ def all_scores(
     return summarise(tallies) | meteor(captions, references.words), tallies
 
 
+@reporting()
 def score(results: str | Path, references: str | Path) -> dict[str, float]:
     """Score any model's captions. `references` is an annotation file or folder in any format."""
     captions = _read_results(Path(results))

@@ -1,1 +1,1 @@
-"""The frozen encoder, the decoder, and the two ways to run it."""
+"""The frozen encoders, the two decoders, and their three callers: forcing, sampling and search."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from captioning.attention.readouts import Readout
-from captioning.model.decoder import Decoder, State, Trace
+from captioning.model.decoder import Decoder, State
+from captioning.model.trace import Trace
 from captioning.tokens import END, PAD, START, UNKNOWN
 
 
@@ -29,78 +30,96 @@ def beam_search(
     state = decoder.start(memory, 1)
     images = torch.arange(len(features), device=features.device)  # those still in the batch
     token = torch.full_like(images, START)[:, None]
-    total = torch.zeros_like(token, dtype=decoder.output.weight.dtype)
-    ended = torch.zeros_like(token, dtype=torch.bool)
-    history: list[tuple[Tensor, Tensor, list[Tensor]]] = []
+    total = torch.full((len(images), beam), -math.inf, dtype=decoder.exact, device=images.device)
+    total[:, 0] = 0  # there is one empty caption to go on from; the other slots are vacant
+    so_far: Trace | None = None
+    finished: list[tuple[Tensor, Trace]] = []
 
     for t in range(max_words):
-        word = decoder.embed(token)
-        state, glance = decoder.step(memory, state, word, t, readout)
-        logits = decoder.output(decoder.emit(word.embedding, state.hidden, glance.context))
-        log_probs = logits.log_softmax(-1, dtype=total.dtype)
+        state, glance, log_probs = decoder.next_word(memory, state, token, t, readout)
         mean_log_prob = log_probs.mean(-1)
-        for banned in (PAD, START, UNKNOWN, END) if t == 0 else (PAD, START, UNKNOWN):
-            log_probs[..., banned] = -math.inf
+        parent, token, log_prob = _best_words(allowed(log_probs, t), total, _has_ended(token))
 
-        parent, token, log_prob = _extend(log_probs, total, ended, beam)
-        rows = torch.arange(len(images), device=images.device)[:, None]
-        total = total[rows, parent] + log_prob
-        ended = (token == END) | (token == PAD)
-        looks = (mean_log_prob, glance.log_alpha, glance.weights, glance.gate)
-        history.append((images, parent, [token, log_prob, *(x[rows, parent] for x in looks)]))
+        total = _take(total, parent) + log_prob
+        token = token.where(total.isfinite(), PAD)
+        state = State(*(_take(x, parent) for x in state))
+        looks = mean_log_prob, glance.log_alpha, glance.weights, glance.log_pick, glance.gate
+        newest = Trace(token, token != PAD, log_prob, *(_take(x, parent) for x in looks))
+        so_far = _extended(so_far, parent, newest)
 
-        going = (~ended.all(1)).nonzero()[:, 0]
-        if len(going) == 0:
-            break
-        state = State(*(x[rows, parent][going] for x in state))
-        if len(going) < len(images):
-            memory = memory[going]
-            images, token, total, ended = (x[going] for x in (images, token, total, ended))
+        done = _has_ended(token).all(1) | (t == max_words - 1)
+        if done.any():
+            so_far.mask[total.isinf()] = False  # a vacant slot has a parent's words, but no caption
+            finished.append((images[done], Trace(*(x[done] for x in so_far))))
+            if done.all():
+                break
+            images, token, total, memory = (
+                images[~done],
+                token[~done],
+                total[~done],
+                memory.of(~done),
+            )
+            state, so_far = State(*(x[~done] for x in state)), Trace(*(x[~done] for x in so_far))
 
-    return _ranked(_backtrack(history), length_penalty)
+    return _ranked(_gathered(finished, len(features)).masked(), length_penalty)
 
 
-def ranking_score(trace: Trace, length_penalty: float) -> Tensor:
-    """(B, N): ``log p / length ** length_penalty``, the end token counted."""
+def allowed(log_probs: Tensor, t: int) -> Tensor:
+    """Rules out, in place, the tokens that are not words, and an end before any word."""
+    log_probs[..., [PAD, START, UNKNOWN, END] if t == 0 else [PAD, START, UNKNOWN]] = -math.inf
+    return log_probs
+
+
+def merit(trace: Trace, length_penalty: float) -> Tensor:
+    """(B, N), what ranks captions: ``log p / length ** length_penalty``, the end counted."""
     return trace.log_prob.sum(-1) / trace.mask.sum(-1).clamp(min=1) ** length_penalty
 
 
-def _extend(
-    log_probs: Tensor, total: Tensor, ended: Tensor, beam: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The best `beam` continuations: each one's parent slot, token and log-probability."""
-    best, tokens = log_probs.topk(min(beam, log_probs.shape[-1]))  # (B, N, K)
-    best = best.masked_fill(ended[..., None], -math.inf)
-    priority = total[..., None] + best
-    priority[..., 0].masked_fill_(ended & total.isfinite(), math.inf)  # it keeps its slot
-    priority, chosen = priority.flatten(1).topk(min(beam, priority[0].numel()))
-    token = tokens.flatten(1).gather(1, chosen).masked_fill(priority.isinf(), PAD)
-    log_prob = best.flatten(1).gather(1, chosen).masked_fill(priority == math.inf, 0)
-    return chosen // best.shape[-1], token, log_prob.masked_fill(priority == -math.inf, -math.inf)
+def _has_ended(token: Tensor) -> Tensor:
+    return (token == END) | (token == PAD)
 
 
-def _backtrack(history: list[tuple[Tensor, Tensor, list[Tensor]]]) -> Trace:
-    """Follow each final slot's parents to the first word, carrying the maps along."""
-    everyone, _, first = history[0]
-    width = history[-1][1].shape[1]
-    columns = [x.new_zeros(len(everyone), width, len(history), *x.shape[2:]) for x in first]
-    slot = torch.arange(width, device=everyone.device).repeat(len(everyone), 1)
-    for t, (images, parent, record) in reversed(list(enumerate(history))):
-        rows = torch.arange(len(images), device=images.device)[:, None]
-        own = slot[images]
-        for column, values in zip(columns, record, strict=True):
-            column[images, :, t] = values[rows, own]
-        slot[images] = parent[rows, own]
-    tokens, log_prob, *_ = columns
-    mask = (tokens != PAD) & log_prob.isfinite().all(-1, keepdim=True)
-    for column in columns:
-        column[~mask] = 0
-    return Trace(tokens, mask, *columns[1:])
+def _best_words(log_probs: Tensor, total: Tensor, ended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The best continuations, one for each slot: their parents, tokens and log-probabilities."""
+    beam = total.shape[1]
+    log_prob, token = log_probs.topk(min(beam, log_probs.shape[-1]))  # (B, N, K)
+    # A caption that has ended can go on in one way only: by padding, at no cost.
+    token[ended], log_prob[ended] = PAD, -math.inf
+    log_prob[..., 0][ended] = 0
+    totals = total[..., None] + log_prob
+    keeps_its_slot = ended[..., None] & totals.isfinite()
+    chosen = totals.masked_fill(keeps_its_slot, math.inf).flatten(1).topk(beam).indices
+    token, log_prob = (x.expand_as(totals).flatten(1).gather(1, chosen) for x in (token, log_prob))
+    return chosen // totals.shape[-1], token, log_prob
+
+
+def _take(x: Tensor, slots: Tensor) -> Tensor:
+    """Each image's given `slots` (B, N) of `x` (B, N or 1, ...)."""
+    rows = torch.arange(len(x), device=x.device)[:, None]
+    return x.expand(*slots.shape, *x.shape[2:])[rows, slots]
+
+
+def _extended(so_far: Trace | None, parent: Tensor, newest: Trace) -> Trace:
+    """Each parent's words, and one more."""
+    word = Trace(*(x[:, :, None] for x in newest))
+    if so_far is None:
+        return word
+    pairs = zip(so_far, word, strict=True)
+    return Trace(*(torch.cat([_take(old, parent), new], dim=2) for old, new in pairs))
+
+
+def _gathered(finished: list[tuple[Tensor, Trace]], count: int) -> Trace:
+    """The images in their first order, padded to the length of those that finished last."""
+    whole = Trace(*(x.new_zeros(count, *x.shape[1:]) for x in finished[-1][1]))
+    for images, trace in finished:
+        for column, part in zip(whole, trace, strict=True):
+            column[images, :, : part.shape[2]] = part
+    return whole
 
 
 def _ranked(trace: Trace, length_penalty: float) -> Trace:
-    by_score = ranking_score(trace, length_penalty).argsort(dim=1, descending=True, stable=True)
+    """Captions that ended, then those cut off, then vacant slots; each kind by merit."""
+    by_merit = merit(trace, length_penalty).argsort(dim=1, descending=True, stable=True)
     standing = (trace.tokens == END).any(-1).int() + trace.mask.any(-1).int()
-    by_standing = standing.gather(1, by_score).argsort(dim=1, descending=True, stable=True)
-    rows = torch.arange(len(by_score), device=by_score.device)[:, None]
-    return Trace(*(x[rows, by_score.gather(1, by_standing)] for x in trace))
+    by_standing = _take(standing, by_merit).argsort(dim=1, descending=True, stable=True)
+    return Trace(*(_take(x, _take(by_merit, by_standing)) for x in trace))

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from captioning import distributed, run
+from captioning import distributed
+from captioning.runs import formats
 
 
 @dataclass
@@ -29,20 +30,27 @@ def save(
 ) -> None:
     if distributed.is_main():
         tensors = {f"objective.{name}": x for name, x in objective.state_dict().items()}
-        for index, state in optimizer.state_dict()["state"].items():
+        for index, parameter in enumerate(objective.parameters()):
+            state = optimizer.state.get(parameter, {})
             tensors |= {f"optimizer.{index}.{name}": x for name, x in state.items()}
-        run.write_tensors(path, "checkpoint", tensors, {"progress": asdict(progress)})
+        formats.write_tensors(path, "checkpoint", tensors, {"progress": asdict(progress)})
 
 
 def restore(path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
     """Rank 0 reads the file for all, since the other machines may not have it."""
     found = (
-        run.read_tensors(path, "checkpoint") if distributed.is_main() and path.exists() else None
+        formats.read_tensors(path, "checkpoint")
+        if distributed.is_main() and path.exists()
+        else None
     )
     if (found := distributed.from_main(found)) is None:
         return Progress()
     tensors, header = found
     weights = {}
+    # The file numbers the parameters as the model does, and the optimiser group by group.
+    grouped = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    numbers = {parameter: number for number, parameter in enumerate(grouped)}
+    parameters = list(objective.parameters())
     state: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         owner, name = key.split(".", 1)
@@ -50,7 +58,7 @@ def restore(path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) 
             weights[name] = tensor
         else:
             index, name = name.split(".")
-            state[int(index)][name] = tensor
+            state[numbers[parameters[int(index)]]][name] = tensor
     objective.load_state_dict(weights)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
     return Progress(**header["progress"])

@@ -11,60 +11,47 @@ from torch.nn.parallel import DistributedDataParallel
 
 from captioning import distributed
 from captioning.captioner import Captioner
-from captioning.config import Config, known
 from captioning.console import log, progress
 from captioning.data.batches import Batch, Batches
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
+from captioning.devices import Precision, autocast
 from captioning.errors import CaptioningError
+from captioning.evaluation.decoding import decode
 from captioning.evaluation.metrics import summarise
+from captioning.evaluation.movement import movement
 from captioning.evaluation.results import prepare_references
-from captioning.run import Run
+from captioning.runs.folder import Run
 from captioning.training import checkpoint
-from captioning.training.decoding import decode
-from captioning.training.objectives import Objective, build_objective
+from captioning.training.objective import Objective
+from captioning.training.optimizer import build_optimizer, learning_rate
 from captioning.training.signals import held_signals
 from captioning.training.tracking import Tracker
 from captioning.viz import overlays
 
 LOG_EVERY = 10  # steps
-WARM_UP = 0.1  # of the steps
 PICTURES = 4  # validation overlays sent to W&B each epoch
-
-
-def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
-    """RMSProp is Adam without momentum. torch's own would add the decay to the gradient."""
-    betas = (0.0, 0.99) if config.optimizer == "rmsprop" else (0.9, 0.999)
-    return torch.optim.AdamW(
-        module.parameters(), config.lr, betas, weight_decay=known(config.weight_decay), fused=True
-    )
-
-
-def learning_rate(config: Config, step: int, steps: int) -> float:
-    if config.schedule == "constant":
-        return config.lr
-    warming = (step + 1) / math.ceil(WARM_UP * steps)
-    cooling = max(0, step / steps - WARM_UP) / (1 - WARM_UP)
-    return config.lr * min(warming, (1 + math.cos(math.pi * cooling)) / 2)
 
 
 def across_ranks(objective: Objective) -> nn.Module:
     if distributed.size() == 1:
         return objective
-    return DistributedDataParallel(
-        objective,
-        broadcast_buffers=False,
-        find_unused_parameters=objective.config.attention in ("none", "random"),  # the query's
+    settings = objective.settings
+    # A control has no use for the query, and a plug-in may leave any parameter idle.
+    idle = settings.attention in ("none", "random") or any(
+        not type(part).__module__.startswith(("captioning.", "torch."))
+        for part in (objective.readout, *objective.modules())
     )
+    return DistributedDataParallel(objective, find_unused_parameters=idle)
 
 
 def backpropagate(
-    module: nn.Module, batch: Batch, done: float, clip: float
+    module: nn.Module, batch: Batch, done: float, clip: float, precision: Precision = "fp32"
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Leave the clipped gradient of the loss per token. Return this rank's sums, and the norm."""
     module.zero_grad()
-    with distributed.autocast(batch.features.device):
-        loss = module(batch.features, batch.tokens, done)
+    with autocast(batch.features.device, precision):
+        loss = module(batch, done)
     (loss.total * distributed.size() / batch.token_count).backward()  # DDP takes the ranks' mean
     norm = nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None])
     if not norm.is_cpu or norm > clip:  # asking is free on a CPU, and would stall a GPU
@@ -83,16 +70,16 @@ class Trainer:
         cache: FeatureCache,
         val: Sequence[Photo],
     ) -> None:
-        self.run, self.model, self.config = run, model, model.config
+        self.run, self.model, self.settings = run, model, model.settings
         self.batches, self.cache, self.val = batches, cache, val
         self.references = prepare_references([photo.example.captions for photo in val])
-        self.epochs: int = known(self.config.epochs)
+        self.epochs = self.settings.epochs
         self.steps = self.epochs * batches.per_epoch
-        self.objective = build_objective(model.decoder, self.config).to(batches.device)
-        self.optimizer = build_optimizer(self.objective, self.config)
+        self.objective = Objective(model.decoder, self.settings).to(batches.device)
+        self.optimizer = build_optimizer(self.objective, self.settings)
         self.state = checkpoint.restore(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
-        self.tracker = Tracker(run, self.config, self.state)
+        self.tracker = Tracker(run, self.settings, self.state)
 
     def fit(self) -> None:
         state = self.state
@@ -101,7 +88,7 @@ class Trainer:
         self._save()
         with progress(range(self.steps), "Training", "step", initial=state.step) as self._bar:
             while state.epoch < self.epochs:
-                if state.epoch - state.best_epoch >= self.config.patience:
+                if state.epoch - state.best_epoch >= self.settings.patience:
                     log.info("Stopping early: no better CIDEr since epoch %d.", state.best_epoch)
                     break
                 if state.step < (state.epoch + 1) * self.batches.per_epoch:
@@ -119,7 +106,7 @@ class Trainer:
                 self.state.seconds += time.monotonic() - clock
                 if stop:
                     break
-                if time.monotonic() - saved > self.config.checkpoint_seconds:
+                if time.monotonic() - saved > self.settings.checkpoint_seconds:
                     self._save()
                     saved = time.monotonic()
                 clock = time.monotonic()
@@ -129,10 +116,12 @@ class Trainer:
 
     def _step(self, batch: Batch, stop: bool) -> bool:
         """One update. Returns whether any rank wants to stop."""
-        state, config = self.state, self.config
-        seed = np.random.SeedSequence([config.seed, state.step, distributed.rank()])
+        state, settings = self.state, self.settings
+        seed = np.random.SeedSequence([settings.seed, state.step, distributed.rank()])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        sums, norm = backpropagate(self.module, batch, state.step / self.steps, config.clip)
+        sums, norm = backpropagate(
+            self.module, batch, state.step / self.steps, settings.clip, settings.precision
+        )
         shared = distributed.total(
             torch.stack([*sums.values(), norm, norm.new_tensor(stop)]).float()
         )
@@ -142,7 +131,7 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {state.step + 1}. The last good "
                 f"checkpoint stays in {self.run.folder}. Train again with a lower --lr."
             )
-        rate = learning_rate(config, state.step, self.steps)
+        rate = learning_rate(settings, state.step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
@@ -166,14 +155,15 @@ class Trainer:
         self._bar.set_postfix(epoch=self.state.epoch + 1, loss=f"{row['loss']:.2f}", refresh=False)
 
     def _validate(self) -> None:
-        state, config = self.state, self.config
-        captions = decode(self.model, self.val, self.cache, config.beam, config.readout)
+        state, settings = self.state, self.settings
+        captions = decode(self.model, self.val, self.cache, settings.beam, settings.readout)
         scores = summarise(self.references.tally([caption.words for caption in captions]))
         state.epoch += 1
         if best := scores["cider"] >= state.best_cider:
             state.best_epoch, state.best_cider = state.epoch, scores["cider"]
             if distributed.is_main():
                 self.model.save(self.run.model_file)
+        scores |= movement([caption.attention for caption in captions])
         row = {f"val_{name}": value for name, value in scores.items()}
         self.tracker.log(
             {"step": state.step, "epoch": state.epoch, **row, "seconds": round(state.seconds, 2)}
@@ -185,7 +175,7 @@ class Trainer:
         log.info(
             "Epoch %d/%d: CIDEr %.1f, BLEU-4 %.1f (val, %d images, beam %d, %s)%s",
             *(state.epoch, self.epochs, scores["cider"], scores["bleu4"]),
-            *(len(self.val), config.beam, config.readout, ", the best so far" if best else ""),
+            *(len(self.val), settings.beam, settings.readout, ", the best so far" if best else ""),
         )
 
     def _save(self) -> None:

@@ -1,85 +1,113 @@
 """A whole run: data, features, training, test scores and overlays."""
 
-import hashlib
-import json
-import os
-import platform
 import shlex
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from captioning import __version__, distributed, files
-from captioning.captioner import Captioner, build_encoder, load, short_hash
-from captioning.config import Config, WandbMode, flag, known
-from captioning.console import log
+from captioning import devices, distributed, files, plugins
+from captioning.captioner import Captioner, load, short_hash
+from captioning.config import OPERATIONAL, Config, Source, WandbMode, flag
+from captioning.console import log, reporting
 from captioning.data.batches import Batches
 from captioning.data.dataset import Dataset
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import is_built_in, load_dataset
+from captioning.data.sources import load_dataset, warn_of_idle_settings
 from captioning.data.text import Vocabulary
 from captioning.errors import CaptioningError
+from captioning.evaluation.assessment import assess
 from captioning.evaluation.metrics import METRICS
-from captioning.model.encoder import Encoder
-from captioning.run import Run, read_tensors, write_record
-from captioning.training import naming, tracking, transfer
-from captioning.training.assessment import assess
+from captioning.model.building import build_encoder
+from captioning.model.encoders.encoder import Encoder
+from captioning.runs.folder import Run
+from captioning.runs.formats import read_tensors, write_record
+from captioning.runs.provenance import provenance
+from captioning.settings import EncoderSettings, Settings
+from captioning.training import planning, tracking, transfer
+from captioning.training.idle import idle_settings
 from captioning.training.loop import Trainer
+from captioning.training.resolving import Amount, as_first_released, check, resolve
 from captioning.viz import overlays
 
 SPLITS = ("train", "val", "test")
 OVERLAYS = 8  # the first test images, so that all runs on one data set draw the same ones
 
 
+@reporting()
 def train(config: Config) -> dict[str, Any]:
     """Train, test and draw. Returns the run's summary, with its folder under "run".
 
     An unfinished run with these settings is continued, and a finished one is left as it is.
     """
-    config = _with_absolute_paths(config)
-    folder = Path(config.out).expanduser() if config.out else naming.default_folder(config)
+    config = planning.tidied(config)
+    folder = planning.folder_of(config)
     if not config.out and (sweep_id := tracking.sweep_run_id()):
         folder = folder.with_name(f"{folder.name}-{sweep_id}")
-    device = distributed.choose_device(config.device)
-    with distributed.process_group(device):
-        return _train(Run(folder), config, device)
+    if Run(folder).has_version_1:
+        log.info("%s was begun by an earlier release, whose defaults it keeps.", folder)
+        config = as_first_released(config)
+    return _launch(Run(folder), config)
 
 
+@reporting()
 def resume(
     run: str | Path,
     *,
     device: str | None = None,
-    cache: str | None = None,
+    cache: str | Path | None = None,
     wandb: WandbMode | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
-    """Continue a run with the settings that it was started with."""
+    """Continue a run with the settings that it was started with. `trust` allows its plug-ins."""
     found = Run.open(run)
     if found.finished:
         return _already_finished(found)
-    changes: dict[str, Any] = {"device": device, "cache": cache, "wandb": wandb, "out": str(run)}
-    return train(replace(found.config(), **{k: v for k, v in changes.items() if v is not None}))
+    settings = found.settings()
+    plugins.require_trust(run, [*settings.parts, settings.estimator], trust)
+    changes = {"device": device, "cache": cache, "wandb": wandb, "out": run, "trust": trust}
+    return _launch(found, settings.as_config(**{k: v for k, v in changes.items() if v}))
+
+
+def encode(configs: Iterable[Config]) -> None:
+    """Fill the cache with all that these runs will read."""
+    done = set()
+    for config in configs:
+        run, device = Run(planning.folder_of(config)), devices.choose_device(config.device)
+        config = transfer.with_parents_architecture(config)
+        precision = devices.choose_precision("auto", device)
+        if run.config_file.exists():
+            precision = run.settings().precision
+        settings = resolve(config, planning.ANY_AMOUNT, precision)
+        needs = (*fields(Source), *fields(EncoderSettings))
+        key = (*(getattr(settings, f.name) for f in needs), settings.precision, config.train_images)
+        if key not in done:
+            done.add(key)
+            encoder = _parent_and_encoder(run, settings, device, config.trust)[1]
+            cache = FeatureCache(files.cache_folder(settings.cache), encoder)
+            photos = usable_photos(load_dataset(config, config.train_images), SPLITS, cache)
+            cache.fill({photo.key: photo.path for photo in photos})
+
+
+def _launch(run: Run, config: Config) -> dict[str, Any]:
+    if not run.config_file.exists() and (run.folder.is_file() or any(run.folder.glob("[!.]*"))):
+        raise CaptioningError(f"{run.folder} is in use, and is not a run. Give another --out.")
+    device = devices.choose_device(config.device)
+    with distributed.process_group(device):
+        return _train(run, transfer.with_parents_architecture(config), device)
 
 
 def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
-    if not run.config_file.exists() and (run.folder.is_file() or any(run.folder.glob("[!.]*"))):
-        raise CaptioningError(f"{run.folder} is in use, and is not a run. Give another --out.")
-    parent = None
-    if config.init:
-        parent = load(config.init, device=config.device, encoder_weights=config.encoder_weights)
-        config = transfer.with_architecture_of(parent, config)
     dataset = load_dataset(config, config.train_images)
-    examples = dataset.split("train")
-    config = config.resolved(max(len(examples), 1), sum(len(e.captions) for e in examples))
-    _refuse_other_settings(run, config)
-
-    encoder = parent.encoder if parent else build_encoder(config, device)
-    cache = FeatureCache(files.cache_folder(config.cache), encoder)
+    warn_of_idle_settings(config, dataset)
+    automatic = distributed.from_main(devices.choose_precision("auto", device))
+    settings = _settled(run, config, Amount.of(dataset), automatic)
+    parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
+    cache = FeatureCache(files.cache_folder(settings.cache), encoder)
     photos = usable_photos(dataset, SPLITS, cache)
     splits = {name: [photo for photo in photos if photo.example.split == name] for name in SPLITS}
     if empty := [name for name in SPLITS if not splits[name]]:
@@ -87,12 +115,16 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             f"{dataset.origin} has no usable {empty[0]} images. Training needs at least one "
             "captioned image in each split; `captioning data` shows what was read."
         )
-    model, batches = _model_and_batches(config, encoder, cache, splits["train"], parent)
+    model, batches = _model_and_batches(settings, encoder, cache, splits["train"], parent)
 
     with ExitStack() as stack:
         if distributed.is_main():
             stack.enter_context(run.locked())
-            _start_or_check(run, config, _provenance(photos, encoder))
+            records = ([e.id, e.split, e.captions, key] for e, _, key in photos)
+            arm = planning.arm_of(settings, Amount.of(dataset), automatic)
+            _start_or_check(
+                run, settings, provenance(records, encoder.identity, device) | {"arm": arm}
+            )
         if distributed.from_main(run.finished):
             return distributed.from_main(_already_finished(run) if distributed.is_main() else {})
         _introduce(model, splits)
@@ -103,24 +135,66 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             trainer.fit()
             return _finish(trainer, dataset, splits)
         except KeyboardInterrupt:
-            log.info("Stopped. To go on: captioning resume %s", shlex.quote(str(run.folder)))
+            trust = (
+                " --trust"
+                if any(map(plugins.is_plugin, [*settings.parts, settings.estimator]))
+                else ""
+            )
+            log.info(
+                "Stopped. To go on: captioning resume %s%s", shlex.quote(str(run.folder)), trust
+            )
             raise
 
 
+def _settled(run: Run, config: Config, amount: Amount, automatic: devices.Precision) -> Settings:
+    """A run that has begun keeps its settings, its precision among them."""
+    begun = distributed.from_main(run.settings() if run.config_file.exists() else None)
+    settings = resolve(config, amount, begun.precision if begun else automatic)
+    check(settings)
+    if not begun:
+        return settings
+    _refuse_other_settings(run, begun, settings)
+    return replace(begun, **{name: getattr(settings, name) for name in OPERATIONAL - {"trust"}})
+
+
+def _parent_and_encoder(
+    run: Run, settings: Settings, device: torch.device, trust: bool
+) -> tuple[Captioner | None, Encoder]:
+    if settings.init:
+        parent = load(
+            settings.init,
+            device=settings.device,
+            encoder_weights=settings.encoder_weights,
+            precision=settings.precision,
+            trust=trust,
+        )
+        return parent, parent.encoder
+    encoder = build_encoder(settings, device, devices.choose_precision(settings.precision, device))
+    if encoder.spare_weights:
+        fault = (
+            f"{settings.encoder_weights} is of a larger network than {settings.encoder}, which has "
+            f"no place for its {encoder.spare_weights[0]}."
+        )
+        if not run.config_file.exists():
+            raise CaptioningError(f"{fault} Give --encoder that network's name, as timm has it.")
+        log.warning("%s The run goes on as it began.", fault)
+    return None, encoder
+
+
 def _model_and_batches(
-    config: Config,
+    settings: Settings,
     encoder: Encoder,
     cache: FeatureCache,
     photos: Sequence[Photo],
     parent: Captioner | None,
 ) -> tuple[Captioner, Batches]:
     captions = (caption for photo in photos for caption in photo.example.captions)
-    vocabulary = Vocabulary.build(captions, known(config.min_count), config.max_vocabulary)
+    vocabulary = Vocabulary.build(captions, settings.min_count, settings.max_vocabulary)
     if parent:
         vocabulary = Vocabulary([*parent.vocabulary.words, *vocabulary.words])
-    batches = Batches(photos, cache, vocabulary, config, encoder.device)
-    torch.manual_seed(config.seed)
-    model = Captioner(config, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
+    batches = Batches(photos, cache, vocabulary, settings, encoder.device)
+    torch.manual_seed(settings.seed)
+    model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
     # Otherwise the first epoch goes on learning which words are common.
     model.decoder.output.bias.data.copy_(batches.log_frequencies(len(vocabulary)))
     if parent:
@@ -130,12 +204,12 @@ def _model_and_batches(
 
 def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) -> dict[str, Any]:
     """Score the best model on the test split, once, and draw its attention."""
-    run, model, config, state = trainer.run, trainer.model, trainer.config, trainer.state
+    run, model, settings, state = trainer.run, trainer.model, trainer.settings, trainer.state
     best = read_tensors(run.model_file, "model")[0] if distributed.is_main() else {}
     model.take_weights(distributed.from_main(best))
     stem = run.evaluations / "test"
     scores, captions = assess(
-        model, dataset, splits["test"], trainer.cache, stem, "test", config.beam, config.readout
+        model, dataset, splits["test"], trainer.cache, stem, "test", settings.beam, settings.readout
     )
     summary = {
         "train_images": len(splits["train"]),
@@ -148,9 +222,9 @@ def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) 
         "seconds": round(state.seconds, 2),
         "test": scores,
     }
-    trainer.tracker.log(
-        {"step": state.step} | {f"test_{k}": scores[k] for k in METRICS if k in scores}
-    )
+    figures = scores | scores.get("grounding", {}).get("references", {})
+    logged = [k for k in (*METRICS, "cells_read", "one_cell", "mass", "swap") if k in figures]
+    trainer.tracker.log({"step": state.step} | {f"test_{k}": figures[k] for k in logged})
     if distributed.is_main():
         for number, caption in enumerate(captions[:OVERLAYS]):
             name = f"{number + 1}-{splits['test'][number].path.stem[:100]}"
@@ -168,8 +242,9 @@ def _already_finished(run: Run) -> dict[str, Any]:
     return {"run": str(run.folder), **summary}
 
 
-def _refuse_other_settings(run: Run, config: Config) -> None:
-    if run.config_file.exists() and (changes := config.differences(run.config())):
+def _refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
+    idle = idle_settings(settings)
+    if changes := {k: pair for k, pair in settings.differences(begun).items() if k not in idle}:
         lines = [f"  {flag(name)}: {old} there, {new} now" for name, (new, old) in changes.items()]
         raise CaptioningError(
             f"{run.folder} holds a run with other settings, and nothing was changed:\n"
@@ -178,12 +253,12 @@ def _refuse_other_settings(run: Run, config: Config) -> None:
         )
 
 
-def _start_or_check(run: Run, config: Config, provenance: dict[str, Any]) -> None:
+def _start_or_check(run: Run, settings: Settings, origins: dict[str, Any]) -> None:
     if not run.config_file.exists():
-        run.create(config, provenance)
-    _refuse_other_settings(run, config)  # another process may have come first
+        run.create(settings, origins)
+    _refuse_other_settings(run, run.settings(), settings)  # another process may have come first
     for key, what in (("data", "photographs or captions"), ("encoder", "encoder's weights")):
-        if run.provenance()[key] != provenance[key]:
+        if run.provenance()[key] != origins[key]:
             raise CaptioningError(
                 f"The {what} have changed since {run.folder} was started, and nothing was "
                 "overwritten. Restore them, or give another --out."
@@ -191,52 +266,16 @@ def _start_or_check(run: Run, config: Config, provenance: dict[str, Any]) -> Non
 
 
 def _introduce(model: Captioner, splits: dict[str, list[Photo]]) -> None:
-    config = model.config
+    settings = model.settings
     log.info(
-        "Attention: %s. Images: %s. %s words, %s, on %s.",
-        config.attention,
+        "Attention: %s, %s decoder. Images: %s. %s words, %s, on %s in %s.",
+        settings.attention,
+        settings.decoder,
         ", ".join(f"{len(photos):,} {name}" for name, photos in splits.items()),
         f"{len(model.vocabulary):,}",
-        f"{config.encoder} {'x'.join(map(str, model.encoder.shape))}",
+        f"{settings.encoder} {'x'.join(map(str, model.encoder.shape))}",
         model.encoder.device,
+        settings.precision,
     )
-    if config.data == "scenes":
+    if settings.data == "scenes":
         log.info("scenes is toy data. For photographs: --data coco-1k, or DATA=coco-1k under make.")
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """So that a run can be resumed and evaluated from any folder."""
-    names = ["images", "init", "encoder_weights", "cache"] + ["data"] * (
-        not is_built_in(config.data)
-    )
-    paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    absolute: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
-    return replace(config, **absolute)
-
-
-def _provenance(photos: Sequence[Photo], encoder: Encoder) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    for example, _, key in photos:
-        digest.update(json.dumps([example.id, example.split, example.captions, key]).encode())
-    return {
-        "data": digest.hexdigest()[:16],
-        "encoder": encoder.identity,
-        "commit": _commit(),
-        "versions": {
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "captioning": __version__,
-        },
-        "device": str(encoder.device),
-        "threads": torch.get_num_threads(),
-        "processes": distributed.size(),
-    }
-
-
-def _commit() -> str | None:
-    """Of this package's own checkout, if it runs from one."""
-    git = ["git", "--git-dir", str(Path(__file__).parents[2] / ".git"), "rev-parse", "HEAD"]
-    try:
-        return subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None

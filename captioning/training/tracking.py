@@ -15,9 +15,9 @@ from urllib.parse import urlparse
 from PIL import Image
 
 from captioning import distributed
-from captioning.config import Config
 from captioning.console import log
-from captioning.run import Run
+from captioning.runs.folder import Run
+from captioning.settings import Settings
 from captioning.training.checkpoint import Progress
 
 HOSTS = {"api.wandb.ai", "api.forge.coreweave.com"}
@@ -129,7 +129,7 @@ class Mirror:
 class Tracker:
     """Writes each row to the file and to W&B, on rank 0."""
 
-    def __init__(self, run: Run, config: Config, progress: Progress) -> None:
+    def __init__(self, run: Run, settings: Settings, progress: Progress) -> None:
         self._file, self._progress = run.metrics_file, progress
         if distributed.is_main():  # rows after the last checkpoint are about to be made again
             with self._file.open("ab") as file:
@@ -138,12 +138,12 @@ class Tracker:
             os.environ.get("WANDB_RUN_ID") or progress.wandb_id or uuid.uuid4().hex[:12]
         )
         self.mirror = Mirror(
-            config.wandb,
+            settings.wandb,
             run.folder,
             id=progress.wandb_id,
             name=os.environ.get("WANDB_NAME", run.folder.absolute().name),
-            job_type=config.attention,
-            config=asdict(config),
+            job_type=settings.attention,
+            config=asdict(settings),
         )
 
     def log(self, row: Mapping[str, Any]) -> None:

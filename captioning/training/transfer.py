@@ -1,26 +1,46 @@
 """Starting from a trained model, on other data."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from captioning import plugins
 from captioning.captioner import Captioner
-from captioning.config import ARCHITECTURE, Config, flag
+from captioning.config import USUAL, Config, flag
+from captioning.console import log
 from captioning.errors import CaptioningError
+from captioning.runs.formats import read_model
+from captioning.settings import ARCHITECTURE
 
 BY_WORD = ("embedding.weight", "output.weight", "output.bias")
+TOLERATED = USUAL | {"image_size": 224}  # a command line may spell out the defaults
 
 
-def with_architecture_of(parent: Captioner, config: Config) -> Config:
-    default = Config()
-    kept = {name: getattr(parent.config, name) for name in (*ARCHITECTURE, "encoder_weights")}
+def with_parents_architecture(config: Config) -> Config:
+    """`config` as it is, unless it fine-tunes. Nothing that the model names is imported."""
+    if not config.init:
+        return config
+    parent = read_model(Path(config.init).expanduser())[0]
+    plugins.require_trust(config.init, parent.parts, config.trust)
+    kept = {name: getattr(parent, name) for name in ARCHITECTURE}
+    return replace(config, **kept, encoder_weights=config.encoder_weights or parent.encoder_weights)
+
+
+def without_overruled(config: Config) -> Config:
+    """Fine-tuning keeps a model's architecture, whatever the flags say."""
+    kept = with_parents_architecture(config)
     for name in ARCHITECTURE:
-        if (asked := getattr(config, name)) not in (getattr(default, name), kept[name]):
-            raise CaptioningError(
-                f"{config.init} has {flag(name)} {kept[name]}, and fine-tuning keeps a model's "
-                f"architecture. Leave out {flag(name)} {asked}."
+        if (asked := getattr(config, name)) not in (None, getattr(kept, name)):
+            reason = (
+                f"{config.init} has {flag(name)} {getattr(kept, name)}, and fine-tuning keeps a "
+                "model's architecture"
             )
-    return replace(config, **kept)
+            if asked != TOLERATED.get(name):
+                raise CaptioningError(f"{reason}. Leave out {flag(name)} {asked}.")
+            log.warning("%s %s does nothing here: %s.", flag(name), asked, reason)
+            config = config.opened([name])
+    return config
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
@@ -13,6 +14,18 @@ from captioning.viz.fonts import font_for
 PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side
 LABEL, GAP = 26, 6
 MARKER = (255, 140, 0)
+
+
+class Drawing(NamedTuple):
+    photo: Image.Image
+    words: Sequence[str]
+    maps: np.ndarray  # (words, rows, columns)
+    hard: bool  # whether each map is one cell
+    title: str = "map before the word"  # over the first panel, which is the photograph alone
+
+
+def is_one_hot(maps: np.ndarray) -> bool:
+    return bool((np.count_nonzero(maps, axis=(1, 2)) == 1).all())
 
 
 def lit(photo: Image.Image, weights: np.ndarray, hard: bool) -> Image.Image:
@@ -34,16 +47,12 @@ def lit(photo: Image.Image, weights: np.ndarray, hard: bool) -> Image.Image:
     return picture
 
 
-def figure(
-    photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool, columns: int
-) -> Image.Image:
-    return grid(_panels(photo, words, maps, hard, PANEL_SIDE), columns)
+def figure(drawing: Drawing, columns: int) -> Image.Image:
+    return grid(_panels(drawing, PANEL_SIDE), columns)
 
 
-def save_gif(
-    path: Path, photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool
-) -> None:
-    frames = _panels(photo, words, maps, hard, FRAME_SIDE)
+def save_gif(path: Path, drawing: Drawing) -> None:
+    frames = _panels(drawing, FRAME_SIDE)
     first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     with files.atomic(path) as temporary:
         first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
@@ -84,12 +93,11 @@ def labelled(picture: Image.Image, text: str) -> Image.Image:
     return page
 
 
-def _panels(
-    photo: Image.Image, words: Sequence[str], maps: np.ndarray, hard: bool, side: int
-) -> list[Image.Image]:
+def _panels(drawing: Drawing, side: int) -> list[Image.Image]:
+    photo, words, maps, hard, title = drawing
     scale = side / max(photo.size)
     photo = photo.resize((max(1, round(photo.width * scale)), max(1, round(photo.height * scale))))
     looks = (
         labelled(lit(photo, weights, hard), word) for word, weights in zip(words, maps, strict=True)
     )
-    return [labelled(photo, ""), *looks]
+    return [labelled(photo, title), *looks]

@@ -1,4 +1,4 @@
-"""One table in several notations. Whatever a cell holds stays text in each."""
+"""One table in several notations. Whatever a field holds stays text in each."""
 
 import csv
 import io
@@ -30,8 +30,8 @@ class Table(NamedTuple):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def markdown(self) -> str:
-        def line(cells: list[str]) -> str:
-            escaped = (re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", cell) for cell in cells)
+        def line(fields: list[str]) -> str:
+            escaped = (re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", field) for field in fields)
             return f"| {' | '.join(escaped)} |\n"
 
         return "".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
@@ -39,7 +39,7 @@ class Table(NamedTuple):
     def latex(self) -> str:
         """Needs the booktabs package."""
         header, *rows = (
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\"
+            " & ".join(field.translate(str.maketrans(_LATEX)) for field in line) + r" \\"
             for line in (self.header, *self.rows)
         )
         begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
@@ -47,20 +47,23 @@ class Table(NamedTuple):
         return "\n".join(lines) + "\n"
 
     def csv(self) -> str:
-        """A mean and its margin get a column each, and no cell can start a formula."""
+        """A mean and its margin get a column each, and no field can start a formula."""
         paired = [
             all(_NUMBER.fullmatch(c) and "±" in c for c in column)
             for column in zip(*self.rows, strict=True)
         ]
         writer = csv.writer(out := io.StringIO(), lineterminator="\n")
         for line in (self.header, *self.rows):
-            cells = []
-            for cell, pair in zip(line, paired, strict=False):
+            fields = []
+            for field, pair in zip(line, paired, strict=False):
                 if pair:
-                    cells += [cell, f"{cell} margin"] if line is self.header else cell.split(" ± ")
-                elif _NUMBER.fullmatch(cell):
-                    cells.append(cell.replace(",", ""))
+                    fields += (
+                        [field, f"{field} margin"] if line is self.header else field.split(" ± ")
+                    )
+                elif _NUMBER.fullmatch(field):
+                    fields.append(field.replace(",", ""))
                 else:
-                    cells.append("'" * cell.lstrip().startswith(tuple("=+-@")) + cell)
-            writer.writerow(cells)
+                    formula = field.lstrip().startswith(tuple("=+-@"))
+                    fields.append(f"'{field}" if formula else field)
+            writer.writerow(fields)
         return out.getvalue()

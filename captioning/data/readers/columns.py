@@ -37,9 +37,9 @@ def find_columns(
     """By the flags, else by the names in `header`, else by what the first `rows` hold."""
 
     def holding(test: "re.Pattern[str] | None") -> list[int]:
-        cells = [(i, str(cell)) for row in rows for i, cell in enumerate(row[: len(header)])]
+        fields = [(i, str(field)) for row in rows for i, field in enumerate(row[: len(header)])]
         return sorted(
-            {i for i, cell in cells if (test.search(cell) if test else is_image_name(cell))}
+            {i for i, field in fields if (test.search(field) if test else is_image_name(field))}
         )
 
     def refuse(role: str, found: Sequence[int]) -> CaptioningError:

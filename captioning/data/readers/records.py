@@ -51,6 +51,7 @@ def collect(
     dataset: Dataset, rows: Iterable[tuple[str, Sequence[Any]]], columns: Columns
 ) -> Dataset:
     """Gather rows, each with its place in the file, into one example per image."""
+    dataset.uses |= {"image_column", "caption_column"}
     examples: dict[str, Example] = {}
     for place, row in rows:
         if row[columns.image] is None or not (name := str(row[columns.image]).strip()):
@@ -73,11 +74,11 @@ def collect(
     return dataset
 
 
-def _listed(cell: Any) -> list[Any]:
-    """A cell's captions. pandas writes a list of them as its Python literal."""
-    if isinstance(cell, str) and re.fullmatch(r"""\[\s*['"].*['"]\s*\]""", cell.strip(), re.S):
+def _listed(field: Any) -> list[Any]:
+    """A field's captions. pandas writes a list of them as its Python literal."""
+    if isinstance(field, str) and re.fullmatch(r"""\[\s*['"].*['"]\s*\]""", field.strip(), re.S):
         try:
-            return list(ast.literal_eval(cell.strip()))
+            return list(ast.literal_eval(field.strip()))
         except (ValueError, SyntaxError):
-            return [cell]
-    return cell if isinstance(cell, list) else [cell]
+            return [field]
+    return field if isinstance(field, list) else [field]

@@ -7,20 +7,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from captioning import distributed, files, run
-from captioning.captioner import Caption, Captioner, load, short_hash
-from captioning.config import ReadoutName, Source
-from captioning.console import log
+from captioning import distributed, files
+from captioning.captioner import Captioner, load, short_hash
+from captioning.config import PrecisionName, Source
+from captioning.console import log, reporting
 from captioning.data.dataset import Dataset
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import load_dataset
+from captioning.data.sources import load_dataset, warn_of_idle_settings
 from captioning.errors import CaptioningError
 from captioning.evaluation import metrics
+from captioning.evaluation.decoding import attend_to_references, decode
 from captioning.evaluation.grounding import Attended, Boxes, grounding, hallucination
+from captioning.evaluation.movement import movement, swap_test
 from captioning.evaluation.results import all_scores, prepare_references
-from captioning.training.decoding import attend_to_references, decode
-from captioning.training.naming import data_name
+from captioning.result import Caption
+from captioning.runs.folder import Run
+from captioning.runs.formats import write_record
+from captioning.runs.naming import data_name, safe
 
 MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
 
@@ -30,37 +34,52 @@ class Assessment(NamedTuple):
     captions: list[Caption]
 
 
+@reporting()
 def evaluate(
     model: str | Path,
     split: Literal["val", "test", "all"] = "test",
     *,
     data: str | Path | None = None,
     beam: int | None = None,
-    readout: ReadoutName | None = None,
+    readout: str | None = None,
     device: str = "auto",
-    encoder_weights: str | None = None,
+    encoder_weights: str | Path | None = None,
+    precision: PrecisionName | None = None,
+    trust: bool = False,
     out: str | Path | None = None,
-    **reading: str | None,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Score a run or model file on its own data, or on other `data`.
 
     Predictions go to the folder `out`, by default eval/ beside the model. `reading` takes the
     settings of `Config` that say how data is read, such as `images` and `cache`.
     """
-    captioner = load(model, device=device, encoder_weights=encoder_weights)
-    beam, readout = captioner.decoding(beam, readout)
-    home = run.Run(Path(model) if Path(model).is_dir() else Path(model).parent)
-    own = home.config() if Path(model).is_dir() and home.config_file.exists() else captioner.config
-    source = Source(data=str(data), cache=own.cache) if data else own
-    source = replace(source, **{name: value for name, value in reading.items() if value})
-    name = "-".join(
-        [data_name(source.data)] * bool(data)
-        + [split]
-        + [f"beam{beam}"] * (beam != own.beam)
-        + [readout] * (readout != own.readout)
+    captioner = load(
+        model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
     )
+    beam, readout = captioner.decoding(beam, readout)
+    home = Run(Path(model) if Path(model).is_dir() else Path(model).parent)
+    in_a_run = Path(model).is_dir() and home.config_file.exists()
+    own = home.settings() if in_a_run else captioner.settings
+    if unknown := reading.keys() - vars(Source()).keys():
+        raise CaptioningError(f"evaluate has no setting {min(unknown)!r}. Leave it out.")
+    given = {name: value for name, value in reading.items() if value}
+    source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
+
+    words = [data_name(source.data)] if data else []
+    if source.images and "images" in given:
+        words.append(data_name(source.images))
+    words.append(split)
+    if beam != own.beam:
+        words.append(f"beam{beam}")
+    if readout != own.readout:
+        words.append(safe(readout))
+    if precision and captioner.encoder.precision != own.precision:
+        words.append(captioner.encoder.precision)
+    stem = _beside_the_record(Path(out or home.evaluations) / "-".join(words))
     with distributed.process_group(captioner.encoder.device):
         dataset = load_dataset(source)
+        warn_of_idle_settings(Source(data=source.data, **given), dataset)
         features = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
         if not (photos := usable_photos(dataset, [split], features)):
             raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
@@ -71,8 +90,15 @@ def evaluate(
                 len(photos),
             )
         features.fill({photo.key: photo.path for photo in photos})
-        stem = Path(out or home.evaluations) / name
         return assess(captioner, dataset, photos, features, stem, split, beam, readout).scores
+
+
+def _beside_the_record(stem: Path) -> Path:
+    """A finished run's own test files are what reports read, and are never written over."""
+    run = Run(stem.parent.resolve().parent)
+    if run.finished and stem.resolve() == run.evaluations / "test":
+        return stem.with_name("test-again")
+    return stem
 
 
 def assess(
@@ -83,7 +109,7 @@ def assess(
     stem: Path,
     split: str,
     beam: int,
-    readout: ReadoutName,
+    readout: str,
 ) -> Assessment:
     """Decode, save the predictions as `stem`-predictions.json, and only then score them."""
     captions = decode(model, photos, cache, beam, readout)
@@ -112,8 +138,9 @@ def assess(
             )
         if known:
             scores |= _score(dataset, known, led, stem)
+        scores |= movement([caption.attention for caption in captions])
         scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
-        run.write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
+        write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
     return Assessment(distributed.from_main(scores), captions)
 
 
@@ -135,15 +162,13 @@ def _score(
         }
         for (photo, caption), tally in zip(known, tallies, strict=True)
     ]
-    run.write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
+    write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
     try:
         boxes = Boxes(dataset.instances, [photo.example.id for photo, _ in known])
     except CaptioningError as error:
         log.warning("Grounding is left out: %s", error)
         return corpus
-    written = [
-        Attended(p.example.id, c.words, c.distribution.reshape(len(c.words), -1)) for p, c in known
-    ]
+    written = [Attended(p.example.id, c.words, c.distribution) for p, c in known]
     return corpus | _against_boxes(boxes, written, led, references, tallies)
 
 
@@ -158,13 +183,12 @@ def _against_boxes(
         images = [written[row].image for row in rows]
         words = [written[row].words for row in rows]
         chosen = set(images)
+        kinds = {
+            "generated": [written[row] for row in rows],
+            "references": [caption for caption in led if caption.image in chosen],
+        }
         return hallucination(boxes, images, words, [references.words[row] for row in rows]) | {
-            "grounding": {
-                "generated": grounding(boxes, (written[row] for row in rows)),
-                "references": grounding(
-                    boxes, (caption for caption in led if caption.image in chosen)
-                ),
-            }
+            "grounding": {k: grounding(boxes, c) | swap_test(boxes, c) for k, c in kinds.items()}
         }
 
     counts = {

@@ -6,57 +6,57 @@ from typing import TypeVar
 import torch
 
 from captioning import distributed
-from captioning.attention.readouts import READOUTS
-from captioning.captioner import SEARCH_ROWS, Caption, Captioner
-from captioning.config import ReadoutName
+from captioning.attention.readouts import find_readout
+from captioning.captioner import SEARCH_ROWS, Captioner
 from captioning.console import progress
 from captioning.data.batches import pad
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
 from captioning.data.text import tokenize
 from captioning.evaluation.grounding import Attended
-from captioning.model.forcing import teacher_force
+from captioning.model.forcing import Forcing
+from captioning.result import Caption
 from captioning.threads import in_chunks
 
 T = TypeVar("T")
 
 
 def decode(
-    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, beam: int, readout: ReadoutName
+    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, beam: int, readout: str
 ) -> list[Caption]:
     """One free-running caption for each photograph."""
 
     def batch(photos: Sequence[Photo]) -> list[Caption]:
         features = cache.read([photo.key for photo in photos])
-        return model.describe(features, [photo.path for photo in photos], beam, readout)
+        paths = [photo.path for photo in photos]
+        return model.describe(features, paths, beam, readout, posterior=False)
 
-    return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.config.seed)
+    return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.settings.seed)
 
 
 def attend_to_references(
-    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, readout: ReadoutName
+    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, readout: str
 ) -> list[Attended]:
     """Where the model looks when it is led through the references, word by word."""
-    limit = model.config.max_words
+    limit = model.settings.max_words
 
-    @torch.no_grad()
     def batch(photos: Sequence[Photo]) -> list[Attended]:
         words = [[tokenize(text)[:limit] for text in photo.example.captions] for photo in photos]
         tokens = pad(
             [[model.vocabulary.encode(caption, limit) for caption in image] for image in words]
         )
         features = torch.from_numpy(cache.read([photo.key for photo in photos]))
-        trace = teacher_force(
-            model.decoder.eval(), features.to(model.encoder.device), tokens, READOUTS[readout]
-        )
-        maps = trace.log_alpha.exp().cpu().numpy()
+        forcing = Forcing(model.decoder, features.to(model.encoder.device), tokens)
+        with model.running():
+            log_alpha = forcing.trace(find_readout(readout)).log_alpha
+        maps = log_alpha.exp().unflatten(-1, model.encoder.shape[:2]).cpu().numpy()
         return [
             Attended(photo.example.id, caption, maps[b, n, : len(caption)])
             for b, photo in enumerate(photos)
             for n, caption in enumerate(words[b])
         ]
 
-    return _each_batch(batch, photos, 32, model.config.seed)
+    return _each_batch(batch, photos, 32, model.settings.seed)
 
 
 def _each_batch(

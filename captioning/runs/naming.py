@@ -2,13 +2,18 @@
 
 import hashlib
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from captioning.config import PRESETS, Config
+from captioning.config import OPERATIONAL, PRESETS, USUAL, Config, PresetName
 
-BY_VALUE = {"score", "window", "estimator", "encoder", "optimizer", "schedule"}
-UNNAMED = {
+BY_VALUE = {
+    *("score", "window", "readout", "estimator", "encoder", "decoder"),
+    *("optimizer", "schedule", "precision"),
+}
+NOT_WORTH_NAMING = USUAL | {"image_size": 224}
+UNNAMED = OPERATIONAL | {
     "data",
     "images",
     "encoder_weights",
@@ -24,7 +29,7 @@ def data_name(data: str) -> str:
     """A file with a common name, like captions.csv, goes by its folder's."""
     path = Path(data).resolve()
     if not path.is_file():
-        return _safe(path.name)
+        return safe(path.name)
     common = path.stem.lower() in (
         "captions",
         "metadata",
@@ -33,18 +38,17 @@ def data_name(data: str) -> str:
         "results",
         "model",
     )
-    return _safe(path.parent.name if common else path.stem)
+    return safe(path.parent.name if common else path.stem)
 
 
 def settings_name(config: Config) -> str:
     """Such as hard-dot-seed1, counted from the preset that is nearest."""
-    names = []
-    for preset in PRESETS:
-        changes = config.differences(Config.from_preset(preset, config.attention))
-        words = [_word(name, value) for name, (value, _) in changes.items() if name not in UNNAMED]
-        words.sort(key=lambda word: word.startswith("seed"))
-        names.append([config.attention] + [preset] * (preset != "default") + words)
-    name = _safe("-".join(sorted(names, key=len)[0]))
+    nearest = min(PRESETS, key=lambda preset: len(_departures(config, preset)))
+    departures = _departures(config, nearest)
+    words = [_word(name, value) for name, value in departures.items() if value is not None]
+    words.sort(key=lambda word: word.startswith("seed"))
+    preset = [] if nearest == "default" else [nearest]
+    name = safe("-".join([config.attention, *preset, *words]))
     if len(name) > LONGEST:
         name = f"{name[: LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
     return name
@@ -52,6 +56,14 @@ def settings_name(config: Config) -> str:
 
 def default_folder(config: Config) -> Path:
     return Path("runs", f"{data_name(config.data)}-{settings_name(config)}")
+
+
+def _departures(config: Config, preset: PresetName) -> dict[str, Any]:
+    ours, theirs = (
+        {k: NOT_WORTH_NAMING.get(k) if v is None else v for k, v in asdict(side).items()}
+        for side in (config, Config.from_preset(preset, config.attention))
+    )
+    return {k: v for k, v in ours.items() if k not in UNNAMED and v != theirs[k]}
 
 
 def _word(name: str, value: Any) -> str:
@@ -65,5 +77,5 @@ def _word(name: str, value: Any) -> str:
     return f"{name}{value:g}" if isinstance(value, float) else f"{name}{value}"
 
 
-def _safe(name: str) -> str:
+def safe(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name)

@@ -1,0 +1,97 @@
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+import tyro
+
+from captioning.cli.train import config_from
+from captioning.config import Attention, Config
+from captioning.console import log
+from captioning.errors import CaptioningError
+
+KINDS = get_args(Attention)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Train what is missing, seed by seed, and report on it all.
+
+    Any other flag of `captioning train`, such as --data or --epochs, goes to every run.
+    """
+
+    seeds: list[int] = field(default_factory=lambda: [1])
+    """How many seeds, counted from 0; or, if several numbers are given, the seeds themselves."""
+    sizes: list[int] = field(default_factory=list)
+    """Numbers of training images; else all of them. Each subset lies inside the larger ones."""
+    arms: list[str] = field(default_factory=lambda: list(KINDS))
+    """Each is soft, hard, none or random, with any flags and a name: "dot=hard --score dot"."""
+    arm: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
+    """One more arm, beside those of --arms. May be repeated."""
+    jobs: int | None = None
+    """Runs side by side, which share the cores; else one for each core of a CPU, up to four."""
+    out: Path = Path("runs")
+    """The folder for the runs and the report."""
+    dry_run: bool = False
+    """Only list the runs, and say how long they would take."""
+
+
+def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
+    from captioning.training.planning import label_of
+
+    arms = {}
+    for text in texts:
+        named = re.match(r"((?:(?!^-| -)[^=])+)=", text)  # an = among the flags names nothing
+        try:
+            words = shlex.split(text[named.end() :] if named else text)
+        except ValueError:
+            words = []
+        if not words or not (words[0] in KINDS or words[0].startswith("--")):
+            raise CaptioningError(
+                f"{text!r} is not an arm. Give one of {', '.join(KINDS)}, with any flags and a "
+                'name, as in "dot=hard --score dot".'
+            )
+        kind, *own = words if words[0] in KINDS else ["soft", *words]
+        config = config_from([kind, *common, *own])
+        if (name := named[1] if named else label_of(config_from([kind, *own]), config)) in arms:
+            raise CaptioningError(f'Two arms are called {name}. Name one, as in "mine={kind} ...".')
+        arms[name] = config
+    return arms
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags, common = tyro.cli(
+        Flags, args=arguments, return_unknown_args=True, prog="captioning compare"
+    )
+    if flags.jobs is not None and flags.jobs < 1:
+        raise CaptioningError(f"--jobs cannot be {flags.jobs}. Give a number of at least 1.")
+    arms = read_arms([*dict.fromkeys(flags.arms), *flags.arm], common)
+    from captioning.comparison import running
+    from captioning.comparison.forecast import minutes_left
+    from captioning.comparison.jobs import plan
+
+    seeds = flags.seeds if len(flags.seeds) > 1 else range(sum(flags.seeds))
+    jobs = plan(arms, seeds, flags.sizes, flags.out)
+    for job in jobs:
+        print(f"{job.state:<10}{job.run.folder}", file=sys.stdout if flags.dry_run else sys.stderr)
+    waiting = [job for job in jobs if not job.run.finished]
+    forecast = (
+        f"{len(waiting)} of {len(jobs)} runs are left: about {minutes_left(waiting)} minutes, "
+        "after any first download and encoding."
+    )
+    if flags.dry_run:
+        print(forecast)
+        return
+    log.info(forecast)
+
+    page = running.page_of(jobs)
+    try:
+        study = running.compare(jobs, flags.jobs)
+    except running.Stopped as stopped:
+        print(f"{stopped.study['text']}\n\nReport of the finished runs: {page}")
+        raise stopped.cause from None
+    print(f"{study['text']}\n\nReport: {page}")
+    print(f"Tables, plots and overlays: {page.with_name(page.stem)}-files")

@@ -1,0 +1,88 @@
+"""Arms, seeds and sizes as a list of runs, checked before any starts."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from captioning.config import Config, Source
+from captioning.data.sources import load_dataset
+from captioning.errors import CaptioningError
+from captioning.runs import naming
+from captioning.runs.folder import Run
+from captioning.training import planning
+from captioning.training.resolving import as_first_released
+
+
+class Job(NamedTuple):
+    arm: str
+    config: Config
+    run: Run
+
+    @property
+    def state(self) -> str:
+        if self.run.finished:
+            return "finished"
+        return "to resume" if self.run.config_file.exists() else "to train"
+
+
+def plan(
+    arms: Mapping[str, Config], seeds: Iterable[int], sizes: Sequence[int], out: Path
+) -> list[Job]:
+    """All arms of a seed come before the next seed."""
+    if not (seeds := list(dict.fromkeys(seeds))) or not arms:
+        raise CaptioningError("There is nothing to train. Give --seeds 1 or more, and an arm.")
+    arms = _tidied(arms)
+    wholes = _training_images(arms, sizes)
+    jobs: dict[Path, Job] = {}
+    for seed in seeds:
+        for size in sorted(set(sizes)) or [0]:
+            for name, arm in arms.items():
+                count = (
+                    None if (size or arm.train_images) == wholes[name] else size or arm.train_images
+                )
+                config = replace(arm, seed=arm.seed + seed, train_images=count, out=None)
+                folder = out / naming.default_folder(config).name
+                if twin := jobs.get(folder):  # some settings, such as paths, name no folder
+                    if replace(twin.config, out=None) == config:
+                        raise CaptioningError(
+                            f"The arms {name} and {twin.arm} are the same. Leave one out."
+                        )
+                    folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
+                jobs[folder] = Job(name, replace(config, out=str(folder)), Run(folder))
+    if any(job.run.has_version_1 for job in jobs.values()):  # the arms must share one decoder
+        return [job._replace(config=as_first_released(job.config)) for job in jobs.values()]
+    return list(jobs.values())
+
+
+def _tidied(arms: Mapping[str, Config]) -> dict[str, Config]:
+    """A flag for all arms is worth a warning only if none of them uses it."""
+    idle = {name: planning.idle_in(arm) for name, arm in arms.items()}
+    tidy = {}
+    for name, arm in arms.items():
+        used_by_another = {
+            setting
+            for setting in idle[name]
+            for other, config in arms.items()
+            if setting not in idle[other] and getattr(config, setting) == getattr(arm, setting)
+        }
+        tidy[name] = planning.tidied(arm, quiet=used_by_another)
+    return tidy
+
+
+def _training_images(arms: Mapping[str, Config], sizes: Sequence[int]) -> dict[str, int]:
+    """How many each arm's data has. All must have enough, and the same test split."""
+    load = functools.cache(load_dataset)
+    wholes, tests = {}, {}
+    for name, arm in arms.items():
+        dataset = load(Source(**{f.name: getattr(arm, f.name) for f in fields(Source)}))
+        wholes[name] = len(dataset.split("train"))
+        replace(dataset).keep("train", max(sizes, default=0), "--sizes")  # which refuses too many
+        tests[name] = {str(example.id): example.captions for example in dataset.split("test")}
+        if tests[name] != tests[first := next(iter(arms))]:
+            raise CaptioningError(
+                f"The arms {first} and {name} have different test images, so their scores could "
+                "not be compared. Give --data to all arms, outside their quotes."
+            )
+    return wholes

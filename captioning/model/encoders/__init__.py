@@ -1,0 +1,1 @@
+"""Frozen networks that turn a photograph into a grid of annotation vectors."""

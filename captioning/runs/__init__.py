@@ -1,0 +1,1 @@
+"""The run folder, its name, and the versioned formats of its files."""

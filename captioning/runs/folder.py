@@ -1,0 +1,97 @@
+"""The run folder."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from captioning import files
+from captioning.errors import CaptioningError
+from captioning.runs.formats import parse_settings, read_record, write_record
+from captioning.settings import Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Run":
+        if not (run := cls(Path(path))).config_file.is_file():
+            cause = "it has no config.json" if run.folder.exists() else "it does not exist"
+            raise CaptioningError(
+                f"{path} is not a run folder: {cause}. Give a folder that `captioning train` "
+                "made, such as runs/scenes-soft."
+            )
+        return run
+
+    @property
+    def config_file(self) -> Path:
+        return self.folder / "config.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def model_file(self) -> Path:
+        return self.folder / "model.safetensors"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.folder / "last.safetensors"
+
+    @property
+    def summary_file(self) -> Path:
+        """Written last of all, so it marks a finished run."""
+        return self.folder / "summary.json"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.folder / "eval"
+
+    @property
+    def overlays(self) -> Path:
+        return self.folder / "figures" / "overlays"
+
+    @property
+    def finished(self) -> bool:
+        return self.summary_file.exists()
+
+    @property
+    def has_version_1(self) -> bool:
+        return self.config_file.exists() and read_record(self.config_file)["format_version"] == 1
+
+    def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
+        write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})
+
+    def settings(self) -> Settings:
+        return parse_settings(read_record(self.config_file), self.config_file)
+
+    def provenance(self) -> dict[str, Any]:
+        return read_record(self.config_file)["provenance"]
+
+    def summary(self) -> dict[str, Any]:
+        return read_record(self.summary_file)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = files.read_text(self.metrics_file).splitlines()
+        return [files.parse_json(line, self.metrics_file) for line in lines]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out, and clear away what a killed one left half written."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise CaptioningError(
+                f"Another process is training in {self.folder}. Wait for it, or give another --out."
+            ) from None
+        with lock:
+            for leftover in self.folder.rglob(".partial-*"):
+                leftover.unlink()
+            yield

@@ -1,0 +1,79 @@
+"""What is minimised: a word loss, an estimator, and terms on the attention itself.
+
+Soft and hard attention are one decoder under different objectives.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from captioning import distributed
+from captioning.attention.readouts import find_readout
+from captioning.data.batches import Batch
+from captioning.model.decoder import Decoder
+from captioning.model.forcing import Forcing
+from captioning.model.trace import Trace
+from captioning.settings import LossSettings
+from captioning.training.estimators import find_estimator
+from captioning.training.estimators.base import Estimate
+from captioning.training.word_losses import Likelihood, WordLoss
+
+
+class Loss(NamedTuple):
+    """Sums over the batch's tokens. The caller divides by the token count of all ranks."""
+
+    total: Tensor  # to differentiate; under REINFORCE its value means nothing
+    sums: dict[str, Tensor]  # to log
+
+
+class Objective(nn.Module):
+    def __init__(
+        self, decoder: Decoder, settings: LossSettings, word_loss: WordLoss | None = None
+    ) -> None:
+        super().__init__()
+        self.decoder, self.settings = decoder, settings
+        self.word_loss = word_loss or Likelihood(settings.label_smoothing)
+        hard = settings.attention == "hard"
+        self.estimator = find_estimator(settings.estimator)(settings) if hard else None
+        self.readout = find_readout("expected" if hard else settings.readout)  # if none estimates
+
+    def forward(self, batch: Batch, progress: float = 1.0) -> Loss:
+        """`progress` runs from 0 to 1 over the run."""
+        settings = self.settings
+        tokens, weights = self.word_loss.targets(self.decoder, batch)
+        forcing = Forcing(self.decoder, batch.features, tokens)
+        if self.estimator and not self._soft_step(progress):
+            trace, choice, logged = self.estimator(forcing)
+            sharpening = -settings.entropy_weight * (1 - progress if settings.entropy_decay else 1)
+        else:
+            trace, choice, logged = Estimate(forcing.trace(self.readout))
+            sharpening = 0 if self.estimator else settings.focus
+
+        copies = trace.tokens.shape[1] // tokens.shape[1]
+        weights = weights.repeat_interleave(copies, dim=1)[..., None]
+        terms = {"nll": -trace.log_prob, "entropy": trace.entropy, "gate": trace.gate, **logged}
+        sums = {name: term.sum() for name, term in terms.items()}
+        sums["loss"] = (weights * self.word_loss.cost(trace)).sum()
+        if settings.doubly_stochastic:
+            sums["penalty"] = _uneven_reading(trace)
+            sums["loss"] = sums["loss"] + settings.doubly_stochastic * sums["penalty"]
+        total = sums["loss"] - (weights * choice).sum()
+        if sharpening:
+            total = total + sharpening * sums["entropy"]
+        return Loss(total / copies, {name: x.detach() / copies for name, x in sums.items()})
+
+    def _soft_step(self, progress: float) -> bool:
+        """Whether hard attention trains on the expected context this time, on all ranks alike."""
+        settings = self.settings
+        annealing = max(0, 1 - progress / settings.anneal) if settings.anneal else 0
+        if not (share := max(settings.expected_share, annealing)):
+            return False
+        coin = torch.rand(())
+        return bool(distributed.total(coin if distributed.is_main() else 0 * coin) < share)
+
+
+def _uneven_reading(trace: Trace) -> Tensor:
+    """The paper's doubly stochastic penalty: ``sum_i (1 - sum_t alpha_ti)^2``."""
+    looked = (trace.log_alpha.exp() * trace.mask[..., None]).sum(2)
+    return ((1 - looked).square() * trace.mask[..., :1]).sum()

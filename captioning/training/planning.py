@@ -1,0 +1,70 @@
+"""What a command comes to before any data is read: its folder, and the label of its arm."""
+
+import os
+from collections.abc import Container
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from captioning.config import Config, flag
+from captioning.console import log
+from captioning.data.sources import is_built_in
+from captioning.devices import Precision
+from captioning.runs import naming
+from captioning.settings import Settings
+from captioning.training import transfer
+from captioning.training.idle import idle_settings
+from captioning.training.resolving import Amount, as_first_released, check, resolve
+
+ANY_AMOUNT = Amount(1, 1)  # which settings are idle does not depend on it
+
+
+def idle_in(config: Config) -> dict[str, str]:
+    """The settings that were given and would do nothing, each with the reason."""
+    settings = resolve(transfer.with_parents_architecture(config), ANY_AMOUNT)
+    check(settings)
+    return {k: why for k, why in idle_settings(settings).items() if getattr(config, k) is not None}
+
+
+def tidied(config: Config, quiet: Container[str] = ()) -> Config:
+    """With absolute paths, so that a run works from any folder, and with nothing that is idle.
+
+    It warns of each idle setting that is not in `quiet`.
+    """
+    names = ["images", "init", "encoder_weights", "cache"]
+    if not is_built_in(config.data):
+        names.append("data")
+    paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+    absolute: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
+    config = transfer.without_overruled(replace(config, **absolute))
+    for name, reason in (idle := idle_in(config)).items():
+        if name not in quiet:
+            log.warning("%s does nothing here: %s.", flag(name), reason)
+    return config.opened(idle)
+
+
+def folder_of(config: Config) -> Path:
+    return Path(config.out).expanduser() if config.out else naming.default_folder(config)
+
+
+def label_of(own: Config, whole: Config) -> str:
+    """An arm's name, from those of its `own` settings that do something in its `whole` config."""
+    return naming.settings_name(own.opened(idle_in(whole)))
+
+
+def arm_of(
+    settings: Settings, amount: Amount, precision: Precision, first_release: bool = False
+) -> str:
+    """Named by what departs from the defaults for that `amount`, whatever the seed and the size."""
+    idle = idle_settings(settings)
+
+    def same_run(trial: Config) -> bool:
+        found = resolve(as_first_released(trial) if first_release else trial, amount, precision)
+        return found.differences(settings).keys() <= idle.keys()
+
+    config = settings.as_config()
+    for field in fields(Config):
+        if field.default in (None, "auto"):
+            trial = config.opened([field.name])
+            config = trial if same_run(trial) else config
+    return naming.settings_name(replace(config, seed=0, train_images=None))

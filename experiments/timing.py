@@ -1,0 +1,53 @@
+"""How the benchmark times things, and finds the machine's limit."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+
+from captioning.devices import Precision
+from captioning.model.products import product
+
+Work = Callable[[int], object]  # takes the round's number
+
+
+def interleaved(sides: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """Each side's median seconds. They take turns, in a shuffled order, under the same load."""
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds + 1):
+        for name in random.Random(number).sample(list(sides), len(sides)):
+            times[name].append(seconds(partial(sides[name], number), device))
+    return {name: statistics.median(series[1:]) for name, series in times.items()}
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
+
+
+def matmul_rate(device: torch.device, precision: Precision) -> float:
+    """The best operations per second of several shapes, layouts and libraries."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    scale = 4 if device.type == "cuda" else 1
+    best = 0.0
+    for shape in ((1536, 1536, 1536), (1024, 1024, 1024), (920, 9490, 512), (784, 2048, 512)):
+        m, k, n = (scale * size for size in shape)
+        a, b = (torch.randn(s, dtype=dtype, device=device) for s in ((m, k), (n, k)))
+        for layout in (b.T, b.T.contiguous()):
+            for multiply in (torch.mm, product):
+                best = max(best, 2 * m * k * n / seconds(partial(multiply, a, layout), device))
+    return best
+
+
+def speed_up(took: Mapping[str, float], images: int) -> dict[str, float]:
+    """Prints each side's rate. Returns how many times as fast as the first side each is."""
+    baseline = next(iter(took.values()))
+    for side, taken in took.items():
+        print(f"  {side:<6}{images / taken:8.1f} images/s, {baseline / taken:.2f}x")
+    return {side: baseline / taken for side, taken in took.items()}
