@@ -12,10 +12,9 @@ import torch
 import torchvision
 
 import captioning
-from captioning import captioner
 from captioning.cli import main
-from captioning.console import log
 from captioning.data import scenes
+from captioning.model import building
 from tests.support import Outcome, flags
 
 hypothesis.settings.register_profile(
@@ -23,6 +22,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models here are tiny, and subprocesses must match bit for bit
+
+
+_built, _cached = building.Encoder, functools.cache(building.Encoder)
+
+
+def _shared_encoder(name, *arguments):
+    """An encoder is frozen, so tests can share it. A plug-in's name may mean another each time."""
+    return (_built if ":" in name else _cached)(name, *arguments)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,16 +46,13 @@ def sealed(tmp_path_factory):
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("DISPLAY", raising=False)
-        patch.setattr(captioner, "Encoder", functools.cache(captioner.Encoder))  # it is frozen
+        patch.setattr(building, "Encoder", _shared_encoder)
         yield
 
 
 @pytest.fixture(autouse=True)
-def seeded(caplog):
+def seeded():
     torch.manual_seed(0)
-    log.addHandler(caplog.handler)
-    yield
-    log.removeHandler(caplog.handler)
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +84,7 @@ def tiny(toy, weights):
         "batch_size": 4,
         "lr": 0.02,
         "device": "cpu",
+        "precision": "fp32",
         "wandb": "off",
     }
 

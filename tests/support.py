@@ -10,9 +10,15 @@ import torch
 from PIL import Image
 
 from captioning.config import Config
-from captioning.data.batches import pad
-from captioning.model.decoder import Decoder
-from captioning.tokens import END
+from captioning.data.batches import Batch, pad
+from captioning.model.building import build_decoder
+from captioning.model.encoders.backbone import root
+from captioning.model.encoders.encoder import Grid
+from captioning.model.forcing import Forcing
+from captioning.tokens import END, PAD
+from captioning.training.resolving import Amount, resolve
+
+DECODERS = ["votes", "xu"]
 
 
 class Outcome(NamedTuple):
@@ -42,10 +48,10 @@ def launch(*arguments, **options):
 
 
 def small_model(attention="soft", words=9, side=2, **settings):
-    """A config, and its decoder in double precision with no dropout."""
+    """Settings, and its decoder in double precision with no dropout."""
     plain = {"hidden_size": 8, "dropout": 0.0, "cell_dropout": 0.0, "anneal": 0.0, "focus": 0.0}
-    config = Config(attention, **(plain | settings)).resolved(100, 500)
-    return config, Decoder(config, words, (side, side, 6)).double()
+    config = resolve(Config(attention, **(plain | settings)), Amount(100, 500))
+    return config, build_decoder(config, words, Grid(side, side, 6, root)).double()
 
 
 def small_batch(side=2):
@@ -56,6 +62,14 @@ def small_batch(side=2):
         [[8, 8, 6, END], [7, END], [4, 6, 5, END]],
     ]
     return torch.rand(3, side * side, 6, dtype=torch.float64) ** 4, pad(captions)
+
+
+def batch_of(features, tokens):
+    return Batch(features, tokens, int((tokens != PAD).sum()))
+
+
+def teacher_force(decoder, features, tokens, readout, copies=1):
+    return Forcing(decoder, features, tokens).trace(readout, copies)
 
 
 def gradient(loss, module):

@@ -1,15 +1,20 @@
 """Opt-in: CAPTIONING_REAL_DATA names a folder with coco-sample/, flickr8k/ and formats/.
 
-These also fetch ResNet-18's published weights.
+These also fetch the published weights of ResNet-18 and DINOv2.
 """
 
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from torchvision.transforms.functional import normalize
 
 import captioning
+from captioning.data.images import load_pixels
+from captioning.model.encoders.encoder import Encoder
 
 DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()
 pytestmark = pytest.mark.skipif(
@@ -77,3 +82,17 @@ def test_published_weights_learn_photographs(tmp_path):
         "soft", data=str(DATA / "coco-sample"), **settings, wandb="off", out=str(tmp_path)
     )
     assert captioning.train(config)["val_cider"] > 25  # one caption for all images gets about 10
+
+
+@torch.no_grad()
+def test_dinov2s_published_weights_give_the_features_of_transformers():
+    import transformers
+
+    paths = sorted((DATA / "coco-sample" / "val2017").iterdir())[:2]
+    pixels = np.stack([load_pixels(path, 224) for path in paths])
+    found = Encoder("dinov2-small", 224, None, torch.device("cpu"))(pixels)
+    network = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
+    images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+    expected = network(normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    cells = expected.last_hidden_state[:, 1:].view(found.shape)
+    np.testing.assert_allclose(found, cells, rtol=1e-3, atol=1e-3)

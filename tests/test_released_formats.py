@@ -1,93 +1,104 @@
-"""Format version 1, spelled out. What a release has written must open in every later one."""
+"""What a release wrote must open in every later one. The release is taken from git, and run."""
 
+import io
 import json
-import math
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
-import safetensors.torch
-import torch
 
 import captioning
-from captioning.model.encoder import Encoder
-from captioning.run import Run
-from captioning.training import checkpoint
-from captioning.training.loop import build_optimizer
-from captioning.training.objectives import build_objective
+from captioning.runs.folder import Run
+from captioning.training import pipeline
+from tests.support import rows, snapshot
 
-CONFIG = json.loads("""
-{"data": "scenes", "images": null, "image_column": null, "caption_column": null, "delimiter":
-null, "encoding": null, "cache": null, "attention": "hard", "out": null, "seed": 0,
-"train_images": null, "init": null, "encoder": "resnet18", "encoder_weights": null, "image_size":
-64, "score": "additive", "window": "global", "window_radius": 0.4, "intra": false, "intra_score":
-"scaled-dot", "intra_heads": 4, "hidden_size": 4, "embedding_size": 4, "attention_size": 2,
-"project_cells": true, "project_word": true, "min_count": 1, "max_vocabulary": 10000, "max_words":
-4, "epochs": 8, "patience": 5, "batch_size": 16, "captions_per_image": 2, "optimizer": "adamw",
-"lr": 0.003, "schedule": "cosine", "weight_decay": 0.05, "clip": 2.0, "dropout": 0.1,
-"cell_dropout": 0.1, "label_smoothing": 0.1, "doubly_stochastic": 0.0, "focus": 0.0, "estimator":
-"leave-one-out", "samples": 2, "reinforce_weight": 1.0, "entropy_weight": 0.02, "entropy_decay":
-true, "discount": 0.5, "expected_share": 0.0, "anneal": 0.5, "temperature": 1.0, "beam": 3,
-"length_penalty": 0.0, "device": "auto", "wandb": "auto", "checkpoint_seconds": 120}
-""")
-SHAPES = json.loads("""
-{"cells.places": [4, 2], "cells.project.weight": [4, 512], "cells.project.bias": [4],
-"cells.norm.weight": [4], "cells.norm.bias": [4], "cells.place.weight": [4, 2], "initial.weight":
-[8, 4], "initial.bias": [8], "embedding.weight": [6, 4], "word_query.weight": [4, 4], "score.v":
-[2], "score.w.weight": [2, 4], "score.u.weight": [2, 4], "score.u.bias": [2], "gate.weight": [1,
-4], "gate.bias": [1], "lstm_word.weight": [16, 4], "lstm_word.bias": [16], "lstm_hidden.weight":
-[16, 4], "lstm_context.weight": [16, 4], "deep_word.weight": [4, 4], "deep_word.bias": [4],
-"deep_state.weight": [4, 8], "deep_state.bias": [4], "output.weight": [6, 4], "output.bias": [6]}
-""")
-PROGRESS = json.loads("""
-{"step": 3, "epoch": 0, "best_epoch": 0, "best_cider": -1.0, "seconds": 0.0, "metrics_bytes": 0,
-"unlogged": {}, "wandb_id": null}
-""")
+VERSION_1 = "cd34870"
+RUNS = {
+    "soft": {"attention": "soft", "doubly_stochastic": 0.1, "estimator": "gumbel"},
+    "hard": {"attention": "hard", "window": "local-m"},
+    "paper": {"attention": "hard", "estimator": "paper", "project_cells": False, "lr": 0.003},
+    "baseline": {"attention": "hard", "estimator": "soft-baseline", "score": "cosine"},
+    "gumbel": {"attention": "hard", "estimator": "gumbel", "window": "local-p", "intra": True},
+    "random": {"attention": "random"},
+}
 
 
-def write(path, tensors, **header):
-    safetensors.torch.save_file(
-        tensors, path, {"show-attend-tell": json.dumps({"format_version": 1, **header})}
-    )
+@pytest.fixture(scope="module")
+def lines(tiny, tmp_path_factory):
+    common = {name: value for name, value in tiny.items() if name != "precision"}
+    common["cache"] = str(tmp_path_factory.mktemp("old cache"))
+    return {name: common | settings for name, settings in RUNS.items()}
 
 
-@pytest.fixture
-def folder(tmp_path, weights):
-    config = CONFIG | {"encoder_weights": str(weights)}
-    tensors = {
-        name: torch.arange(math.prod(shape)).add(n).sin().view(shape)
-        for n, (name, shape) in enumerate(SHAPES.items())
-    }
-    decoder = {f"decoder.{name}": x for name, x in tensors.items()}
-    words = ["<pad>", "<start>", "<end>", "<unk>", "a", "b"]
-    digest = Encoder("resnet18", 64, str(weights), torch.device("cpu")).digest
-    write(
-        tmp_path / "model.safetensors",
-        decoder | {"seen": torch.tensor([7])},
-        kind="model",
-        config=config,
-        words=words,
-        encoder=digest,
-    )
-    state = {f"objective.{name}": x for name, x in decoder.items()}
-    state |= {f"optimizer.0.{name}": torch.ones(4, 512) for name in ("exp_avg", "exp_avg_sq")}
-    write(
-        tmp_path / "last.safetensors",
-        state | {"optimizer.0.step": torch.tensor(3.0)},
-        kind="checkpoint",
-        progress=PROGRESS,
-    )
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "config": config}))
-    return tmp_path
+@pytest.fixture(scope="module")
+def old(lines, toy, tmp_path_factory):
+    here, folder = Path(__file__).parent, tmp_path_factory.mktemp("version 1")
+    if not (here.parent / ".git").exists():
+        pytest.skip("needs the repository's history")
+    archive = subprocess.check_output(["git", "archive", VERSION_1, "captioning"], cwd=here.parent)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as content:
+        content.extractall(folder / "code", filter="data")
+    script = shutil.copy(here / "version_1.py", folder / "code")
+    command = [sys.executable, script, folder, toy / "scenes" / "0040.png", json.dumps(lines)]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(folder / "code")})
+    return folder
 
 
-def test_a_version_1_model_still_says_the_same(folder):
-    features = torch.arange(4 * 512).sin().relu().view(1, 4, 512).numpy()
-    (result,) = captioning.load(folder, device="cpu").describe(features, [None], 3, "expected")
-    assert (result.text, result.log_prob) == ("a", pytest.approx(-3.42076, abs=1e-4))
+@pytest.fixture(autouse=True)
+def no_overlays(monkeypatch):
+    monkeypatch.setattr(pipeline, "OVERLAYS", 0)
 
 
-def test_a_version_1_checkpoint_still_resumes(folder):
-    config, decoder = Run(folder).config(), captioning.load(folder, device="cpu").decoder
-    objective = build_objective(decoder, config)
-    optimizer = build_optimizer(objective, config)
-    assert checkpoint.restore(folder / "last.safetensors", objective, optimizer).step == 3
-    assert optimizer.state[decoder.cells.project.weight]["exp_avg"].eq(1).all()
+def assert_same_losses(run, other):
+    ours, theirs = ([row for row in rows(folder) if "loss" in row] for folder in (run, other))
+    assert len(theirs) == 3 and ours == [pytest.approx(row, rel=2e-4, abs=1e-5) for row in theirs]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_model_gives_the_same_captions_and_maps(old, toy, name, tmp_path):
+    model = captioning.load(old / name / "model.safetensors")
+    result = model.caption(toy / "scenes" / "0040.png", readout="expected")
+    then = np.load(old / f"{name}.npz")
+    assert (result.text, result.log_prob) == (then["text"], pytest.approx(then["log_prob"], 1e-5))
+    np.testing.assert_allclose(result.attention, then["maps"], atol=1e-5)
+    scores = captioning.evaluate(old / name, out=tmp_path)
+    assert scores["cider"] == pytest.approx(Run(old / name).summary()["test"]["cider"])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_seed_gives_the_same_losses_from_the_same_cache(old, lines, name, tmp_path):
+    features = snapshot(Path(lines[name]["cache"]))
+    settings = replace(Run(old / name).settings(), out=str(tmp_path))
+    Run(tmp_path).create(settings, Run(old / name).provenance())
+    captioning.resume(tmp_path)
+    assert_same_losses(tmp_path, old / name)
+    assert snapshot(Path(lines[name]["cache"])) == features
+
+
+def test_a_stopped_run_goes_on_by_resume_or_by_the_same_line(old, lines, cli):
+    assert "at step 13 of 18" in cli("resume", old / "paper-stopped").err
+    captioning.train(captioning.Config(**lines["soft"], out=old / "soft-stopped"))
+    for name in ("paper", "soft"):
+        assert_same_losses(old / f"{name}-stopped", old / name)
+
+
+def test_a_finished_run_is_left_alone_and_reported_on(old, lines, runs, tmp_path):
+    before = snapshot(old / "random")
+    summary = captioning.train(captioning.Config(**lines["random"], out=old / "random"))
+    assert summary["test"]["images"] == 7 and snapshot(old / "random") == before
+    label = "random-resnet18-image-size96{}-hidden-size16-epochs2-batch-size4-lr0.02"
+    for others, decoder in (([], ""), ([runs / "soft"], "-xu")):
+        study = captioning.report([old / "random", *others], tmp_path / "report.html")
+        assert study["cells"][0]["arm"] == label.format(decoder)
+
+
+def test_fine_tuning_keeps_its_decoder(old, tiny, tmp_path):
+    captioning.train(captioning.Config("hard", **tiny, init=old / "soft", out=tmp_path))
+    settings = Run(tmp_path).settings()
+    assert (settings.decoder, settings.estimator) == ("xu", "leave-one-out")

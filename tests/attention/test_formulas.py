@@ -1,20 +1,16 @@
 """Each piece of attention against its formula, written out cell by cell."""
 
 import math
-from typing import get_args
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captioning import config
 from captioning.attention import additive, readouts
 from captioning.attention.intra import IntraAttention
 from captioning.attention.scores import SCORES, ScaledDot, Sizes
 from captioning.attention.windows import WINDOWS, LocalM, LocalP
-from captioning.model.encoder import ENCODERS
-from captioning.training.objectives import ESTIMATORS
 
 FORMULAS = {
     "additive": lambda s, h, a, i: s.v @ torch.tanh(s.w.weight @ h + s.u.weight @ a + s.u.bias),
@@ -24,21 +20,6 @@ FORMULAS = {
     "cosine": lambda s, h, a, i: s.log_k.exp() * (h @ a) / h.norm() / a.norm(),
     "location": lambda s, h, a, i: s.w.weight[i] @ h,
 }
-
-
-@pytest.mark.parametrize(
-    ("table", "choices"),
-    [
-        (SCORES, config.ScoreName),
-        (WINDOWS, config.WindowName),
-        (readouts.READOUTS, config.ReadoutName),
-        (ESTIMATORS, config.EstimatorName),
-        (ENCODERS, config.EncoderName),
-        (config.PRESETS, config.PresetName),
-    ],
-)
-def test_tables_hold_the_configs_choices(table, choices):
-    assert set(table) == set(get_args(choices))
 
 
 @pytest.mark.parametrize("name", SCORES)
@@ -63,21 +44,29 @@ def test_additive_backward(block, monkeypatch):
     assert torch.autograd.gradcheck(additive.additive_score, inputs)
 
 
+def test_the_additive_score_at_extreme_inputs():
+    levels = torch.tensor([-1e4, -29, -9, 0, 9.5, 28])[None, :, None]
+    found = additive.additive_score(levels, levels, torch.ones(1))
+    assert_close(found, (levels + levels.mT).tanh())
+
+
 def test_global_window_changes_nothing():
-    assert WINDOWS["global"](4, 7, 0.4)(torch.randn(1, 1, 4), 3) == 0
+    assert WINDOWS["global"](4, 7, 7, 0.4)(torch.randn(1, 1, 4), torch.tensor([[3]])) == 0
 
 
 def test_local_m_snakes_through_the_grid():
-    window = LocalM(4, side=7, radius=0.2)
+    window = LocalM(4, rows=7, columns=7, radius=0.2)
     centres = [(1, 1), (1, 3), (1, 5), (3, 5), (3, 3), (3, 1), (5, 1), (5, 3), (5, 5), (1, 1)]
     for t, (y, x) in enumerate(centres):
         expected = torch.zeros(7, 7)
         expected[y - 1 : y + 2, x - 1 : x + 2] = 1 / 9
-        assert_close(window(torch.randn(1, 1, 4), t).softmax(-1).view(7, 7), expected)
+        assert_close(
+            window(torch.randn(1, 1, 4), torch.tensor([[t]])).softmax(-1).view(7, 7), expected
+        )
 
 
 def test_local_p_is_a_gaussian_whose_centre_learns():
-    window, h = LocalP(4, side=5, radius=0.4), torch.randn(4)
+    window, h = LocalP(4, rows=5, columns=5, radius=0.4), torch.randn(4)
     first, _, second, _ = window.predict
     y, x = 4 * torch.sigmoid(second(torch.tanh(first(h))))
     expected = [-((r - y) ** 2 + (c - x) ** 2) / (2 * 1.0**2) for r in range(5) for c in range(5)]
@@ -108,16 +97,16 @@ def test_intra_mixes_the_cells_of_one_image_alone(name):
 
 @pytest.mark.parametrize("name", readouts.READOUTS)
 def test_a_pick_reads_what_its_weights_say(name):
-    pick = readouts.READOUTS[name](torch.randn(2, 3, 4).log_softmax(-1))
+    pick = readouts.find_readout(name)(torch.randn(2, 3, 4).log_softmax(-1), torch.zeros(2, 3))
     values = torch.randn(2, 4, 5)
     assert_close(pick.weights.sum(-1), torch.ones(2, 3))
     assert_close(pick.read(values), torch.einsum("bnl,bld->bnd", pick.weights, values))
 
 
-@pytest.mark.parametrize("readout", [readouts.sample, lambda x: readouts.straight_through(x, 0.5)])
+@pytest.mark.parametrize("readout", [readouts.Sample(), readouts.StraightThrough(0.5)])
 def test_samples_follow_the_distribution(readout):
     alpha = torch.tensor([0, 0.1, 0.6, 0, 0.3, 0])
-    weights = readout(alpha.log().expand(1, 40_000, 6)).weights[0]
+    weights = readout(alpha.log().expand(1, 40_000, 6), torch.zeros(1, 40_000)).weights[0]
     assert_close(weights.mean(0), alpha, atol=0.01, rtol=0)
     assert weights[:, alpha == 0].sum() == 0
     assert_close(weights.amax(1), torch.ones(40_000))

@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 
 import captioning
-from captioning import files, run
+from captioning import files
 from captioning.cli import COMMANDS
 from captioning.data.features import FeatureCache, content_hash
 from captioning.data.images import load_pixels
+from captioning.runs import formats
 from tests.support import picture
 
 
@@ -106,15 +107,15 @@ def test_bad_model_files_are_refused_and_run_nothing(runs, weights, tmp_path):
     good = runs / "soft" / "model.safetensors"
     (tmp_path / "cut").write_bytes(good.read_bytes()[:-9])
     torch.save(Trap(tmp_path / "sprung"), tmp_path / "pickle")
-    tensors, header = run.read_tensors(good, "model")
+    tensors, header = formats.read_tensors(good, "model")
     safetensors.torch.save_file(
-        tensors, tmp_path / "newer", {run.MARK: json.dumps(header | {"format_version": 2})}
+        tensors, tmp_path / "newer", {formats.MARK: json.dumps(header | {"format_version": 3})}
     )
-    run.write_tensors(tmp_path / "other", "model", tensors, header | {"encoder": "0"})
+    formats.write_tensors(tmp_path / "other", "model", tensors, header | {"encoder": "0"})
     for path, cause in {
         tmp_path / "cut": "cut short",
         tmp_path / "pickle": "not a show-attend-tell model",
-        tmp_path / "newer": "format version 2.*Upgrade",
+        tmp_path / "newer": "format version 3.*Upgrade",
         tmp_path / "other": "other resnet18 weights",
         weights: "not written by show-attend-tell",
         runs / "soft" / "last.safetensors": "is not a model",
@@ -139,3 +140,42 @@ assert "torch" not in sys.modules
 def test_the_public_names():
     released = "Caption Captioner CaptioningError Config evaluate load report resume score train"
     assert [getattr(captioning, name).__name__ for name in captioning.__all__] == released.split()
+
+
+def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
+    photo = toy / "scenes" / "0001.png"
+    for name in ("attention", "posterior"):
+        assert cli("caption", runs / "hard", photo, overlay=tmp_path, map=name).code == 0
+    before, after = (Image.open(tmp_path / f"0001-{n}.png") for n in ("attention", "posterior"))
+    title = (0, 0, 200, 30)
+    assert before.crop(title).tobytes() != after.crop(title).tobytes()
+    result = captioning.load(runs / "hard").caption(photo)
+    assert result.posterior.shape == result.distribution.shape
+    np.testing.assert_allclose(result.posterior.sum((1, 2)), 1, rtol=1e-5)
+
+    assert cli("train", "soft", **tiny, decoder="xu", train_images=4, out=tmp_path / "xu").code == 0
+    assert captioning.load(tmp_path / "xu").caption(photo).posterior is None
+    refused = cli("caption", tmp_path / "xu", photo, overlay=tmp_path, map="posterior")
+    assert refused.code == 1 and "only votes has a map after the word" in refused.err
+
+
+def test_the_package_leaves_globals_as_it_found_them(runs, toy):
+    script = f"""
+import importlib, logging, pkgutil, sys
+from PIL import Image
+log = logging.getLogger("captioning")
+state = lambda: (Image.MAX_IMAGE_PIXELS, log.handlers[:], log.level, log.propagate, sys.path[:])
+import torch, torchvision
+before = state()
+import captioning
+for module in pkgutil.walk_packages(captioning.__path__, "captioning."):
+    importlib.import_module(module.name)
+assert state() == before
+captioning.evaluate({str(runs / "soft")!r}, out=sys.argv[1])
+captioning.load({str(runs / "soft")!r}).caption({str(toy / "scenes" / "0001.png")!r})
+assert state() == before
+"""
+    command = [sys.executable, "-c", script, toy.parent / "globals"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Predictions:" in done.stderr  # with no logging set up, progress still shows

@@ -1,11 +1,17 @@
 import json
+import shutil
+import signal
+import time
+from pathlib import Path
 
 import pytest
 
 from captioning import CaptioningError
+from captioning.cli import compare
+from captioning.comparison import jobs, running
+from captioning.runs.folder import Run
 from captioning.training import pipeline
-from experiments import compare
-from tests.support import flags, snapshot
+from tests.support import flags, launch, snapshot
 
 
 @pytest.fixture
@@ -15,9 +21,9 @@ def study(tiny, tmp_path, monkeypatch):
     return lambda *words: compare.main([*flags(tiny | {"epochs": 1, "out": tmp_path}), *words])
 
 
-def cells(folder):
+def study_rows(folder):
     content = json.loads((folder / "toy-compare-files" / "study.json").read_text())
-    return [(cell["arm"], cell["train_images"], cell["seeds"]) for cell in content["cells"]]
+    return [(row["arm"], row["train_images"], row["seeds"]) for row in content["cells"]]
 
 
 def test_a_dry_run_trains_nothing(study, tmp_path, capsys):
@@ -45,19 +51,21 @@ def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch):
         pipeline.train(config)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(compare, "train", first_seed_only)
+        patch.setattr(running, "train", first_seed_only)
         study(*words)
-    assert cells(tmp_path) == [(arm, size, [0]) for size in (8, 4) for arm in ("none", "mine")]
+    assert study_rows(tmp_path) == [(arm, size, [0]) for size in (8, 4) for arm in ("none", "mine")]
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/model.safetensors")}
     study(*words)
-    assert cells(tmp_path) == [(arm, size, [0, 1]) for size in (8, 4) for arm in ("none", "mine")]
+    assert study_rows(tmp_path) == [
+        (arm, size, [0, 1]) for size in (8, 4) for arm in ("none", "mine")
+    ]
     assert len(before) == 4 and all(path.stat().st_mtime_ns == before[path] for path in before)
     assert (tmp_path / "toy-compare-files" / "score-by-size.pdf").exists()
 
 
 def test_it_aims_at_the_folders_that_training_makes(toy):
-    jobs = compare.plan(compare.Flags(sizes=[33]), ["--data", str(toy)])
-    assert [str(job.run.folder) for job in jobs] == [
+    arms = compare.read_arms(compare.KINDS, ["--data", str(toy)])
+    assert [str(job.run.folder) for job in jobs.plan(arms, [0], [33], Path("runs"))] == [
         f"runs/toy-{arm}" for arm in ("soft", "hard", "none", "random")
     ]
 
@@ -69,3 +77,37 @@ def test_mistakes_come_before_any_training(study, tmp_path, words):
     with pytest.raises(CaptioningError):
         study(*words)
     assert not snapshot(tmp_path)
+
+
+def test_an_arm_is_any_set_of_flags(weights, tiny, tmp_path, caplog):
+    other = shutil.copy(weights, tmp_path / "other.safetensors")
+    texts = [
+        "soft",
+        "hard --lr=0.1 --decoder xu",
+        "few words=--train-images 5",
+        f"mine=soft --encoder-weights {other}",
+        "none --focus 0.1",
+    ]
+    arms = compare.read_arms(texts, [*flags(tiny), "--estimator", "paper"])
+    planned = {job.arm: job for job in jobs.plan(arms, [0], [], tmp_path)}
+    assert list(planned) == ["soft", "hard-xu-lr0.1", "few words", "mine", "none"]
+    assert len({job.run.folder for job in planned.values()}) == 5
+    assert planned["few words"].config.train_images == 5
+    assert caplog.messages == ["--focus does nothing here: it is for soft attention."]
+
+
+def test_runs_side_by_side_stop_together_and_end_as_runs_in_turn_do(tiny, runs, tmp_path):
+    line = ["compare", *flags(tiny), "--arms", "soft", "hard", "--jobs", "2", "--out", tmp_path]
+    process = launch(*line)
+    while process.poll() is None and not list(tmp_path.glob("*/last.safetensors")):
+        time.sleep(0.002)
+    process.terminate()
+    assert process.communicate() and process.returncode == 128 + signal.SIGTERM
+    for folder in tmp_path.glob("*/config.json"):
+        with Run(folder.parent).locked():  # no worker is left
+            pass
+    out, err = (process := launch(*line)).communicate()
+    assert process.returncode == 0 and "[hard, seed 0] Epoch 2/2" in err and "Report:" in out, err
+    for kind in ("soft", "hard"):
+        (model,) = tmp_path.glob(f"toy-{kind}-*/model.safetensors")
+        assert model.read_bytes() == (runs / kind / "model.safetensors").read_bytes()

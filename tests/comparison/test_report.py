@@ -5,7 +5,7 @@ import pytest
 
 import captioning
 from captioning.comparison import findings
-from captioning.run import Run
+from captioning.runs.folder import Run
 
 NASTY = '<script>window.hacked=1</script>"><img src=x> $x_1$'
 

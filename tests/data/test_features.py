@@ -12,7 +12,7 @@ from captioning import CaptioningError
 from captioning.data import features
 from captioning.data.features import FeatureCache, content_hash
 from captioning.data.images import load_pixels
-from captioning.model.encoder import Encoder
+from captioning.model.encoders.encoder import Encoder
 from tests.support import picture
 
 
@@ -22,7 +22,7 @@ class Pixels:
     batch_size, count = 2, 0
 
     def __init__(self, identity="pixels", size=4):
-        self.identity, self.size, self.shape = identity, size, (size, size, 3)
+        self.cache_names, self.size, self.shape = identity.split(), size, (size, size, 3)
 
     def __call__(self, pixels):
         self.count += len(pixels)
@@ -120,3 +120,13 @@ def test_ten_times_the_images_take_no_more_memory(tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_bf16_reuses_fp32_features_and_never_lends_its_own(tmp_path):
+    low = "pixels-bf16 pixels"
+    assert fill(tmp_path, pictures(tmp_path, 3)) == 3
+    assert fill(tmp_path, pictures(tmp_path, 5), Pixels(low)) == 2
+    assert fill(tmp_path, photos := pictures(tmp_path, 5)) == 2
+    (own,) = tmp_path.glob("features/pixels-bf16-*/*.npy")
+    np.save(own, np.load(own) * 0)
+    assert not FeatureCache(tmp_path, Pixels(low)).read(list(photos)[3:]).any()

@@ -175,7 +175,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, name, start
         ('[{"image_id": 1, "caption": "a"}]', "results file"),
         ("image,english,german\na.jpg,a dog,ein Hund\n", "--caption-column"),
         ("image,photo,caption\na,b,c\n", "--image-column"),
-        ('image,caption\na.jpg,"a dog\nb.jpg,a cat\n', "line 2: a cell swallows rows"),
+        ('image,caption\na.jpg,"a dog\nb.jpg,a cat\n', "line 2: a field swallows rows"),
         ("image,caption,split\na.jpg,x,train\na.jpg,y,test\n", "line 3: a.jpg is in both"),
         ("image,caption,split\na.jpg,x,trian\n", "line 2: 'trian' is not a split"),
         ("just some words\n", "--delimiter"),

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from captioning.evaluation.grounding import Attended, Boxes, grounding, hallucination
-from captioning.run import Run
+from captioning.evaluation.movement import movement, swap_test
+from captioning.runs.folder import Run
 
 
 @pytest.fixture
@@ -24,14 +25,14 @@ def boxes(write_json):
 def test_mass_peak_and_their_chance_levels(boxes):
     maps = np.zeros((4, 9))
     maps[1, [2, 4]], maps[3, [2, 6]] = (0.6, 0.4), (0.2, 0.8)
-    found = grounding(boxes, [Attended(1, ["man", "puppies", "cat", "dog"], maps)])
+    found = grounding(boxes, [Attended(1, ["man", "puppies", "cat", "dog"], maps.reshape(4, 3, 3))])
     assert found == pytest.approx(
         {"words": 2, "mass": 0.4, "peak": 0.5, "uniform": 1 / 9, "centre": 0}
     )
 
 
 def test_uniform_attention_scores_its_chance_level(boxes):
-    found = grounding(boxes, [Attended(1, ["dog"], np.full((1, 9), 1 / 9))])
+    found = grounding(boxes, [Attended(1, ["dog"], np.full((1, 3, 3), 1 / 9))])
     assert found["mass"] == pytest.approx(1 / 9) == found["peak"]
 
 
@@ -51,3 +52,28 @@ def test_scenes_are_broken_down_by_their_number_of_objects(runs):
     assert scores["cider"] == pytest.approx(
         sum(p["cider"] * p["images"] for p in parts.values()) / 7
     )
+
+
+def test_a_grid_that_is_not_square(boxes):
+    maps = np.zeros((1, 3, 6))
+    maps[0, 0, 3:5] = 0.3, 0.7
+    found = grounding(boxes, [Attended(1, ["dog"], maps)])
+    assert (found["mass"], found["peak"]) == (pytest.approx(0.7), 1)
+
+
+def test_the_swap_test(boxes):
+    on_dog, elsewhere = np.eye(9)[[2, 6]].reshape(2, 3, 3)
+    right, swapped, stuck = (
+        Attended(1, ["man", "dog", "cat", "puppy"], np.stack([*maps, elsewhere, elsewhere]))
+        for maps in ((elsewhere, on_dog), (on_dog, elsewhere), (on_dog, on_dog))
+    )
+    assert [swap_test(boxes, [c])["swap"] for c in (right, swapped, stuck)] == [1, 0, 0.5]
+    assert swap_test(boxes, [right, stuck]) == {"pairs": 2, "swap": 0.75}
+    assert swap_test(boxes, []) == {"pairs": 0, "swap": None}
+
+
+def test_movement():
+    captions = [
+        np.eye(4)[cells].reshape(-1, 2, 2) for cells in ([0, 0, 0], [1, 3, 1, 2], [2], [0, 1])
+    ]
+    assert movement(captions) == {"cells_read": 7 / 4, "one_cell": 50}

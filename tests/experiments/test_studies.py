@@ -4,15 +4,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import captioning
 from captioning.data.batches import Batch
-from captioning.run import Run
+from captioning.model import products
+from captioning.runs.folder import Run
 from captioning.training.loop import backpropagate
-from captioning.training.objectives import build_objective
+from captioning.training.objective import Objective
 from experiments import publish, variance, workload
 
 
-def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding():
-    config, grid, cpu = workload.settings(), workload.GRIDS["7x7"], torch.device("cpu")
-    objective = build_objective(workload.new_decoder(config, grid, cpu), config)
+@pytest.mark.parametrize("decoder", ["votes", "xu"])
+def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(decoder, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)  # torch cannot count its work
+    config, grid, cpu = (
+        workload.settings(decoder=decoder),
+        workload.GRIDS["7x7"],
+        torch.device("cpu"),
+    )
+    objective = Objective(workload.new_decoder(config, grid, cpu), config)
     batch = Batch(workload.features(16, grid, cpu), torch.full((16, 5, 2), 9), 160)
     with FlopCounterMode(display=False) as counter:
         backpropagate(objective, batch, 1.0, 1.0)
@@ -22,7 +29,7 @@ def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding():
 
 def test_measured_variance_falls_with_the_number_of_samples(runs):
     model = captioning.load(runs / "hard")
-    batch = variance.first_batch(model, Run(runs / "hard").config())
+    batch = variance.first_batch(model, Run(runs / "hard").settings())
     one, four = (
         variance.measure(model, batch, {"estimator": "reinforce", "samples": n}, draws=60)
         for n in (1, 4)

@@ -5,22 +5,32 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from captioning.attention.readouts import expected, sample
+from captioning.attention import readouts
+from captioning.attention.readouts import Expected, Sample
 from captioning.attention.scores import SCORES
 from captioning.attention.windows import WINDOWS
+from captioning.config import USUAL
 from captioning.model.decoder import State
-from captioning.model.forcing import teacher_force
+from captioning.model.sampling import sample_captions
 from captioning.model.search import beam_search
-from captioning.tokens import END, PAD, START
-from captioning.training.objectives import ESTIMATORS, build_objective
-from experiments.plain import in_plain_names, twin_of
-from tests.support import gradient, small_batch, small_model
+from captioning.tokens import END, PAD, START, UNKNOWN
+from captioning.training.estimators import ESTIMATORS
+from captioning.training.objective import Objective
+from experiments.twins import in_plain_names, twin_of
+from tests.support import DECODERS, batch_of, gradient, small_batch, small_model, teacher_force
+
+expected, sample = Expected(), Sample()
+
+
+@pytest.fixture(params=DECODERS, autouse=True)
+def each_decoder(request, monkeypatch):
+    monkeypatch.setitem(USUAL, "decoder", request.param)
 
 
 def test_loss_and_gradients_equal_the_plain_form():
     config, decoder = small_model()
     plain, (features, tokens) = twin_of(decoder, config), small_batch()
-    ours = build_objective(decoder, config)(features, tokens).total / (tokens != PAD).sum()
+    ours = Objective(decoder, config)(batch_of(features, tokens)).total / (tokens != PAD).sum()
     theirs = plain.loss(features.repeat_interleave(3, 0), tokens.flatten(0, 1))
     assert_close(ours, theirs)
     (ours + theirs).backward()
@@ -49,10 +59,12 @@ def test_huge_logits_give_finite_gradients(estimator, autocast):
     config, decoder = small_model(
         "hard" if estimator else "soft", doubly_stochastic=1.0, **settings
     )
+    if estimator and ESTIMATORS[estimator].needs_votes and config.decoder == "xu":
+        pytest.skip("it needs votes")
     shift = torch.tensor([100.0, -100, 100, -100])
     decoder.float().score.register_forward_hook(lambda module, inputs, logits: logits + shift)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        loss = build_objective(decoder, config)(*small_batch())
+        loss = Objective(decoder, config)(batch_of(*small_batch()))
     assert all(value.isfinite() for value in (loss.total, *loss.sums.values()))
     assert gradient(loss.total, decoder).isfinite().all()
 
@@ -64,16 +76,16 @@ def test_padding_changes_no_term(attention):
     losses = []
     for padded in (tokens, F.pad(tokens, (0, 20, 0, 2))):
         torch.manual_seed(1)
-        losses.append(build_objective(decoder, config)(features, padded))
+        losses.append(Objective(decoder, config)(batch_of(features, padded)))
     assert_close(*losses)
 
 
 def test_a_duplicated_batch_changes_no_term_per_token():
     config, decoder = small_model(doubly_stochastic=1.0)
-    objective, (features, tokens) = build_objective(decoder, config), small_batch()
+    objective, (features, tokens) = Objective(decoder, config), small_batch()
     once, twice = (
-        objective(features, tokens),
-        objective(features.repeat(2, 1, 1), tokens.repeat(2, 1, 1)),
+        objective(batch_of(features, tokens)),
+        objective(batch_of(features.repeat(2, 1, 1), tokens.repeat(2, 1, 1))),
     )
     assert_close(twice.total, 2 * once.total)
     assert_close(twice.sums, {name: 2 * value for name, value in once.sums.items()})
@@ -81,7 +93,7 @@ def test_a_duplicated_batch_changes_no_term_per_token():
 
 def test_the_penalty_on_uniform_attention_has_its_closed_form():
     config, decoder = small_model("none", doubly_stochastic=1.0)
-    sums = build_objective(decoder, config)(*small_batch()).sums
+    sums = Objective(decoder, config)(batch_of(*small_batch())).sums
     assert sums["penalty"].item() == pytest.approx(
         sum(4 * (1 - n / 4) ** 2 for n in (3, 5, 2, 4, 2, 4))
     )
@@ -92,8 +104,11 @@ def test_the_map_follows_the_hidden_state(score):
     _, decoder = small_model(score=score)
     memory = decoder.prepare(small_batch()[0])
     state, word = decoder.start(memory, 1), decoder.embed(torch.full((3, 1), START))
-    other = State(torch.randn_like(state.hidden), state.cell)
-    maps = [decoder.step(memory, s, word, 0, expected)[1].weights for s in (state, other)]
+    other = State(torch.randn_like(state.hidden), state.carry)
+    maps = [
+        decoder.step(memory, s, word, torch.zeros(3, 1), expected)[1].weights
+        for s in (state, other)
+    ]
     assert (maps[0] - maps[1]).abs().max() > 1e-3
 
 
@@ -104,7 +119,7 @@ def test_every_parameter_gets_a_gradient(score, window, attention):
     config, decoder = small_model(
         attention, side=5, score=score, window=window, intra=True, intra_score=score
     )
-    build_objective(decoder, config)(*small_batch(side=5)).total.backward()
+    Objective(decoder, config)(batch_of(*small_batch(side=5))).total.backward()
     for name, parameter in decoder.named_parameters():
         assert parameter.grad.isfinite().all() and parameter.grad.any(), name
 
@@ -129,7 +144,7 @@ def test_the_word_loop_never_reads_a_value_from_the_device():
     """A meta tensor has no values, so anything that would wait for a GPU raises here."""
     config, decoder = small_model("hard", window="local-p", dropout=0.1)
     features, tokens = small_batch()
-    loss = build_objective(decoder.to("meta"), config)(features.to("meta"), tokens)
+    loss = Objective(decoder.to("meta"), config)(batch_of(features.to("meta"), tokens))
     assert gradient(loss.total, decoder).is_meta
 
 
@@ -138,3 +153,62 @@ def test_no_score_starts_saturated(score):
     _, decoder = small_model(score=score, hidden_size=256, side=7)
     trace = teacher_force(decoder, *small_batch(side=7), expected)
     assert trace.entropy[trace.mask].mean() > 0.8 * math.log(49)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"project_cells": False}, {"intra": True}], ids=str)
+def test_saliency_is_the_slope_by_the_features(settings, training):
+    _, decoder = small_model(**settings)
+    features, tokens = small_batch()
+    assert torch.autograd.gradcheck(
+        lambda x: teacher_force(decoder.train(training), x, tokens, expected).log_prob.sum(),
+        (features + 0.1).requires_grad_(),
+        fast_mode=True,
+    )
+
+
+def test_going_back_twice_gives_the_same_gradient():
+    _, decoder = small_model()
+    features, tokens = small_batch()
+    truth = gradient(teacher_force(decoder, features, tokens, expected).log_prob.sum(), decoder)
+    total = teacher_force(decoder, features.requires_grad_(), tokens, expected).log_prob.sum()
+    for wanted in (features, decoder.embedding.weight, decoder.lstm_hidden.weight):
+        torch.autograd.grad(total, wanted, retain_graph=True)
+    assert_close(gradient(total, decoder), truth)
+
+
+@pytest.mark.parametrize("attention", ["soft", "hard"])
+def test_bf16_and_its_filler_rows_give_nearly_the_gradient_of_fp32(attention, monkeypatch):
+    config, decoder = small_model(attention, estimator="leave-one-out", window="local-m", side=3)
+    monkeypatch.setattr(readouts, "draw", lambda log_alpha, _: log_alpha.argmax(-1, keepdim=True))
+    decoder.score.v.data *= 3
+    objective, batch = Objective(decoder.float(), config), batch_of(*small_batch(side=3))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = objective(batch)
+    assert all(value.dtype == torch.float32 for value in loss.sums.values())
+    low, full = gradient(loss.total, decoder), gradient(objective(batch).total, decoder)
+    assert (low - full).norm() < (0.03 if attention == "soft" else 0.3) * full.norm()
+
+
+def test_a_read_out_is_told_each_words_position():
+    class ByPosition(readouts.Readout):
+        def __call__(self, log_alpha, position):
+            return readouts.Pick.one_cell(position % 4, log_alpha)
+
+    _, decoder = small_model()
+    trace = teacher_force(decoder, *small_batch(), ByPosition())
+    cells = (torch.arange(5) % 4).expand(3, 3, 5)
+    assert_close(trace.weights.argmax(-1), cells * trace.mask)
+    assert_close(trace.log_pick, trace.log_alpha.gather(-1, cells[..., None])[..., 0])
+
+
+def test_sampled_captions_follow_the_model_and_replay():
+    _, decoder = small_model(words=6)
+    decoder.output.bias.data[[PAD, START, UNKNOWN]] = -50
+    features = small_batch()[0][:1]
+    drawn = sample_captions(decoder, features, expected, 6000, 3)
+    assert_close(drawn, teacher_force(decoder, features, drawn.tokens, expected))
+    captions, counts = drawn.tokens[0].unique(dim=0, return_counts=True)
+    chances = teacher_force(decoder, features, captions[None], expected).log_prob.sum(-1)[0].exp()
+    assert len(captions) == 2 + 4 + 8  # one, two or three words; none is empty
+    assert_close(counts.double() / 6000, chances / chances.sum(), atol=0.025, rtol=0)

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from captioning.attention.readouts import READOUTS, expected
+from captioning.attention.readouts import Expected, find_readout
 from captioning.data.batches import pad
-from captioning.model.forcing import teacher_force
-from captioning.model.search import beam_search, ranking_score
+from captioning.model.search import beam_search, merit
 from captioning.tokens import END, PAD, START, UNKNOWN
-from tests.support import small_batch, small_model
+from tests.support import DECODERS, small_batch, small_model, teacher_force
+
+expected = Expected()
 
 
 def captions(trace, image=0):
@@ -29,21 +30,24 @@ def captions(trace, image=0):
     limit=st.integers(1, 7),
     readout=st.sampled_from(["expected", "argmax"]),
     penalty=st.sampled_from([0, 0.7, 1]),
+    kind=st.sampled_from(DECODERS),
 )
-def test_results_are_distinct_sorted_and_replayable(seed, beam, words, limit, readout, penalty):
+def test_results_are_distinct_sorted_and_replayable(
+    seed, beam, words, limit, readout, penalty, kind
+):
     torch.manual_seed(seed)
-    _, decoder = small_model(words=words, window="local-m", side=3)
+    _, decoder = small_model(words=words, window="local-m", side=3, decoder=kind)
     decoder.output.weight.data *= 5
     features = torch.rand(7, 9, 6, dtype=torch.float64) ** 4
-    found = beam_search(decoder, features, READOUTS[readout], beam, limit, penalty)
-    assert_close(found, teacher_force(decoder, features, found.tokens, READOUTS[readout]))
-    scores = ranking_score(found, penalty)
+    found = beam_search(decoder, features, find_readout(readout), beam, limit, penalty)
+    assert_close(found, teacher_force(decoder, features, found.tokens, find_readout(readout)))
+    scores = merit(found, penalty)
     for image in range(7):
         own = captions(found, image)
         assert len(set(map(tuple, own))) == len(own) > 0
         ranks = [(caption[-1] == END, scores[image, n]) for n, caption in enumerate(own)]
         assert ranks == sorted(ranks, reverse=True)
-    alone = beam_search(decoder, features[6:], READOUTS[readout], beam, limit, penalty)
+    alone = beam_search(decoder, features[6:], find_readout(readout), beam, limit, penalty)
     assert captions(alone) == captions(found, 6)
 
 

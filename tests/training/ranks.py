@@ -11,17 +11,17 @@ import captioning
 from captioning import distributed
 from captioning.attention import readouts
 from captioning.data.batches import Batch
+from captioning.evaluation import decoding
 from captioning.tokens import PAD
-from captioning.training import decoding
 from captioning.training.loop import across_ranks, backpropagate
-from captioning.training.objectives import build_objective
+from captioning.training.objective import Objective
 from tests.support import small_batch, small_model
 
 
-def same_cells(log_alpha):
-    """A stand-in for sampling that does not depend on the rank, and differs between slots."""
-    slots = torch.arange(log_alpha.shape[1])
-    return readouts.one_cell((log_alpha.argmax(-1) + slots) % log_alpha.shape[-1], log_alpha)
+def same_cells(log_alpha, count):
+    """A stand-in for sampling that does not depend on the rank, and differs between draws."""
+    draws = torch.arange(count) if count != 1 else torch.arange(log_alpha.shape[1])[:, None]
+    return (log_alpha.argmax(-1, keepdim=True) + draws) % log_alpha.shape[-1]
 
 
 def gradients():
@@ -30,15 +30,16 @@ def gradients():
     for name, attention, settings in (
         ("soft", "soft", {"doubly_stochastic": 1.0}),
         ("none", "none", {}),
-        ("paper", "hard", {"estimator": "paper", "expected_share": 0.0}),
-        ("leave-one-out", "hard", {}),
+        ("paper", "hard", {"decoder": "xu", "estimator": "paper", "expected_share": 0.0}),
+        ("leave-one-out", "hard", {"decoder": "xu"}),
+        ("vimco", "hard", {"samples": 3}),
     ):
         torch.manual_seed(0)
         config, decoder = small_model(attention, **settings)
-        objective = build_objective(decoder, config).double()
+        objective = Objective(decoder, config).double()
         module, (features, tokens) = across_ranks(objective), small_batch()
         batch = Batch(distributed.share(features), distributed.share(tokens), (tokens != PAD).sum())
-        with mock.patch.object(readouts, "sample", same_cells):
+        with mock.patch.object(readouts, "draw", same_cells):
             for _ in range(2):
                 backpropagate(module, batch, 1.0, clip=1e9)
         found[name] = {key: p.grad for key, p in objective.named_parameters()} | dict(

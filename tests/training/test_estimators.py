@@ -8,10 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from captioning.attention import readouts
-from captioning.model.forcing import teacher_force
 from captioning.tokens import END
-from captioning.training.objectives import build_objective
-from tests.support import gradient, small_batch, small_model
+from captioning.training.objective import Objective
+from tests.support import batch_of, gradient, small_batch, small_model, teacher_force
 
 TOKENS = torch.tensor([[[4, 5, END]]])
 PATHS = list(itertools.product(range(2), repeat=3))
@@ -27,16 +26,19 @@ BARE = {
 def setting(estimator, discount=1.0):
     """A model of two cells that matter, so that every term of the gradient is large."""
     torch.manual_seed(0)
-    config, decoder = small_model("hard", estimator=estimator, discount=discount, **BARE)
+    config, decoder = small_model(
+        "hard", decoder="xu", estimator=estimator, discount=discount, **BARE
+    )
     decoder.deep_state.weight.data *= 5
     decoder.cells.places = decoder.cells.places[:2]
-    return build_objective(decoder, config).double(), torch.rand(1, 2, 6, dtype=torch.float64) ** 4
+    return Objective(decoder, config).double(), torch.rand(1, 2, 6, dtype=torch.float64) ** 4
 
 
 def along(paths):
     """A read-out that takes each slot along its own path."""
-    cells = iter(torch.tensor(paths).T)
-    return lambda log_alpha: readouts.one_cell(next(cells)[None], log_alpha)
+    return lambda log_alpha, position: readouts.Pick.one_cell(
+        torch.tensor(paths)[None, :, position[0, 0]], log_alpha
+    )
 
 
 def enumerate_paths(objective, features):
@@ -56,15 +58,15 @@ def moments(estimator, monkeypatch, discount=1.0):
     objective, features = setting(estimator, discount)
     chances, truth, bound = enumerate_paths(objective, features)
     mean = square = 0
-    for draw in itertools.product(PATHS, repeat=objective.config.samples):
+    for draw in itertools.product(PATHS, repeat=objective.settings.samples):
         slots = [PATHS[0], *draw] if estimator == "soft-baseline" else draw
-        monkeypatch.setattr(readouts, "sample", along(slots))
+        monkeypatch.setattr(readouts.Sample, "__call__", staticmethod(along(slots)))
         if estimator == "paper":
-            objective.baseline.fill_(bound)  # where the moving average settles
-        estimate = gradient(objective(features, TOKENS).total, objective)
+            objective.estimator.baseline.fill_(bound)  # where the moving average settles
+        estimate = gradient(objective(batch_of(features, TOKENS)).total, objective)
         chance = math.prod(chances[path] for path in draw)
         mean, square = mean + chance * estimate, square + chance * estimate.square()
-    return mean, (square - mean.square()).sum() * objective.config.samples, truth
+    return mean, (square - mean.square()).sum() * objective.settings.samples, truth
 
 
 @pytest.mark.parametrize("estimator", UNBIASED)
@@ -90,17 +92,17 @@ def test_real_draws_reach_the_truth_unless_the_estimator_is_biased(estimator, un
     trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), copies=len(PATHS))
     chances = (trace.weights * trace.log_alpha.exp()).sum(-1).prod(-1)[0]
     truth = gradient(-chances @ trace.log_prob.sum(-1)[0], objective.decoder.score)
-    loss = objective(features, TOKENS.expand(1, 40_000, 3)).total / 40_000
+    loss = objective(batch_of(features, TOKENS.expand(1, 40_000, 3))).total / 40_000
     error = (gradient(loss, objective.decoder.score) - truth).norm() / truth.norm()
     assert error < 0.03 if unbiased else error > 0.1
 
 
 def test_the_papers_baseline_is_a_moving_average_of_earlier_batches():
     objective, features = setting("paper")
-    first, second = (objective(features, TOKENS).sums for _ in range(2))
+    first, second = (objective(batch_of(features, TOKENS)).sums for _ in range(2))
     assert first["baseline"] == 0
     assert_close(second["baseline"] / 3, -0.1 * first["nll"])
-    assert_close(objective.baseline, -0.09 * first["nll"] - 0.1 * second["nll"])
+    assert_close(objective.estimator.baseline, -0.09 * first["nll"] - 0.1 * second["nll"])
 
 
 @pytest.mark.parametrize(
@@ -114,9 +116,12 @@ def test_the_papers_baseline_is_a_moving_average_of_earlier_batches():
 )
 def test_the_share_of_steps_on_the_expected_context(settings, progress, share):
     config, decoder = small_model("hard", **settings)
-    objective, features = build_objective(decoder, config).double(), small_batch()[0][:1]
+    objective, features = Objective(decoder, config).double(), small_batch()[0][:1]
     with torch.no_grad():
-        soft = ["baseline" not in objective(features, TOKENS, progress).sums for _ in range(150)]
+        soft = [
+            "baseline" not in objective(batch_of(features, TOKENS), progress).sums
+            for _ in range(150)
+        ]
     assert sum(soft) / 150 == pytest.approx(share, abs=0.12 if 0 < share < 1 else 0)
 
 
@@ -126,5 +131,5 @@ def test_entropy_is_rewarded(decay, weight):
     for entropy_weight in (0.0, 0.4):
         torch.manual_seed(0)
         config, decoder = small_model("hard", entropy_weight=entropy_weight, entropy_decay=decay)
-        losses.append(build_objective(decoder, config)(*small_batch(), 0.75))
+        losses.append(Objective(decoder, config)(batch_of(*small_batch()), 0.75))
     assert_close(losses[0].total - losses[1].total, weight * losses[0].sums["entropy"])

@@ -14,15 +14,17 @@ from captioning import Config
 from captioning.attention.scores import SCORES
 from captioning.attention.windows import WINDOWS
 from captioning.cli.train import config_from
-from captioning.run import Run
-from captioning.training import loop, naming, pipeline
-from tests.support import picture, rows, snapshot
+from captioning.runs.folder import Run
+from captioning.runs.formats import read_tensors
+from captioning.training import loop, pipeline, planning
+from captioning.training.optimizer import build_optimizer
+from tests.support import picture, rows, small_model, snapshot
 
 
 @pytest.mark.parametrize(("kind", "readout"), [("soft", "expected"), ("hard", "argmax")])
 def test_a_run_folder(runs, kind, readout):
     run = runs / kind
-    assert json.loads((run / "config.json").read_text())["format_version"] == 1
+    assert json.loads((run / "config.json").read_text())["format_version"] == 2
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
     assert losses[-1] < 0.9 * losses[0]
@@ -57,15 +59,20 @@ def test_score_agrees_with_the_runs_own_scores(runs, toy):
         *({"score": name} for name in list(SCORES)[1:]),
         *({"window": name} for name in list(WINDOWS)[1:]),
         {"intra": True, "intra_score": "additive"},
+        {"decoder": "xu"},
+        {"project_cells": False, "project_word": False},
+        {"precision": "bf16"},
     ],
     ids=str,
 )
 def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "OVERLAYS", 1)
     captioning.train(
-        Config(kind, **tiny | {"epochs": 1}, **settings, train_images=8, out=str(tmp_path))
+        Config(kind, **tiny | {"epochs": 1} | settings, train_images=8, out=str(tmp_path))
     )
-    result = captioning.load(tmp_path, device="cpu").caption(toy / "scenes" / "0039.png")
+    result = captioning.load(tmp_path, device="cpu", precision=settings.get("precision")).caption(
+        toy / "scenes" / "0039.png"
+    )
     assert (
         result.text
         == json.loads((tmp_path / "eval" / "test-predictions.json").read_text())[0]["caption"]
@@ -78,7 +85,7 @@ def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_
 def test_the_paper_preset_trains(cli, tiny, tmp_path):
     small = tiny | {"embedding_size": 8, "attention_size": 8, "optimizer": "rmsprop", "lr": 1e-3}
     assert cli("train", "hard", preset="paper", **small, out=tmp_path).code == 0
-    config = Run(tmp_path).config()
+    config = Run(tmp_path).settings()
     assert (config.estimator, config.reinforce_weight, config.expected_share) == ("paper", 0.1, 0.5)
     assert (config.project_cells, config.hidden_size) == (False, 16)
 
@@ -106,10 +113,13 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path, monkeypatch):
         ("hard --preset paper --batch_size=32", "scenes-hard-paper-batch-size32"),
         ("hard --estimator paper --intra=True", "scenes-hard-intra-paper-estimator"),
         ("none --intra=False --discount 1", "scenes-none"),
+        ("soft --score additive --image-size 224 --no-intra", "scenes-soft"),
+        ("none --preset paper", "scenes-none-paper"),
+        ("hard --decoder xu --precision fp32", "scenes-hard-xu-fp32"),
     ],
 )
 def test_default_folders(line, name):
-    assert naming.default_folder(config_from(line.split())) == Path("runs", name)
+    assert planning.folder_of(planning.tidied(config_from(line.split()))) == Path("runs", name)
 
 
 def test_a_finished_run_is_never_overwritten(cli, runs, tiny):
@@ -153,6 +163,11 @@ def test_changed_photographs_are_noticed(cli, tiny, toy, tmp_path):
         ({"epochs": 0}, "--epochs cannot be 0"),
         ({"lr": "nan"}, "--lr cannot be nan"),
         ({"samples": 1}, "--samples 1 is too few"),
+        ({"estimator": "exact", "decoder": "xu"}, "only --decoder votes"),
+        ({"score": "firm"}, "Choose from: additive"),
+        ({"encoder": "resnet19"}, "timm.list_pretrained"),
+        ({"window": "nowhere:Window"}, "cannot be imported"),
+        ({"score": "json:JSONDecoder"}, "is not a Score"),
         ({"train_images": 99}, "asks for 99 images"),
         ({"device": "cuda:99"}, "no device cuda:99"),
         ({"intra": True, "intra_heads": 5}, "does not divide"),
@@ -173,7 +188,7 @@ def test_a_nan_stops_training_and_spares_the_checkpoint(cli, tiny, tmp_path, mon
     )
     outcome = cli("train", "soft", **tiny, out=tmp_path)
     assert outcome.code == 1 and "not finite at step 13" in outcome.err
-    tensors, header = captioning.run.read_tensors(tmp_path / "last.safetensors", "checkpoint")
+    tensors, header = read_tensors(tmp_path / "last.safetensors", "checkpoint")
     assert header["progress"]["step"] == 9 and all(x.isfinite().all() for x in tensors.values())
 
 
@@ -247,8 +262,38 @@ def test_other_decoding_leaves_the_runs_own_predictions(cli, runs, tmp_path):
 def test_rmsprop_divides_by_the_gradients_size_and_decays_apart_from_it():
     layer = torch.nn.Linear(1, 1, bias=False)
     layer.weight.data.fill_(1)
-    optimizer = loop.build_optimizer(layer, Config(optimizer="rmsprop", lr=0.1, weight_decay=0.5))
+    optimizer = build_optimizer(
+        layer, small_model(optimizer="rmsprop", lr=0.1, weight_decay=0.5)[0]
+    )
     for gradient in (3.0, -3.0):  # momentum would all but cancel the second step
         layer.weight.grad = torch.full((1, 1), gradient)
         optimizer.step()
     assert layer.weight.item() == pytest.approx((0.95 - 0.1) * 0.95 + 0.1)
+
+
+def test_no_evaluation_overwrites_the_runs_own_test_record(cli, runs, toy, tmp_path):
+    run = shutil.copytree(runs / "soft", tmp_path / "run")
+    for number in range(39, 46):
+        picture(tmp_path / "other" / "scenes" / f"{number:04}.png", number)
+    shutil.copy(runs / "hard" / "model.safetensors", run / "stranger.safetensors")
+    before = snapshot(run)
+    for model, settings in (
+        (run, {"images": tmp_path / "other"}),
+        (run, {"precision": "bf16"}),
+        (run / "stranger.safetensors", {}),
+        (runs / "hard", {"out": run / "eval"}),
+    ):
+        assert cli("evaluate", model, **settings).code == 0
+        assert before.items() < snapshot(run).items()
+    assert (run / "eval" / "other-test-scores.json").exists()
+
+
+def test_only_matrices_decay():
+    settings, decoder = small_model(score="cosine", intra=True, lr=0.1, weight_decay=1)
+    before = {name: p.detach().clone() for name, p in decoder.named_parameters()}
+    for parameter in decoder.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    build_optimizer(decoder, settings).step()
+    for name, parameter in decoder.named_parameters():
+        spared = name.endswith(("bias", "norm.weight", "log_k"))
+        torch.testing.assert_close(parameter, before[name] * (1 if spared else 0.9), msg=name)

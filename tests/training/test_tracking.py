@@ -27,7 +27,7 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
     (run,) = (record["run"] for record in records if "run" in record)
     assert (run["project"], run["entity"]) == ("my-project", "my-team")
-    assert run["config"]["update"]["estimator"] == "leave-one-out"
+    assert run["config"]["update"]["estimator"] == "vimco"
     history = [record["history"]["item"] for record in records if "history" in record]
     for row in rows(tmp_path):
         assert any(row.items() <= logged.items() for logged in history), row
@@ -37,6 +37,9 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
         "baseline",
         "advantage_std",
         "val_cider",
+        "val_cells_read",
+        "val_one_cell",
+        "test_swap",
         "test_cider",
     } <= set().union(*history)
     assert len([logged for logged in history if "overlays.filenames" in logged]) == 2

@@ -1,0 +1,87 @@
+"""Plug-ins of each kind, as a researcher would write them, and some that are wrong."""
+
+import torch
+from torch import nn
+
+from captioning.extend import Backbone, Pick, Readout, Reinforce, Score, Window
+
+
+class Distance(Score):
+    uses = ()
+
+    def forward(self, query, keys):
+        return -(query[:, :, None] - keys[:, None]).square().mean(-1)
+
+
+class TopDown(Window):
+    def forward(self, query, position):
+        return -(self.cells[:, 0] - position[..., None] / 2).abs() / self.radius
+
+
+class Sharper(Readout):
+    def __call__(self, log_alpha, position):
+        return Pick.mixture((2 * log_alpha).softmax(-1))
+
+
+class Learnt(Reinforce):
+    """One learnt number as the baseline."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.level = nn.Parameter(torch.zeros(()))
+
+    def forward(self, forcing):
+        estimate = super().forward(forcing)
+        error = (self.level - estimate.trace.log_prob.detach()).square() * estimate.trace.mask
+        return estimate._replace(choice=estimate.choice - error)
+
+    def reward_and_baseline(self, trace):
+        return trace.log_prob, self.level
+
+
+class Strips(Backbone):
+    """Two rows of four cells."""
+
+    image_size, signed = 32, True
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 12, (16, 8), (16, 8))
+
+    def forward(self, images):
+        return self.patches(images)
+
+
+def squares():
+    return nn.Sequential(nn.Conv2d(3, 8, 32, 32), nn.ReLU())
+
+
+class Transposed(Score):
+    def forward(self, query, keys):
+        return keys @ query.mT
+
+
+class Gossiping(Score):
+    def forward(self, query, keys):
+        return query @ (keys - keys.mean(0)).mT
+
+
+class HalfDetached(Score):
+    def forward(self, query, keys):
+        return query.detach() @ keys.mT
+
+
+class Counting(Readout):
+    """It takes the number of captions for the word's position."""
+
+    def __call__(self, log_alpha, position):
+        return Pick.mixture((log_alpha * log_alpha.shape[1]).softmax(-1))
+
+
+class Unnormalised(Readout):
+    def __call__(self, log_alpha, position):
+        return Pick.mixture(log_alpha.sigmoid())
+
+
+class Mislabelled(Strips):
+    signed = False
