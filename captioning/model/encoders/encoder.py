@@ -14,9 +14,8 @@ from torch.nn import functional as F
 
 from captioning import devices, plugins
 from captioning.errors import CaptioningError
-from captioning.model.encoders import networks
+from captioning.model.encoders import folding, networks
 from captioning.model.encoders.backbone import Backbone
-from captioning.model.encoders.folding import fold_batch_norms
 
 
 class Grid(NamedTuple):
@@ -108,20 +107,21 @@ class Encoder:
     def _frozen(self, backbone: Backbone) -> Backbone:
         backbone.eval().requires_grad_(False)
         if isinstance(backbone, networks.Trunk):
-            fold_batch_norms(backbone)
-        if self.precision == "bf16":  # or autocast would convert them for every batch
-            for layer in backbone.modules():
-                if type(layer) in (nn.Conv2d, nn.Linear):
-                    layer.bfloat16()
+            folding.fold_batch_norms(backbone)
+        bf16 = self.precision == "bf16"
         for layer in backbone.modules():
+            if bf16 and type(layer) in (nn.Conv2d, nn.Linear):  # or autocast would, for every batch
+                layer.bfloat16()
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+        if isinstance(backbone, networks.Trunk) and folding.can_fuse(self.device, bf16):
+            folding.fuse_residual_blocks(backbone)
         return backbone.to(self.device)
 
     def _trial(self) -> np.ndarray:
         noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
-            return self._forward(noise)
+            return self(noise)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
             raise CaptioningError(
                 f"--encoder {self.name} fails on a picture of {self.size} pixels a side "
