@@ -19,6 +19,7 @@ from captioning.console import reporting
 from captioning.data.images import UnreadableImage, load_pixels
 from captioning.data.text import Vocabulary
 from captioning.errors import CaptioningError
+from captioning.model import familiarity
 from captioning.model.building import build_decoder, build_encoder
 from captioning.model.encoders.encoder import Encoder
 from captioning.model.forcing import Forcing
@@ -43,6 +44,7 @@ class Captioner:
         self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
         self.decoder.to(encoder.device).eval()
         self.seen = set(seen)  # short hashes of the photographs that it was trained on
+        self.familiar: list[familiarity.Familiar] = []  # one for each data set that it has learnt
 
     def caption(
         self,
@@ -51,9 +53,15 @@ class Captioner:
         beam: int | None = None,
         readout: str | None = None,
         top: int = 1,
+        no_repeat: int | None = None,
     ) -> Caption:
-        """Caption a path or a PIL image. `beam` and `readout` default to the model's own."""
-        (result,) = self.caption_many([photo], beam=beam, readout=readout, top=top)
+        """Caption a path or a PIL image. `beam` and `readout` default to the model's own.
+
+        With `no_repeat`, no phrase of that many words comes twice.
+        """
+        (result,) = self.caption_many(
+            [photo], beam=beam, readout=readout, top=top, no_repeat=no_repeat
+        )
         if isinstance(result, CaptioningError):
             raise result
         return result
@@ -65,10 +73,13 @@ class Captioner:
         beam: int | None = None,
         readout: str | None = None,
         top: int = 1,
+        no_repeat: int | None = None,
     ) -> Iterator[Caption | CaptioningError]:
         """Captions in order, a batch at a time. A bad photograph yields its error, unraised."""
         beam, readout = self.decoding(beam, readout)
         check_range("top", top)
+        if no_repeat is not None:
+            check_range("no_repeat", no_repeat)
         beam = max(beam, top)
         sources = (p if isinstance(p, Image.Image) else Path(p) for p in photos)
         loaded = prefetch(self._pixels, sources, threads=2)
@@ -77,7 +88,9 @@ class Captioner:
             if good := [item for item in batch if isinstance(item, tuple)]:
                 images, pixels = zip(*good, strict=True)
                 features = self.encoder(np.stack(pixels))
-                captions = iter(self.describe(features, list(images), beam, readout, top))
+                captions = iter(
+                    self.describe(features, list(images), beam, readout, top, no_repeat)
+                )
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
@@ -100,18 +113,27 @@ class Captioner:
         beam: int,
         readout: str,
         top: int = 1,
-        posterior: bool = True,
+        no_repeat: int | None = None,
+        brief: bool = False,
     ) -> list[Caption]:
-        """Caption images that are already encoded, (B, ..., D)."""
+        """Caption images that are already encoded, (B, ..., D).
+
+        `brief` leaves out what scoring has no use for: the posterior, and the familiarity.
+        """
         limit, penalty = self.settings.max_words, self.settings.length_penalty
         cells = torch.from_numpy(features).flatten(1, -2).to(self.encoder.device)
         with self.running():
-            found = beam_search(self.decoder, cells, find_readout(readout), beam, limit, penalty)
+            found = beam_search(
+                self.decoder, cells, find_readout(readout), beam, limit, penalty, no_repeat
+            )
             trace = Trace(*(x[:, :top].cpu() for x in found))
             maps = [trace.weights, trace.log_alpha.exp()]
-            if posterior and self.settings.decoder == "votes":
+            if not brief and self.settings.decoder == "votes":
                 maps.append(self._posterior(cells, trace.tokens))
         merits = merit(trace, penalty)
+        unfamiliar = familiarity.unfamiliar(
+            [] if brief else self.familiar, cells, self.encoder.grid
+        )
 
         def caption(b: int, n: int) -> Caption:
             words = self.vocabulary.decode(trace.tokens[b, n].tolist())
@@ -120,7 +142,17 @@ class Captioner:
                 for x in maps
             )
             log_prob, ranked_by = trace.log_prob[b, n].sum().item(), merits[b, n].item()
-            return Caption(words, log_prob, ranked_by, read, before, readout, images[b], *after)
+            return Caption(
+                words,
+                log_prob,
+                ranked_by,
+                read,
+                before,
+                readout,
+                images[b],
+                after[0] if after else None,
+                unfamiliar[b],
+            )
 
         ranked = [
             [caption(b, n) for n in range(count)]
@@ -136,13 +168,18 @@ class Captioner:
     def save(self, path: Path) -> None:
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
+        tensors |= familiarity.to_tensors(self.familiar)
         config = asdict(replace(self.settings, out=None, cache=None))
         header = {"config": config, "words": self.vocabulary.words, "encoder": self.encoder.digest}
         formats.write_tensors(path, "model", tensors, header)
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
         """From the tensors that `save` wrote."""
-        own = {name.removeprefix("decoder."): x for name, x in tensors.items() if name != "seen"}
+        own = {
+            name.removeprefix("decoder."): x
+            for name, x in tensors.items()
+            if name.startswith("decoder.")
+        }
         self.decoder.load_state_dict(own)
 
     def _pixels(
@@ -188,6 +225,7 @@ def load(
     try:
         model = Captioner(settings, Vocabulary(header["words"]), encoder, tensors["seen"].tolist())
         model.take_weights(tensors)
+        model.familiar = familiarity.from_tensors(tensors)
     except (KeyError, TypeError, RuntimeError) as error:
         remedy = "Copy the file again."
         if any(map(plugins.is_plugin, settings.parts)):

@@ -67,11 +67,12 @@ class Config(Source):
     """Let the model of --init import the plug-ins that it names."""
 
     encoder: str | None = None
-    """resnet18 (on scenes), resnet50 (else), vgg19, dinov2-small, a timm name, module:callable."""
+    """resnet18 (on scenes), resnet50 (else), resnet50-detr, vgg19, dinov2-small, a timm name, or
+    module:callable."""
     encoder_weights: str | None = None
     """A local .safetensors or .pth file, in place of the published weights."""
     image_size: int | None = None
-    """Pixels a side; else the encoder's own. A ResNet has a cell for every 32."""
+    """Pixels a side: 256 for resnet50, else the encoder's own. A ResNet has a cell for every 32."""
     grid: int | None = None
     """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
 
@@ -154,9 +155,16 @@ class Config(Source):
     expected_share: float | None = None
     """Hard: share of the steps that read the expected context: 0.5 for the paper's, else 0."""
     anneal: float | None = None
-    """Hard: share of the run spent turning from soft to hard: 0.5 for leave-one-out, else 0."""
+    """Hard: share of the run spent turning from soft to hard: 0.5 for vimco and leave-one-out."""
     temperature: float | None = None
     """Hard: temperature of the gumbel estimator's relaxed sample: 1."""
+
+    reward: Literal["cider"] | None = None
+    """Add a self-critical stage, which trains on CIDEr itself. With --init it is the only stage."""
+    reward_epochs: int | None = None
+    """The self-critical stage's passes over the training images: 3."""
+    reward_lr: float | None = None
+    """The self-critical stage's highest learning rate: 0.0002."""
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
@@ -201,6 +209,8 @@ USUAL: dict[str, Any] = {
     "focus": 0.0,
     "entropy_decay": True,
     "temperature": 1.0,
+    "reward_epochs": 3,
+    "reward_lr": 2e-4,
 }
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
@@ -241,12 +251,14 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("discount", "expected_share", "anneal"), (0, 1)),
     **dict.fromkeys(("weight_decay", "doubly_stochastic", "focus"), (0, math.inf)),
     **dict.fromkeys(("reinforce_weight", "entropy_weight", "checkpoint_seconds"), (0, math.inf)),
-    **dict.fromkeys(("lr", "clip", "temperature"), (1e-12, math.inf)),
+    **dict.fromkeys(("lr", "reward_lr", "clip", "temperature"), (1e-12, math.inf)),
     "window_radius": (0.01, 2),
     "length_penalty": (0, 10),
     "seed": (0, 2**32 - 1),
     "image_size": (32, 1024),
     "grid": (1, 64),
+    "reward_epochs": (1, math.inf),
+    "no_repeat": (1, MAX_WORDS),
     "max_words": (1, MAX_WORDS),
 }
 

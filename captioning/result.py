@@ -1,6 +1,7 @@
 """What captioning a photograph gives."""
 
 import io
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -28,11 +29,26 @@ class Caption:
     readout: str
     image: Path | Image.Image = field(repr=False)
     posterior: np.ndarray | None = field(default=None, repr=False)  # the same, given the word
+    unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
     top: list["Caption"] = field(default_factory=list, repr=False)  # the best few, this one first
 
     @property
     def text(self) -> str:
         return detokenize(self.words)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a phrase of three words comes twice."""
+        return self._fresh_share() < 1
+
+    @property
+    def confidence(self) -> float:
+        """From 0 to 1: the geometric mean of the words' probabilities, less for a repetition."""
+        return math.exp(self.log_prob / (len(self.words) + 1)) * self._fresh_share()
+
+    def _fresh_share(self) -> float:
+        phrases = [tuple(self.words[n : n + 3]) for n in range(len(self.words) - 2)]
+        return len(set(phrases)) / len(phrases) if phrases else 1
 
     def overlay(self, columns: int = 6, *, map: MapName = "attention") -> Image.Image:
         """The photograph once per word: smooth for a weighted mean, marked for one cell."""

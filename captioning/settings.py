@@ -6,7 +6,7 @@ They come in parts, so that a function can ask for the part that it uses.
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from captioning.config import OPERATIONAL, Attention, Config, Source, WandbMode
+from captioning.config import OPERATIONAL, USUAL, Attention, Config, Source, WandbMode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +87,9 @@ class Settings(
     max_vocabulary: int
     epochs: int
     patience: int
+    reward: Literal["cider"] | None = None  # files that lack these three have no such stage
+    reward_epochs: int = USUAL["reward_epochs"]
+    reward_lr: float = USUAL["reward_lr"]
     beam: int
     length_penalty: float
     device: str

@@ -15,7 +15,7 @@ import pytest
 
 import captioning
 from captioning.runs.folder import Run
-from captioning.training import pipeline
+from captioning.training import finishing
 from tests.support import rows, snapshot
 
 VERSION_1 = "cd34870"
@@ -52,7 +52,7 @@ def old(lines, toy, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_overlays(monkeypatch):
-    monkeypatch.setattr(pipeline, "OVERLAYS", 0)
+    monkeypatch.setattr(finishing, "OVERLAYS", 0)
 
 
 def assert_same_losses(run, other):
@@ -66,6 +66,7 @@ def test_a_model_gives_the_same_captions_and_maps(old, toy, name, tmp_path):
     result = model.caption(toy / "scenes" / "0040.png", readout="expected")
     then = np.load(old / f"{name}.npz")
     assert (result.text, result.log_prob) == (then["text"], pytest.approx(then["log_prob"], 1e-5))
+    assert result.unfamiliar is None and result.posterior is None
     np.testing.assert_allclose(result.attention, then["maps"], atol=1e-5)
     scores = captioning.evaluate(old / name, out=tmp_path)
     assert scores["cider"] == pytest.approx(Run(old / name).summary()["test"]["cider"])

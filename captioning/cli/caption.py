@@ -3,7 +3,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tqdm import tqdm
 from tyro.conf import Positional
@@ -29,12 +29,19 @@ class Flags(ModelFlags):
     """With --overlay, draw an animation too."""
     top: int | None = None
     """List this many captions, the best first, with their log-probabilities."""
+    no_repeat: int | None = None
+    """Let no phrase of this many words come twice in a caption."""
+    csv: bool = False
+    """Print a table alone, with a row for each photograph."""
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = parse(Flags, "caption", arguments)
+    if flags.json and flags.csv:
+        raise CaptioningError("--json and --csv each take the whole output. Give one of them.")
     photos = _expand(flags.photos)
     from captioning.captioner import load
+    from captioning.cli import caption_output as output
     from captioning.console import progress
 
     model = load(
@@ -45,18 +52,25 @@ def main(arguments: Sequence[str]) -> int:
         trust=flags.trust,
     )
     top = 1 if flags.top is None else flags.top
-    results = model.caption_many(photos, beam=flags.beam, readout=flags.readout, top=top)
+    results = model.caption_many(
+        photos, beam=flags.beam, readout=flags.readout, top=top, no_repeat=flags.no_repeat
+    )
     failed, names = 0, set[str]()
     write = tqdm.write if sys.stdout.isatty() else print  # only a terminal's bar is in the way
+    if flags.csv:
+        write(",".join(output.COLUMNS))
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
         for photo, result in zip(photos, bar, strict=True):
+            line = output.record(photo, result, top=bool(flags.top))
+            if flags.json or flags.csv:
+                write(json.dumps(line) if flags.json else output.as_csv(line))
             if isinstance(result, CaptioningError):
                 failed += 1
                 bar.write(f"Error: {result}", sys.stderr)
-                if flags.json:
-                    write(json.dumps({"image": str(photo), "error": str(result)}))
                 continue
-            write(_line(photo, result, flags))
+            if not (flags.json or flags.csv):
+                write(output.as_text(line))
+                bar.write(output.doubts(result), sys.stderr)
             if flags.overlay:
                 name = _unused(f"{photo.stem[:100]}-{flags.map}", names)
                 _draw(result, flags.overlay, name, flags)
@@ -76,21 +90,6 @@ def _expand(paths: Sequence[Path]) -> list[Path]:
             raise CaptioningError(f"{path} holds no photographs. Check the path.")
         photos += found
     return photos
-
-
-def _line(photo: Path, result: "Caption", flags: Flags) -> str:
-    ranked = result.top if flags.top else []
-    if not flags.json:
-        name = str(photo).encode(errors="replace").decode()
-        return "\n".join(
-            [f"{name}: {result.text}", *(f"  {c.log_prob:7.2f}  {c.text}" for c in ranked)]
-        )
-    line: dict[str, Any] = {"image": str(photo), "caption": result.text}
-    if ranked:
-        line["top"] = [
-            {"caption": c.text, "log_prob": c.log_prob, "score": c.score} for c in ranked
-        ]
-    return json.dumps(line)
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def show(summary: Mapping[str, Any]) -> None:
-    from captioning.cli.printing import evaluation
+    from captioning.cli.printing import evaluation, stages
     from captioning.plugins import is_plugin
     from captioning.runs.folder import Run
 
@@ -48,7 +48,7 @@ def show(summary: Mapping[str, Any]) -> None:
         run = shlex.quote(summary["run"])
         plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
         trust = " --trust" if plugged_in else ""
-        print(evaluation(summary["test"]))
+        print(evaluation(summary["test"]) + stages(summary))
         print("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         print(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         print(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")

@@ -23,6 +23,7 @@ from captioning.training.resolving import Amount, resolve
 from captioning.training.transfer import with_parents_architecture
 
 OVERHEAD = 1.2  # the optimiser, validation and saving
+REWARD_COST = 3  # of a self-critical step, in plain ones
 FIXED_SECONDS = 10  # reading the data, testing and drawing
 
 
@@ -32,7 +33,9 @@ def minutes_left(jobs: Sequence[Job]) -> int:
     for _, config, run in jobs:
         steps, each = _steps(replace(config, seed=0, out=None))
         done = run.metrics()[-1:] if run.metrics_file.exists() else []
-        seconds += (steps - sum(row["step"] for row in done)) * each * OVERHEAD + FIXED_SECONDS
+        seconds += (
+            max(steps - sum(row["step"] for row in done), 0) * each * OVERHEAD + FIXED_SECONDS
+        )
     return math.ceil(seconds / 60)
 
 
@@ -67,5 +70,8 @@ def _steps(config: Config) -> tuple[int, float]:
     for done in (1.0, 0.125, 0.375, 0.625, 0.875):  # one to warm up, then across the schedule
         backpropagate(objective, batch, done, settings.clip, settings.precision)[1].item()
         clock.append(time.perf_counter())
-    steps = settings.epochs * math.ceil(len(images) / settings.batch_size)
+    epochs = 0 if settings.reward and settings.init else settings.epochs
+    if settings.reward:
+        epochs += REWARD_COST * settings.reward_epochs
+    steps = epochs * math.ceil(len(images) / settings.batch_size)
     return steps, (clock[-1] - clock[0]) / (len(clock) - 1)

@@ -20,7 +20,7 @@ def contenders(results: Sequence[Result]) -> list[Result]:
     """The first run of each of the first two arms."""
     firsts: dict[str, Result] = {}
     for result in results:
-        if result.size == results[0].size:
+        if result.size == results[0].size or result is results[0].parent:
             firsts.setdefault(result.arm, result)
     return list(firsts.values())[:2]
 

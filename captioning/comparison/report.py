@@ -49,7 +49,8 @@ def report(
         "cost": findings.cost(study),
     }
     figures = {"learning-curves": _learning_curves(results)}
-    if len({result.size for result in results}) > 1:
+    parents = [result.parent for result in results]  # whose size is of other data
+    if len({result.size for result in results if result not in parents}) > 1:
         figures["score-by-size"] = size_plot(study)
     pair = gallery.contenders(results)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from captioning.console import log
+from captioning.data.features import content_hash
 from captioning.errors import CaptioningError
 from captioning.evaluation import statistics
 from captioning.runs.folder import Run
@@ -25,7 +26,7 @@ ROWS = "cells"  # the released key of a study's rows, one for each arm and size
 GROUNDING = ("mass", "uniform", "peak", "centre", "swap")
 
 
-@dataclass
+@dataclass(eq=False)
 class Result:
     """A finished run, with its captions of the test images."""
 
@@ -34,6 +35,7 @@ class Result:
     settings: Settings
     summary: dict[str, Any]
     images: list[dict[str, Any]]
+    parent: "Result | None" = None  # the run that it was fine-tuned from, if that is there too
 
     @property
     def size(self) -> int:
@@ -58,27 +60,39 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
             raise CaptioningError(
                 f"{folder} has no test scores, as its test images have no captions."
             )
-        images = read_record(run.evaluations / "test-details.json")["images"]
         arm = names.get(folder) or _arm(run, all_of_version_1)
-        results.append(
-            Result(
-                run, arm, run.settings(), summary, sorted(images, key=lambda i: str(i["image_id"]))
-            )
-        )
+        results.append(Result(run, arm, run.settings(), summary, _details(run, "test")))
     if not results:
         raise CaptioningError(
             "There is no finished run to report on. Give one or more run folders."
         )
+    _link_parents(results)
     _check_comparable(results)
     return sorted(
         results,
         key=lambda r: (
+            r.parent is None,
             -r.size,
             ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
             r.arm,
             r.settings.seed,
         ),
     )
+
+
+def _details(run: Run, name: str) -> list[dict[str, Any]]:
+    images = read_record(run.evaluations / f"{name}-details.json")["images"]
+    return sorted(images, key=lambda image: str(image["image_id"]))
+
+
+def _link_parents(results: Sequence[Result]) -> None:
+    """A starting model is shown on the fine-tuned run's test images, where that run scored it."""
+    if tuned := [result for result in results if "start" in result.summary]:
+        by_model = {content_hash(r.run.model_file): r for r in results if r.run.model_file.exists()}
+        for child in tuned:
+            if parent := by_model.get(child.summary["start"]["model"]):
+                child.parent, parent.images = parent, _details(child.run, "start")
+                parent.summary = parent.summary | {"test": child.summary["start"]["test"]}
 
 
 def _arm(run: Run, among_its_own: bool) -> str:
@@ -125,11 +139,21 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
         "test_images": len(results[0].images),
         ROWS: [_row(list(runs.values())) for runs in groups.values()],
         "differences": [
-            _difference([(groups[a][seed], groups[b][seed]) for seed in seeds])
-            for a, b in itertools.combinations(groups, 2)
-            if a[0] == b[0] and (seeds := sorted(groups[a].keys() & groups[b].keys()))
+            _difference(pairs)
+            for first, second in itertools.combinations(groups.values(), 2)
+            if (pairs := _pairs(first, second))
         ],
     }
+
+
+def _pairs(
+    first: Mapping[int, Result], second: Mapping[int, Result]
+) -> list[tuple[Result, Result]]:
+    """Each run with its starting model; or else, at one training size, with its seed's."""
+    if tuned := [(r, r.parent) for r in first.values() if r.parent and r.parent in second.values()]:
+        return tuned
+    pairs = [(first[seed], second[seed]) for seed in sorted(first.keys() & second.keys())]
+    return [(a, b) for a, b in pairs if a.size == b.size]
 
 
 def _row(runs: Sequence[Result]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def decode(
     def batch(photos: Sequence[Photo]) -> list[Caption]:
         features = cache.read([photo.key for photo in photos])
         paths = [photo.path for photo in photos]
-        return model.describe(features, paths, beam, readout, posterior=False)
+        return model.describe(features, paths, beam, readout, brief=True)
 
     return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.settings.seed)
 

@@ -35,15 +35,28 @@ class References:
         """(images, 11), for one caption per image."""
         lengths = np.array([len(words) for words in captions])
         pairs = zip(self._orders, self._grams(captions), strict=True)
-        matched, cosines = zip(*(order.compare(*grams) for order, grams in pairs), strict=True)
+        matched = [order.matches(*grams) for order, grams in pairs]
         proposed = [np.maximum(0, lengths - n) for n in range(4)]
-        closeness = np.exp(-((lengths[self._image] - self._lengths) ** 2) / (2 * 6**2))
-        cider = 10 * np.bincount(self._image, np.mean(cosines, axis=0) * closeness) / self._each
+        cider = self.cider(np.arange(len(captions)), captions)
         closest, rouge = [], []
         for words, image in zip(captions, self.words, strict=True):
             closest.append(min((abs(len(other) - len(words)), len(other)) for other in image)[1])
             rouge.append(_rouge_l(words, image))
         return np.column_stack([*matched, *proposed, closest, rouge, cider])
+
+    def cider(self, images: np.ndarray, captions: Sequence[Words]) -> np.ndarray:
+        """Of any captions, each of the image with that number, in a time that they alone decide."""
+        each = self._each[images]
+        caption = np.repeat(np.arange(len(captions)), each)  # of each pair with a reference
+        within = np.arange(len(caption)) - (each.cumsum() - each)[caption]
+        reference = np.searchsorted(self._image, images)[caption] + within
+        cosines = [
+            order.cosines(*grams, caption, reference)
+            for order, grams in zip(self._orders, self._grams(captions), strict=True)
+        ]
+        lengths = np.array([len(words) for words in captions])
+        closeness = np.exp(-((lengths[caption] - self._lengths[reference]) ** 2) / (2 * 6**2))
+        return 10 * np.bincount(caption, np.mean(cosines, axis=0) * closeness) / each
 
     def _grams(self, sentences: Sequence[Words]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For n from 1 to 4, each n-gram's sentence and its 64-bit hash."""
@@ -67,23 +80,41 @@ class _Order:
         self.squared_weights = np.log(self.images / np.bincount(in_images.indices)) ** 2
         self.norms = np.sqrt(self.counts.power(2) @ self.squared_weights)
 
-    def compare(self, caption: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """BLEU's clipped matches for each image, and CIDEr-D's cosine for each reference."""
-        grams, column = np.unique(hashes, return_inverse=True)
-        counts = _counted(caption, column, (self.images, len(grams)))
-        _, ours, theirs = np.intersect1d(grams, self.grams, True, return_indices=True)
-        squared_weights = np.full(len(grams), np.log(self.images) ** 2)
-        squared_weights[ours] = self.squared_weights[theirs]
-        norms = np.sqrt(counts.power(2) @ squared_weights)[self.image] * self.norms
-
-        references = self.counts[:, theirs]
-        clipped = counts[:, ours][self.image].minimum(references)
-        dots = clipped.multiply(references) @ squared_weights[ours]
+    def matches(self, sentence: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+        """BLEU's clipped matches, for one caption of each image."""
+        counts = self._known(sentence, hashes, self.images)
+        clipped = counts[self.image].minimum(self.counts)
         matched = np.zeros(self.images)
         for level in range(int(clipped.data.max(initial=0))):  # the most in any one reference
             rows, columns = (clipped > level).nonzero()
-            matched += np.diff(_counted(self.image[rows], columns, (self.images, len(ours))).indptr)
-        return matched, dots / np.where(norms > 0, norms, 1)
+            matched += np.diff(_counted(self.image[rows], columns, counts.shape).indptr)
+        return matched
+
+    def cosines(
+        self, sentence: np.ndarray, hashes: np.ndarray, caption: np.ndarray, reference: np.ndarray
+    ) -> np.ndarray:
+        """CIDEr-D's clipped cosine, for each pair of a caption and a reference."""
+        counts, references = self._known(sentence, hashes, caption[-1] + 1), self.counts[reference]
+        dots = counts[caption].minimum(references).multiply(references) @ self.squared_weights
+        # An n-gram that no reference has counts in the caption's norm too, at the highest weight.
+        grams, column = np.unique(hashes, return_inverse=True)
+        place, known = self._places(grams)
+        squared_weights = np.full(len(grams), np.log(self.images) ** 2)
+        squared_weights[known] = self.squared_weights[place[known]]
+        squares = _counted(sentence, column, (caption[-1] + 1, len(grams))).power(2)
+        norms = np.sqrt(squares @ squared_weights)[caption] * self.norms[reference]
+        return dots / np.where(norms > 0, norms, 1)
+
+    def _places(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each n-gram's column, and whether it has one."""
+        place = np.searchsorted(self.grams, hashes)
+        known = place < len(self.grams)
+        known[known] = self.grams[place[known]] == hashes[known]
+        return place, known
+
+    def _known(self, sentence: np.ndarray, hashes: np.ndarray, count: int) -> sparse.csr_array:
+        place, known = self._places(hashes)
+        return _counted(sentence[known], place[known], (count, len(self.grams)))
 
 
 def _counted(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:

@@ -19,12 +19,14 @@ def beam_search(
     beam: int,
     max_words: int,
     length_penalty: float,
+    no_repeat: int | None = None,
 ) -> Trace:
     """Each image's `beam` captions, the best first.
 
     A caption that ends keeps its slot, so the beam narrows until all have ended, and then the
     image leaves the batch. Captions cut off at `max_words` rank below those that ended. Slots
-    for which no distinct caption exists have an empty mask.
+    for which no distinct caption exists have an empty mask. With `no_repeat`, no phrase of that
+    many words comes twice.
     """
     memory = decoder.prepare(features)
     state = decoder.start(memory, 1)
@@ -38,7 +40,9 @@ def beam_search(
     for t in range(max_words):
         state, glance, log_probs = decoder.next_word(memory, state, token, t, readout)
         mean_log_prob = log_probs.mean(-1)
-        parent, token, log_prob = _best_words(allowed(log_probs, t), total, _has_ended(token))
+        if no_repeat and so_far:
+            _forbid_repeats(log_probs, so_far.tokens, no_repeat)
+        parent, token, log_prob = _best_words(_allowed(log_probs, t), total, _has_ended(token))
 
         total = _take(total, parent) + log_prob
         token = token.where(total.isfinite(), PAD)
@@ -64,10 +68,18 @@ def beam_search(
     return _ranked(_gathered(finished, len(features)).masked(), length_penalty)
 
 
-def allowed(log_probs: Tensor, t: int) -> Tensor:
+def _allowed(log_probs: Tensor, t: int) -> Tensor:
     """Rules out, in place, the tokens that are not words, and an end before any word."""
     log_probs[..., [PAD, START, UNKNOWN, END] if t == 0 else [PAD, START, UNKNOWN]] = -math.inf
     return log_probs
+
+
+def _forbid_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:
+    """Rules out, in place, each word that would complete a phrase of `size` for the second time."""
+    if (length := tokens.shape[-1]) >= size:
+        phrases = tokens.unfold(-1, size, 1)  # (B, N, length - size + 1, size)
+        begun_again = (phrases[..., :-1] == tokens[..., None, length - size + 1 :]).all(-1)
+        log_probs.scatter_(-1, phrases[..., -1].where(begun_again, PAD), -math.inf)
 
 
 def merit(trace: Trace, length_penalty: float) -> Tensor:

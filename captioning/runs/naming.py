@@ -12,7 +12,6 @@ BY_VALUE = {
     *("score", "window", "readout", "estimator", "encoder", "decoder"),
     *("optimizer", "schedule", "precision"),
 }
-NOT_WORTH_NAMING = USUAL | {"image_size": 224}
 UNNAMED = OPERATIONAL | {
     "data",
     "images",
@@ -60,7 +59,7 @@ def default_folder(config: Config) -> Path:
 
 def _departures(config: Config, preset: PresetName) -> dict[str, Any]:
     ours, theirs = (
-        {k: NOT_WORTH_NAMING.get(k) if v is None else v for k, v in asdict(side).items()}
+        {k: USUAL.get(k) if v is None else v for k, v in asdict(side).items()}
         for side in (config, Config.from_preset(preset, config.attention))
     )
     return {k: v for k, v in ours.items() if k not in UNNAMED and v != theirs[k]}
@@ -71,6 +70,8 @@ def _word(name: str, value: Any) -> str:
         return "paper-estimator" if value == "paper" else str(value)
     if name == "init":
         return f"from-{data_name(value)}"
+    if name == "reward":
+        return f"reward-{value}"
     name = name.replace("_", "-")
     if isinstance(value, bool):
         return name if value else f"no-{name}"

@@ -22,6 +22,8 @@ class Progress:
     seconds: float = 0.0  # in training steps
     metrics_bytes: int = 0  # of metrics.jsonl, up to this step
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # name -> [sum, tokens]
+    reward_from: int | None = None  # the epochs that came before the self-critical stage
+    likelihood_cider: float | None = None  # the best until then
     wandb_id: str | None = None
 
 

@@ -33,6 +33,11 @@ def idle_settings(settings: Settings) -> dict[str, str]:
             idle["entropy_decay"] = "--entropy-weight is 0"
     else:
         idle |= dict.fromkeys((*OF_HARD, *Estimator.uses), "it is for hard attention")
+    if not settings.reward:
+        idle |= dict.fromkeys(("reward_epochs", "reward_lr"), "it needs --reward")
+    elif settings.init:
+        reason = "with --init, --reward is the only stage, and has --reward-epochs and --reward-lr"
+        idle |= dict.fromkeys(("epochs", "lr", "label_smoothing", "weight_decay"), reason)
     if not settings.intra:
         idle |= dict.fromkeys(("intra_score", "intra_heads"), "it needs --intra")
     return idle

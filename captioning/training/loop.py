@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from captioning import distributed
+from captioning.attention.readouts import find_readout
 from captioning.captioner import Captioner
 from captioning.console import log, progress
 from captioning.data.batches import Batch, Batches
@@ -22,9 +24,11 @@ from captioning.evaluation.metrics import summarise
 from captioning.evaluation.movement import movement
 from captioning.evaluation.results import prepare_references
 from captioning.runs.folder import Run
+from captioning.runs.formats import read_tensors
 from captioning.training import checkpoint
 from captioning.training.objective import Objective
 from captioning.training.optimizer import build_optimizer, learning_rate
+from captioning.training.reward import Cider, SelfCritical
 from captioning.training.signals import held_signals
 from captioning.training.tracking import Tracker
 from captioning.viz import overlays
@@ -68,31 +72,68 @@ class Trainer:
         model: Captioner,
         batches: Batches,
         cache: FeatureCache,
-        val: Sequence[Photo],
+        splits: Mapping[str, Sequence[Photo]],
     ) -> None:
         self.run, self.model, self.settings = run, model, model.settings
-        self.batches, self.cache, self.val = batches, cache, val
-        self.references = prepare_references([photo.example.captions for photo in val])
-        self.epochs = self.settings.epochs
-        self.steps = self.epochs * batches.per_epoch
+        self.batches, self.cache, self.train, self.val = (
+            batches,
+            cache,
+            splits["train"],
+            splits["val"],
+        )
+        self.references = prepare_references([photo.example.captions for photo in self.val])
         self.objective = Objective(model.decoder, self.settings).to(batches.device)
         self.optimizer = build_optimizer(self.objective, self.settings)
         self.state = checkpoint.restore(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
+        self.last_epoch = self.settings.reward_epochs  # of the stage, once one has begun
         self.tracker = Tracker(run, self.settings, self.state)
 
     def fit(self) -> None:
-        state = self.state
-        if state.step:
-            log.info("Resuming %s at step %d of %d.", self.run.folder, state.step, self.steps)
+        """The likelihood's stage, and then the reward's if there is one."""
+        state, settings = self.state, self.settings
         self._save()
-        with progress(range(self.steps), "Training", "step", initial=state.step) as self._bar:
-            while state.epoch < self.epochs:
-                if state.epoch - state.best_epoch >= self.settings.patience:
+        if state.reward_from is None:
+            if not (settings.reward and settings.init):
+                self._fit_stage(0, settings.epochs)
+            elif state.best_cider < 0:
+                self._validate()  # the starting model is the one to beat
+            if settings.reward:
+                self.take_best()
+                self.optimizer.state.clear()
+                state.reward_from, state.likelihood_cider = state.epoch, state.best_cider
+                self._save()
+        if state.reward_from is not None:
+            log.info(
+                "Self-critical stage, from a validation CIDEr of %.1f.", state.likelihood_cider
+            )
+            reward = Cider([photo.example for photo in self.train], self.model.vocabulary)
+            readout = find_readout("sample" if settings.attention == "hard" else settings.readout)
+            self.objective.word_loss = SelfCritical(reward, readout, settings.max_words)
+            self.settings = replace(settings, lr=settings.reward_lr)
+            for group in self.optimizer.param_groups:
+                group["weight_decay"] = 0.0
+            self._fit_stage(state.reward_from, settings.reward_epochs)
+
+    def take_best(self) -> None:
+        """Put the weights that were best on validation back into the model."""
+        best = read_tensors(self.run.model_file, "model")[0] if distributed.is_main() else {}
+        self.model.take_weights(distributed.from_main(best))
+
+    def _fit_stage(self, first: int, epochs: int) -> None:
+        state, per_epoch = self.state, self.batches.per_epoch
+        self.last_epoch = first + epochs
+        self.steps = range(first * per_epoch, self.last_epoch * per_epoch)
+        if done := state.step - self.steps.start:
+            log.info("Resuming %s at step %d of %d.", self.run.folder, state.step, self.steps.stop)
+        with progress(self.steps, "Training", "step", initial=done) as self._bar:
+            while state.epoch < self.last_epoch:
+                if state.epoch - max(state.best_epoch, first) >= self.settings.patience:
                     log.info("Stopping early: no better CIDEr since epoch %d.", state.best_epoch)
                     break
-                if state.step < (state.epoch + 1) * self.batches.per_epoch:
+                if state.step < (state.epoch + 1) * per_epoch:
                     self._train_epoch()
+                state.epoch += 1
                 self._validate()
                 self._save()
 
@@ -119,9 +160,8 @@ class Trainer:
         state, settings = self.state, self.settings
         seed = np.random.SeedSequence([settings.seed, state.step, distributed.rank()])
         torch.manual_seed(int(seed.generate_state(1)[0]))
-        sums, norm = backpropagate(
-            self.module, batch, state.step / self.steps, settings.clip, settings.precision
-        )
+        done = state.step / self.steps.stop if state.reward_from is None else 1.0
+        sums, norm = backpropagate(self.module, batch, done, settings.clip, settings.precision)
         shared = distributed.total(
             torch.stack([*sums.values(), norm, norm.new_tensor(stop)]).float()
         )
@@ -131,7 +171,7 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {state.step + 1}. The last good "
                 f"checkpoint stays in {self.run.folder}. Train again with a lower --lr."
             )
-        rate = learning_rate(settings, state.step, self.steps)
+        rate = learning_rate(settings, state.step - self.steps.start, len(self.steps))
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
@@ -148,6 +188,9 @@ class Trainer:
     def _log_training(self, **latest: float) -> None:
         row = {name: total / tokens for name, (total, tokens) in self.state.unlogged.items()}
         self.state.unlogged = {}
+        if "reward" in row:  # the captions were drawn, and so have their own length
+            captions, tokens = row.pop("drawn_captions"), row.pop("drawn_tokens")
+            row = {k: x / (captions if k == "reward" else tokens) for k, x in row.items()}
         if "advantage_mean" in row:
             variance = row.pop("advantage_square") - row["advantage_mean"] ** 2
             row["advantage_std"] = math.sqrt(max(variance, 0))
@@ -158,7 +201,6 @@ class Trainer:
         state, settings = self.state, self.settings
         captions = decode(self.model, self.val, self.cache, settings.beam, settings.readout)
         scores = summarise(self.references.tally([caption.words for caption in captions]))
-        state.epoch += 1
         if best := scores["cider"] >= state.best_cider:
             state.best_epoch, state.best_cider = state.epoch, scores["cider"]
             if distributed.is_main():
@@ -174,7 +216,7 @@ class Trainer:
             self.tracker.mirror.log_pictures(state.step, [c.text for c in shown], pictures)
         log.info(
             "Epoch %d/%d: CIDEr %.1f, BLEU-4 %.1f (val, %d images, beam %d, %s)%s",
-            *(state.epoch, self.epochs, scores["cider"], scores["bleu4"]),
+            *(state.epoch, self.last_epoch, scores["cider"], scores["bleu4"]),
             *(len(self.val), settings.beam, settings.readout, ", the best so far" if best else ""),
         )
 

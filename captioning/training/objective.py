@@ -41,7 +41,7 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, progress: float = 1.0) -> Loss:
         """`progress` runs from 0 to 1 over the run."""
         settings = self.settings
-        tokens, weights = self.word_loss.targets(self.decoder, batch)
+        tokens, weights, noted = self.word_loss.targets(self.decoder, batch)
         forcing = Forcing(self.decoder, batch.features, tokens)
         if self.estimator and not self._soft_step(progress):
             trace, choice, logged = self.estimator(forcing)
@@ -61,7 +61,8 @@ class Objective(nn.Module):
         total = sums["loss"] - (weights * choice).sum()
         if sharpening:
             total = total + sharpening * sums["entropy"]
-        return Loss(total / copies, {name: x.detach() / copies for name, x in sums.items()})
+        means = {name: x.detach() / copies for name, x in sums.items()}
+        return Loss(total / copies, means | dict(noted))
 
     def _soft_step(self, progress: float) -> bool:
         """Whether hard attention trains on the expected context this time, on all ranks alike."""

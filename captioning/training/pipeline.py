@@ -14,28 +14,26 @@ from captioning.captioner import Captioner, load, short_hash
 from captioning.config import OPERATIONAL, Config, Source, WandbMode, flag
 from captioning.console import log, reporting
 from captioning.data.batches import Batches
-from captioning.data.dataset import Dataset
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, warn_of_idle_settings
 from captioning.data.text import Vocabulary
 from captioning.errors import CaptioningError
-from captioning.evaluation.assessment import assess
-from captioning.evaluation.metrics import METRICS
+from captioning.model import familiarity
 from captioning.model.building import build_encoder
 from captioning.model.encoders.encoder import Encoder
 from captioning.runs.folder import Run
-from captioning.runs.formats import read_tensors, write_record
 from captioning.runs.provenance import provenance
 from captioning.settings import EncoderSettings, Settings
+from captioning.threads import in_chunks
 from captioning.training import planning, tracking, transfer
+from captioning.training.finishing import finish
 from captioning.training.idle import idle_settings
 from captioning.training.loop import Trainer
 from captioning.training.resolving import Amount, as_first_released, check, resolve
-from captioning.viz import overlays
 
 SPLITS = ("train", "val", "test")
-OVERLAYS = 8  # the first test images, so that all runs on one data set draw the same ones
+SAMPLE = 1500  # training images, from which a model learns what is familiar
 
 
 @reporting()
@@ -130,10 +128,11 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
         _introduce(model, splits)
         try:
             cache.fill({photo.key: photo.path for photo in photos})
-            trainer = Trainer(run, model, batches, cache, splits["val"])
+            _get_familiar(model, cache, splits["train"])
+            trainer = Trainer(run, model, batches, cache, splits)
             stack.push(lambda kind, *_: trainer.tracker.mirror.close(failed=kind is not None))
             trainer.fit()
-            return _finish(trainer, dataset, splits)
+            return finish(trainer, dataset, splits, parent)
         except KeyboardInterrupt:
             trust = (
                 " --trust"
@@ -202,37 +201,11 @@ def _model_and_batches(
     return model, batches
 
 
-def _finish(trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]]) -> dict[str, Any]:
-    """Score the best model on the test split, once, and draw its attention."""
-    run, model, settings, state = trainer.run, trainer.model, trainer.settings, trainer.state
-    best = read_tensors(run.model_file, "model")[0] if distributed.is_main() else {}
-    model.take_weights(distributed.from_main(best))
-    stem = run.evaluations / "test"
-    scores, captions = assess(
-        model, dataset, splits["test"], trainer.cache, stem, "test", settings.beam, settings.readout
-    )
-    summary = {
-        "train_images": len(splits["train"]),
-        "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
-        "words": len(model.vocabulary),
-        "parameters": sum(parameter.numel() for parameter in model.decoder.parameters()),
-        "epochs": state.epoch,
-        "best_epoch": state.best_epoch,
-        "val_cider": state.best_cider,
-        "seconds": round(state.seconds, 2),
-        "test": scores,
-    }
-    figures = scores | scores.get("grounding", {}).get("references", {})
-    logged = [k for k in (*METRICS, "cells_read", "one_cell", "mass", "swap") if k in figures]
-    trainer.tracker.log({"step": state.step} | {f"test_{k}": figures[k] for k in logged})
-    if distributed.is_main():
-        for number, caption in enumerate(captions[:OVERLAYS]):
-            name = f"{number + 1}-{splits['test'][number].path.stem[:100]}"
-            overlays.save(run.overlays / f"{name}.png", caption.overlay())
-            if number == 0:
-                caption.save_gif(run.overlays / f"{name}.gif")
-        write_record(run.summary_file, summary)
-    return {"run": str(run.folder), **summary}
+def _get_familiar(model: Captioner, cache: FeatureCache, photos: Sequence[Photo]) -> None:
+    if len(keys := sorted(photo.key for photo in photos)[:SAMPLE]) >= familiarity.FEWEST:
+        chunks = (torch.from_numpy(cache.read(chunk)) for chunk in in_chunks(keys, 16))
+        summaries = [familiarity.summarise(chunk, model.encoder.grid) for chunk in chunks]
+        model.familiar.append(familiarity.Familiar.fit(torch.cat(summaries)))
 
 
 def _already_finished(run: Run) -> dict[str, Any]:

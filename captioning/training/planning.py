@@ -23,7 +23,8 @@ def idle_in(config: Config) -> dict[str, str]:
     """The settings that were given and would do nothing, each with the reason."""
     settings = resolve(transfer.with_parents_architecture(config), ANY_AMOUNT)
     check(settings)
-    return {k: why for k, why in idle_settings(settings).items() if getattr(config, k) is not None}
+    idle = idle_settings(settings).items()
+    return {name: why for name, why in idle if getattr(config, name) != getattr(Config, name)}
 
 
 def tidied(config: Config, quiet: Container[str] = ()) -> Config:
@@ -40,7 +41,8 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
     for name, reason in (idle := idle_in(config)).items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)
-    return config.opened(idle)
+    usual = resolve(config.opened(["image_size"]), ANY_AMOUNT).image_size
+    return config.opened([*idle, "image_size"] if config.image_size == usual else idle)
 
 
 def folder_of(config: Config) -> Path:

@@ -55,3 +55,4 @@ def inherit(model: Captioner, parent: Captioner) -> None:
         elif name in own:
             own[name].copy_(weights)
     model.seen |= parent.seen
+    model.familiar += parent.familiar

@@ -3,7 +3,9 @@
 A word loss knows nothing of how cells are chosen, and so goes with any estimator.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -17,6 +19,7 @@ from captioning.model.trace import Trace
 class Targets(NamedTuple):
     tokens: Tensor  # (B, N, T), on the CPU
     weights: Tensor  # (B, N): how much each caption is to be made likelier
+    sums: Mapping[str, Tensor] = MappingProxyType({})  # to log
 
 
 class WordLoss(Protocol):

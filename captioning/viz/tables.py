@@ -63,7 +63,16 @@ class Table(NamedTuple):
                 elif _NUMBER.fullmatch(field):
                     fields.append(field.replace(",", ""))
                 else:
-                    formula = field.lstrip().startswith(tuple("=+-@"))
-                    fields.append(f"'{field}" if formula else field)
+                    fields.append(_no_formula(field))
             writer.writerow(fields)
         return out.getvalue()
+
+
+def csv_line(fields: list[str]) -> str:
+    """Without its line end."""
+    csv.writer(out := io.StringIO()).writerow(map(_no_formula, fields))
+    return out.getvalue().removesuffix("\r\n")
+
+
+def _no_formula(field: str) -> str:
+    return f"'{field}" if field.lstrip().startswith(tuple("=+-@")) else field

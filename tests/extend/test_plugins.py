@@ -13,7 +13,7 @@ from captioning import CaptioningError, extend
 from captioning.attention.readouts import READOUTS
 from captioning.attention.scores import SCORES
 from captioning.attention.windows import WINDOWS
-from captioning.training import loop, pipeline
+from captioning.training import finishing, loop
 from captioning.training.estimators import ESTIMATORS
 from tests.extend import parts
 from tests.support import flags
@@ -50,7 +50,7 @@ def here(tmp_path, monkeypatch):
     """A working folder with mine.py in it."""
     shutil.copy(parts.__file__, tmp_path / "mine.py")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pipeline, "OVERLAYS", 1)
+    monkeypatch.setattr(finishing, "OVERLAYS", 1)
     yield tmp_path
     sys.modules.pop("mine", None)
 

@@ -210,5 +210,5 @@ def test_sampled_captions_follow_the_model_and_replay():
     assert_close(drawn, teacher_force(decoder, features, drawn.tokens, expected))
     captions, counts = drawn.tokens[0].unique(dim=0, return_counts=True)
     chances = teacher_force(decoder, features, captions[None], expected).log_prob.sum(-1)[0].exp()
-    assert len(captions) == 2 + 4 + 8  # one, two or three words; none is empty
-    assert_close(counts.double() / 6000, chances / chances.sum(), atol=0.025, rtol=0)
+    assert len(captions) == 1 + 2 + 4 + 8  # from no word to three
+    assert_close(counts.double() / 6000, chances, atol=0.025, rtol=0)

@@ -54,3 +54,7 @@ if __name__ == "__main__":
         torch.save(gradients(), folder / f"rank{distributed.rank()}.pt")
         decoding.SEARCH_ROWS = 9  # so that seven images make three batches
         captioning.train(captioning.Config("hard", **settings))
+        rewarded = {"init": settings["out"], "out": folder / "rewarded", "estimator": "vimco"}
+        captioning.train(
+            captioning.Config("hard", **settings | rewarded, reward="cider", reward_epochs=1)
+        )

@@ -51,3 +51,8 @@ def test_each_image_is_scored_once_and_each_row_logged_once(two_ranks, tmp_path)
     assert (tmp_path / "test-predictions.json").read_text() == (
         run / "eval" / "test-predictions.json"
     ).read_text()
+
+
+def test_the_self_critical_stage_runs_on_both(two_ranks):
+    (row,) = (row for row in rows(two_ranks / "rewarded") if "reward" in row)
+    assert row["step"] == 7 and 0 < row["reward"] < 1000

@@ -16,7 +16,7 @@ from captioning.attention.windows import WINDOWS
 from captioning.cli.train import config_from
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import loop, pipeline, planning
+from captioning.training import finishing, loop, planning
 from captioning.training.optimizer import build_optimizer
 from tests.support import picture, rows, small_model, snapshot
 
@@ -66,7 +66,7 @@ def test_score_agrees_with_the_runs_own_scores(runs, toy):
     ids=str,
 )
 def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "OVERLAYS", 1)
+    monkeypatch.setattr(finishing, "OVERLAYS", 1)
     captioning.train(
         Config(kind, **tiny | {"epochs": 1} | settings, train_images=8, out=str(tmp_path))
     )

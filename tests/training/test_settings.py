@@ -13,7 +13,7 @@ from captioning import CaptioningError, Config
 from captioning.cli.train import config_from
 from captioning.runs.folder import Run
 from captioning.settings import Settings
-from captioning.training import pipeline, planning
+from captioning.training import finishing, planning
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_reading_flag_that_the_format_ignores_warns(cli, toy, tmp_path):
 
 
 def test_fine_tuning_says_that_it_keeps_the_architecture(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "OVERLAYS", 0)
+    monkeypatch.setattr(finishing, "OVERLAYS", 0)
     small = tiny | {"epochs": 1, "train_images": 4}
     assert cli("train", "soft", **small, score="dot", intra=True, out=tmp_path / "dot").code == 0
     asked = {"init": tmp_path / "dot", "score": "additive", "intra": False}
@@ -62,7 +62,7 @@ def test_fine_tuning_says_that_it_keeps_the_architecture(cli, tiny, tmp_path, mo
 
 
 def test_paths_and_numpy_numbers_are_taken(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "OVERLAYS", 0)
+    monkeypatch.setattr(finishing, "OVERLAYS", 0)
     paths = {name: Path(tiny[name]) for name in ("data", "encoder_weights")}
     numbers = {"epochs": np.int64(1), "lr": np.float32(0.5), "train_images": 4.0}
     captioning.train(Config(**tiny | paths | numbers, out=tmp_path / "run", cache=tmp_path / "c"))
@@ -84,7 +84,7 @@ def test_every_setting_is_resolved():
 
 def test_an_unreadable_photograph_does_not_rename_the_arm(toy, weights, tmp_path, monkeypatch):
     """Without it, an epoch has a step less, and the default number of epochs is another."""
-    monkeypatch.setattr(pipeline, "OVERLAYS", 0)
+    monkeypatch.setattr(finishing, "OVERLAYS", 0)
     data = shutil.copytree(toy, tmp_path / "data")
     (data / "scenes" / "0003.png").write_bytes(b"")
     settings = {"encoder": "resnet18", "image_size": 32, "hidden_size": 4, "patience": 1}

@@ -28,7 +28,7 @@ def test_a_figure_keeps_the_photographs_proportions(tmp_path):
     figure = np.asarray(overlays.figure(overlays.Drawing(GREY, ["a", "b"], maps, True), columns=6))
     ys, xs = np.nonzero((figure[overlays.LABEL :, :206] == 150).all(-1))
     assert (np.ptp(xs) + 1) / (np.ptp(ys) + 1) == pytest.approx(3, abs=0.05)
-    overlays.save_gif(tmp_path / "a.gif", GREY, ["a", "b"], maps, True)
+    overlays.save_gif(tmp_path / "a.gif", overlays.Drawing(GREY, ["a", "b"], maps, True))
     assert Image.open(tmp_path / "a.gif").n_frames == 3
 
 

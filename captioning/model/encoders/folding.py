@@ -52,7 +52,10 @@ class _Packed:
 
     def __init__(self, conv: nn.Conv2d) -> None:
         self.weight: Tensor = conv.weight
-        self.bias, self.geometry = conv.bias, (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self.bias, self.geometry = (
+            conv.bias,
+            (conv.padding, conv.stride, conv.dilation, conv.groups),
+        )
 
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
         if not self.weight.is_mkldnn:

@@ -139,8 +139,8 @@ BUILT_IN: dict[str, Callable[[int], Backbone]] = {
 
 def usual_size(name: str) -> int:
     """The pixels a side that an encoder takes, unless the user says otherwise."""
-    if name in BUILT_IN:
-        return Backbone.image_size
+    if name in BUILT_IN:  # at 256, ResNet-50's attention is more often on the right object
+        return 256 if name == "resnet50" else Backbone.image_size
     if plugins.is_plugin(name):
         return getattr(plugins.imported("--encoder", name), "image_size", Backbone.image_size)
     return _timm_card(name).input_size[-1]

@@ -33,7 +33,7 @@ class Vimco(Estimator):
     """
 
     uses = ("samples", "reinforce_weight")
-    defaults: ClassVar = {"samples": 16, "entropy_weight": 0.0}
+    defaults: ClassVar = {"samples": 16, "entropy_weight": 0.0, "anneal": 0.5}
     least_samples = 2
     needs_votes = True
 
