@@ -41,7 +41,12 @@ MODELS = {
 COARSE, DEFAULT, *_, DINOV2 = ENCODERS
 TRIED = {
     COARSE: [model for model in MODELS if "annealed" not in model],
-    DEFAULT: ["votes / no attention", "votes / soft", "votes / vimco, K = 16", "votes / vimco, K = 16, annealed"],
+    DEFAULT: [
+        "votes / no attention",
+        "votes / soft",
+        "votes / vimco, K = 16",
+        "votes / vimco, K = 16, annealed",
+    ],
     DINOV2: list(MODELS)[:4],
 }
 ARMS = {

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from captioning import plugins
-from captioning.attention.additive import additive_score
+from captioning.attention.additive import additive_score, factor
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Additive(Score):
         self.v = nn.Parameter(torch.randn(sizes.inner) / math.sqrt(sizes.inner))
 
     def keys(self, values: Tensor) -> Tensor:
-        return self.u(values)
+        return factor(self.u(values), self.v.dtype)
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
-        return additive_score(self.w(query), keys, self.v)
+        return additive_score(factor(self.w(query), self.v.dtype), keys, self.v)
 
 
 class Dot(Score):

@@ -19,6 +19,7 @@ from captioning.attention.intra import IntraAttention
 from captioning.attention.readouts import Readout
 from captioning.attention.scores import Sizes, Uniform, find_score
 from captioning.attention.windows import find_window
+from captioning.devices import for_products
 from captioning.model.cells import Cells, RawCells
 from captioning.model.encoders.encoder import Grid
 from captioning.model.layers import Dropout
@@ -109,7 +110,8 @@ class Decoder(nn.Module):
     def prepare(self, features: Tensor) -> Memory:
         """(B, L, features), once per image."""
         cells = self.intra(self.cells(features))
-        return Memory(cells, self.score.keys(cells), cells.mean(1, keepdim=True))
+        values = for_products(cells)  # now, or autocast would make a copy for every word
+        return Memory(values, self.score.keys(cells), cells.mean(1, keepdim=True))
 
     def start(self, memory: Memory, captions: int) -> State:
         first = self.initial(F.layer_norm(memory.mean, (self.width,))).to(self.exact).tanh()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from captioning.devices import for_products, full_precision
 from captioning.model.products import Linear, linear, product
 
-CPU_BLOCK = 1 << 18  # logits that are worked on at a time, so that they stay in the cache
+CPU_BLOCK = 1 << 18  # logits for each thread at a time, so that they stay in its cache
 
 
 class Output(Linear):
@@ -50,7 +50,7 @@ class _LogProbs(torch.autograd.Function):
         table = product(low_x, low_weight.T, bias)  # (R, V): the logits, and then the chances
         target = table.gather(1, targets[:, None])[:, 0]
         log_z = torch.empty_like(target, dtype=exact)
-        rows = max(1, CPU_BLOCK // len(weight)) if x.is_cpu else len(x)
+        rows = max(1, CPU_BLOCK * torch.get_num_threads() // len(weight)) if x.is_cpu else len(x)
         for logits, out in zip(table.split(rows), log_z.split(rows), strict=True):
             chances = (wide := logits.to(exact)).softmax(1)
             out.copy_(wide.amax(1) - chances.amax(1).log())

@@ -35,18 +35,24 @@ def test_score(name):
     assert_close(score(query, score.keys(values)), torch.stack(expected).view(2, 3, 4))
 
 
-@pytest.mark.parametrize("block", [1, 130, 10**6])
+@pytest.mark.parametrize("block", [1, 45, 130, 10**6])
 def test_additive_backward(block, monkeypatch):
     monkeypatch.setattr(additive, "CPU_BLOCK", block)
     inputs = [
         torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 3, 5), (3, 4, 5), 5)
     ]
-    assert torch.autograd.gradcheck(additive.additive_score, inputs)
+
+    def score(query, keys, v):
+        return additive.additive_score(*(additive.factor(x, v.dtype) for x in (query, keys)), v)
+
+    assert torch.autograd.gradcheck(score, inputs)
 
 
 def test_the_additive_score_at_extreme_inputs():
-    levels = torch.tensor([-1e4, -29, -9, 0, 9.5, 28])[None, :, None]
-    found = additive.additive_score(levels, levels, torch.ones(1))
+    levels = torch.tensor([-1e4, -19, -9, 0, 9.5, 18])[None, :, None]
+    factors = additive.factor(levels.requires_grad_(), torch.float32)
+    found = additive.additive_score(factors, factors, torch.ones(1))
+    assert torch.autograd.grad(found.sum(), levels)[0].isfinite().all()
     assert_close(found, (levels + levels.mT).tanh())
 
 
