@@ -150,8 +150,8 @@ class Captioner:
                 before,
                 readout,
                 images[b],
-                after[0] if after else None,
-                unfamiliar[b],
+                posterior=after[0] if after else None,
+                unfamiliar=unfamiliar[b],
             )
 
         ranked = [

@@ -12,13 +12,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tyro.conf import DisallowNone
+
 from captioning.errors import CaptioningError
 
 Attention = Literal["soft", "hard", "none", "random"]
-PresetName = Literal["default", "paper"]
+PresetName = Literal["default", "paper", "best"]
 PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
 Split = Literal["train", "val", "test"]
+Switch = DisallowNone[bool | None]  # --name and --no-name; open if neither is given
 
 MAX_WORDS = 200
 
@@ -86,7 +89,7 @@ class Config(Source):
     """A local window's reach, as a share of the grid's side: 0.4."""
     readout: str | None = None
     """What is read: expected for soft; argmax or sample when hard decodes; or module:Class."""
-    intra: bool | None = None
+    intra: Switch = None
     """Let the cells attend to each other first. Off unless given."""
     intra_score: str | None = None
     """The score between cells: scaled-dot, or any other."""
@@ -98,9 +101,9 @@ class Config(Source):
     """Width of the word vectors; else the hidden size."""
     attention_size: int | None = None
     """Inner width of the additive score; else half the hidden size."""
-    project_cells: bool | None = None
+    project_cells: Switch = None
     """Normalise the cells and project them to the hidden size. On, except in the paper."""
-    project_word: bool | None = None
+    project_word: Switch = None
     """Project the previous word into the query and the output layer. On, except in the paper."""
 
     min_count: int | None = None
@@ -148,7 +151,7 @@ class Config(Source):
     """Hard: weight of the REINFORCE term: 0.1 for the paper's estimator, else 1."""
     entropy_weight: float | None = None
     """Hard: reward for the attention's entropy: 0 for vimco and exact, 0.002 for paper, or 0.02."""
-    entropy_decay: bool | None = None
+    entropy_decay: Switch = None
     """Hard: let the entropy's weight fall to zero over the run. On, except in the paper."""
     discount: float | None = None
     """Hard: how much each later word counts in a cell's reward: 0.5 under xu, 0 under votes."""
@@ -216,6 +219,7 @@ OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
+    "best": {"all": {"encoder": "dinov2-small"}},
     "paper": {
         "all": {
             "encoder": "vgg19",

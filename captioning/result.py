@@ -28,9 +28,9 @@ class Caption:
     distribution: np.ndarray = field(repr=False)  # the same shape: what a hard model chose from
     readout: str
     image: Path | Image.Image = field(repr=False)
-    posterior: np.ndarray | None = field(default=None, repr=False)  # the same, given the word
-    unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
     top: list["Caption"] = field(default_factory=list, repr=False)  # the best few, this one first
+    posterior: np.ndarray | None = field(default=None, repr=False)  # a map given the word
+    unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
 
     @property
     def text(self) -> str:

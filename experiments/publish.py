@@ -10,10 +10,11 @@ from typing import Any
 from captioning import files
 from captioning.comparison import findings
 from captioning.viz.tables import Table
-from experiments import variance
+from experiments import decoders, variance
 
 ROOT = Path(__file__).parents[1]
 PAIRS = [("soft", "hard"), ("soft", "none"), ("hard", "none"), ("hard", "random")]
+PAIRS += [("soft", "soft-xu"), ("hard", "soft-xu")]
 # BLEU-1, BLEU-4 and METEOR of Xu et al. 2015 on Flickr8k.
 PAPER = {"soft": ["67", "19.5", "18.93"], "hard": ["67", "21.3", "20.30"]}
 
@@ -35,6 +36,20 @@ def family(study: Any) -> Table:
     return Table(["model", "CIDEr", "every object right, %", "mass in box", "peak in box"], rows)
 
 
+def overview(study: Any) -> Table:
+    rows = [
+        [
+            row["arm"],
+            *(findings.interval(row["scores"][name]) for name in ("cider", "bleu4")),
+            *(findings.number(row["grounding"]["references"], key, 2) for key in ("mass", "swap")),
+            *(findings.number(row, key, 1) for key in ("cells_read", "one_cell", "chair_i")),
+        ]
+        for row in study["cells"]
+    ]
+    titles = ["mass in box", "swap test", "cells read", "never moves, %", "invented objects, %"]
+    return Table(["model", "CIDEr", "BLEU-4", *titles], rows)
+
+
 def beside_the_paper(study: Any) -> Table:
     rows = []
     for row in study["cells"]:
@@ -47,21 +62,20 @@ def beside_the_paper(study: Any) -> Table:
 
 
 def tables() -> dict[str, Table]:
-    coco, flickr = result("coco-sample"), result("flickr8k")
-    most = max(row["train_images"] for row in coco["cells"])
-    largest = {"cells": [row for row in coco["cells"] if row["train_images"] == most]}
-    pairs = [pair for pair in coco["differences"] if (pair["first"], pair["second"]) in PAIRS]
-    return {
-        "coco-scores": findings.scores(coco, ("bleu4", "cider")),
-        "coco-differences": findings.differences({"differences": pairs}),
-        "coco-grounding": findings.grounding(largest),
-        "coco-grounding-references": findings.grounding(largest, "references"),
-        "coco-captions": findings.captions(largest),
-        "flickr-scores": beside_the_paper(flickr),
-        "flickr-differences": findings.differences(flickr),
+    content = {
         "family": family(result("scenes")),
         "variance": variance.table(result("variance")),
+        "flickr-scores": beside_the_paper(result("flickr8k")),
+        "decoders": decoders.table(result("held-out")),
     }
+    for name in ("coco-sample", "coco-sample-dinov2"):
+        study = result(name)
+        pairs = [pair for pair in study["differences"] if (pair["first"], pair["second"]) in PAIRS]
+        content |= {
+            f"{name}-scores": overview(study),
+            f"{name}-differences": findings.differences({"differences": pairs}),
+        }
+    return content
 
 
 def pages() -> dict[Path, str]:
@@ -80,3 +94,4 @@ def pages() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in pages().items():
         files.write_text(page, text)
+    decoders.plot(result("held-out"), ROOT / "experiments" / "results" / "samples.png")

@@ -127,7 +127,7 @@ def _there_and_back(forward: float, grid: Grid, hidden: int) -> float:
 def teach_to_stop(decoder: Xu | Votes) -> None:
     """Make an untrained decoder end its captions after about as many words as COCO's have.
 
-    One cell of the LSTM counts the words, and one unit of the output layer passes the count on
+    One unit of the LSTM counts the words, and one unit of the output layer passes the count on
     to the end token. Without it, every caption would run to the limit.
     """
     hidden = decoder.lstm_hidden.in_features

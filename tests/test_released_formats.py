@@ -103,3 +103,12 @@ def test_fine_tuning_keeps_its_decoder(old, tiny, tmp_path):
     captioning.train(captioning.Config("hard", **tiny, init=old / "soft", out=tmp_path))
     settings = Run(tmp_path).settings()
     assert (settings.decoder, settings.estimator) == ("xu", "leave-one-out")
+
+
+def test_the_same_line_finds_its_default_folder(old, lines, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "toy-hard-resnet18-image-size96-local-m-hidden-size16-epochs2-batch-size4-lr0.02"
+    shutil.copytree(old / "hard", Path("runs", name))
+    settings = lines["hard"] | {"estimator": "leave-one-out", "discount": 0.5, "train_images": None}
+    outcome = cli("train", settings.pop("attention"), **settings)
+    assert "already finished" in outcome.err and "does nothing" not in outcome.err

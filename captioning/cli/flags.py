@@ -19,9 +19,7 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
         if name.startswith("--") and value.lower() in ("true", "false"):
             word = name if value.lower() == "true" else f"--no-{name[2:]}"
         words.append(word)
-    return tyro.cli(
-        kind, prog=f"captioning {command}", args=words, **options, config=(tyro.conf.DisallowNone,)
-    )
+    return tyro.cli(kind, prog=f"captioning {command}", args=words, **options)
 
 
 @dataclass(frozen=True, kw_only=True)

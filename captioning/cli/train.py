@@ -21,7 +21,7 @@ class Flags(Config):
     attention: Positional[Attention] = "soft"
     """soft: a weighted mean. hard: one cell. none and random: the two controls."""
     preset: PresetName = "default"
-    """paper: the set-up of Xu et al. Other flags go on top of it."""
+    """paper: the set-up of Xu et al. best: the strongest known. Other flags go on top."""
 
 
 def config_from(arguments: Sequence[str]) -> Config:

@@ -75,12 +75,8 @@ class Trainer:
         splits: Mapping[str, Sequence[Photo]],
     ) -> None:
         self.run, self.model, self.settings = run, model, model.settings
-        self.batches, self.cache, self.train, self.val = (
-            batches,
-            cache,
-            splits["train"],
-            splits["val"],
-        )
+        self.batches, self.cache = batches, cache
+        self.train, self.val = splits["train"], splits["val"]
         self.references = prepare_references([photo.example.captions for photo in self.val])
         self.objective = Objective(model.decoder, self.settings).to(batches.device)
         self.optimizer = build_optimizer(self.objective, self.settings)

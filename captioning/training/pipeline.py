@@ -30,7 +30,7 @@ from captioning.training import planning, tracking, transfer
 from captioning.training.finishing import finish
 from captioning.training.idle import idle_settings
 from captioning.training.loop import Trainer
-from captioning.training.resolving import Amount, as_first_released, check, resolve
+from captioning.training.resolving import Amount, check, resolve
 
 SPLITS = ("train", "val", "test")
 SAMPLE = 1500  # training images, from which a model learns what is familiar
@@ -42,13 +42,10 @@ def train(config: Config) -> dict[str, Any]:
 
     An unfinished run with these settings is continued, and a finished one is left as it is.
     """
-    config = planning.tidied(config)
+    config = planning.tidied(planning.begun_earlier(config) or config)
     folder = planning.folder_of(config)
     if not config.out and (sweep_id := tracking.sweep_run_id()):
         folder = folder.with_name(f"{folder.name}-{sweep_id}")
-    if Run(folder).has_version_1:
-        log.info("%s was begun by an earlier release, whose defaults it keeps.", folder)
-        config = as_first_released(config)
     return _launch(Run(folder), config)
 
 

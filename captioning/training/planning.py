@@ -11,9 +11,11 @@ from captioning.console import log
 from captioning.data.sources import is_built_in
 from captioning.devices import Precision
 from captioning.runs import naming
+from captioning.runs.folder import Run
 from captioning.settings import Settings
 from captioning.training import transfer
-from captioning.training.idle import idle_settings
+from captioning.training.estimators.base import Estimator
+from captioning.training.idle import OF_HARD, idle_settings
 from captioning.training.resolving import Amount, as_first_released, check, resolve
 
 ANY_AMOUNT = Amount(1, 1)  # which settings are idle does not depend on it
@@ -47,6 +49,18 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
 
 def folder_of(config: Config) -> Path:
     return Path(config.out).expanduser() if config.out else naming.default_folder(config)
+
+
+def begun_earlier(config: Config) -> Config | None:
+    """If these settings lead to a run of format version 1, they are read as they were then."""
+    defaults = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
+    unnamed = [name for name, value in defaults.items() if getattr(config, name) == value]
+    if config.attention != "hard":
+        unnamed += [*OF_HARD, *Estimator.uses]
+    if not Run(folder := folder_of(config.opened(unnamed))).has_version_1:
+        return None
+    log.info("%s was begun by an earlier release, whose defaults it keeps.", folder)
+    return replace(as_first_released(config), out=str(folder))
 
 
 def label_of(own: Config, whole: Config) -> str:
