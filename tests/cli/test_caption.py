@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -179,3 +180,8 @@ assert state() == before
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Predictions:" in done.stderr  # with no logging set up, progress still shows
+
+
+def test_a_model_can_be_sent_to_another_process(runs, toy):
+    model, path = captioning.load(runs / "hard"), toy / "scenes" / "0040.png"
+    assert pickle.loads(pickle.dumps(model)).caption(path).log_prob == model.caption(path).log_prob

@@ -57,6 +57,10 @@ class _Packed:
             (conv.padding, conv.stride, conv.dilation, conv.groups),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """oneDNN's tensors can be neither copied nor pickled."""
+        return vars(self) | {"weight": self.weight.to_dense()}
+
     def arguments(self, x: Tensor) -> tuple[Any, ...]:
         if not self.weight.is_mkldnn:
             reorder = torch.ops.mkldnn._reorder_convolution_weight
