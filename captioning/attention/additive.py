@@ -15,7 +15,7 @@ from torch import Tensor
 
 from captioning.devices import full_precision
 
-CPU_BLOCK = 1 << 18  # elements, for each thread
+CPU_BLOCK = 1 << 19  # elements, for each thread
 LIMIT = 30  # q and k are cut off here, far past where tanh saturates, to keep exp finite
 
 

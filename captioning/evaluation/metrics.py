@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -34,10 +34,10 @@ class References:
     def tally(self, captions: Sequence[Words]) -> np.ndarray:
         """(images, 11), for one caption per image."""
         lengths = np.array([len(words) for words in captions])
-        pairs = zip(self._orders, self._grams(captions), strict=True)
-        matched = [order.matches(*grams) for order, grams in pairs]
+        grams = list(self._grams(captions))
+        matched = [order.matches(*own) for order, own in zip(self._orders, grams, strict=True)]
         proposed = [np.maximum(0, lengths - n) for n in range(4)]
-        cider = self.cider(np.arange(len(captions)), captions)
+        cider = self._cider(np.arange(len(captions)), grams, lengths)
         closest, rouge = [], []
         for words, image in zip(captions, self.words, strict=True):
             closest.append(min((abs(len(other) - len(words)), len(other)) for other in image)[1])
@@ -46,15 +46,22 @@ class References:
 
     def cider(self, images: np.ndarray, captions: Sequence[Words]) -> np.ndarray:
         """Of any captions, each of the image with that number, in a time that they alone decide."""
+        return self._cider(images, self._grams(captions), np.array([len(c) for c in captions]))
+
+    def _cider(
+        self,
+        images: np.ndarray,
+        grams: Iterable[tuple[np.ndarray, np.ndarray]],
+        lengths: np.ndarray,
+    ) -> np.ndarray:
         each = self._each[images]
-        caption = np.repeat(np.arange(len(captions)), each)  # of each pair with a reference
+        caption = np.repeat(np.arange(len(images)), each)  # of each pair with a reference
         within = np.arange(len(caption)) - (each.cumsum() - each)[caption]
         reference = np.searchsorted(self._image, images)[caption] + within
         cosines = [
-            order.cosines(*grams, caption, reference)
-            for order, grams in zip(self._orders, self._grams(captions), strict=True)
+            order.cosines(*own, caption, reference)
+            for order, own in zip(self._orders, grams, strict=True)
         ]
-        lengths = np.array([len(words) for words in captions])
         closeness = np.exp(-((lengths[caption] - self._lengths[reference]) ** 2) / (2 * 6**2))
         return 10 * np.bincount(caption, np.mean(cosines, axis=0) * closeness) / each
 
@@ -137,21 +144,28 @@ def summarise(tallies: np.ndarray) -> dict[str, float]:
 
 def _rouge_l(words: Words, references: Sequence[Words], beta: float = 1.2) -> float:
     precision = recall = 0.0
-    for reference in references:
-        if common := _longest_common(words, reference):
+    for reference, common in zip(references, _longest_common(words, references), strict=True):
+        if common:
             precision = max(precision, common / len(words))
             recall = max(recall, common / len(reference))
     return (1 + beta**2) * precision * recall / (recall + beta**2 * precision) if recall else 0.0
 
 
-def _longest_common(first: Words, second: Words) -> int:
-    """The length of the longest common subsequence, by the usual table, a row at a time."""
-    shared = set(first).intersection(second)  # other words cannot count
-    second = [word for word in second if word in shared]
-    above = [0] * (len(second) + 1)
-    for word in filter(shared.__contains__, first):
-        row = [0]
-        for j, other in enumerate(second):
-            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
-        above = row
-    return above[-1]
+def _longest_common(words: Words, references: Sequence[Words]) -> Iterator[int]:
+    """The length of the longest common subsequence with each reference.
+
+    Along a row of the usual table, the length rises by one or stays. So a row is one integer, with
+    bit i clear where it rises at word i, and a sum's carries make the next row. The table itself
+    takes twice as long.
+    """
+    places: dict[str, int] = {}  # a word -> a bit for each place that it has
+    for index, word in enumerate(words):
+        places[word] = places.get(word, 0) | 1 << index
+    flat = (1 << len(words)) - 1
+    for reference in references:
+        row = flat
+        for word in reference:
+            if word in places:
+                hits = row & places[word]
+                row = ((row + hits) | (row - hits)) & flat
+        yield len(words) - row.bit_count()

@@ -32,7 +32,8 @@ class Packing:
         for live in mask.unbind(-1):
             if len(where := live.nonzero()):
                 last_image, last_slot = where.amax(0).tolist()
-                self.rectangles.append((last_image + 1, last_slot + 1))
+                images = min(_rounded(last_image + 1, 4 if grain > 1 else 1), len(tokens))
+                self.rectangles.append((images, last_slot + 1))
         looped = torch.cat(
             [places[:b, :n, t].flatten() for t, (b, n) in enumerate(self.rectangles)]
         )

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+LARGE = 1 << 29  # multiply-adds; oneDNN compiles and keeps code for each shape, which must pay
+
 
 @functools.cache
 def prefers_onednn() -> bool:
@@ -26,14 +28,14 @@ def prefers_onednn() -> bool:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """``a @ b + bias`` for two matrices, where no gradient is wanted."""
-    if _by_onednn(a):
+    if _by_onednn(a, b.shape[1]):
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
     return F.linear(a, b.T, bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not _by_onednn(x):
+    if not _by_onednn(x, len(weight)):
         return F.linear(x, weight, bias)
     return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
 
@@ -43,9 +45,9 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-def _by_onednn(x: Tensor) -> bool:
+def _by_onednn(x: Tensor, outputs: int) -> bool:
     in_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and in_fp32 and prefers_onednn()
+    return x.is_cpu and in_fp32 and x.numel() * outputs >= LARGE and prefers_onednn()
 
 
 class _Linear(torch.autograd.Function):

@@ -60,6 +60,7 @@ def test_the_linear_layers_own_backward():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_gives_torchs_products(monkeypatch):
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "LARGE", 0)
     layer, x = products.Linear(40, 70), torch.randn(3, 5, 40, requires_grad=True)
     ours, theirs = layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)
     inputs = x, layer.weight, layer.bias
