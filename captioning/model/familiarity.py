@@ -45,7 +45,10 @@ class Familiar(NamedTuple):
 
 def summarise(features: Tensor, grid: Grid) -> Tensor:
     """(B, L, D) -> (B, D), on the CPU."""
-    return torch.cat([grid.normalise(x.float()).mean(1) for x in features.split(1)]).cpu()
+    summaries = torch.empty(len(features), grid.depth)
+    for summary, cells in zip(summaries, features.split(1), strict=True):
+        summary.copy_(grid.normalise(cells.float()).mean(1)[0])
+    return summaries
 
 
 def unfamiliar(known: Sequence[Familiar], features: Tensor, grid: Grid) -> list[bool | None]:

@@ -25,7 +25,6 @@ from captioning.model.encoders.encoder import Encoder
 from captioning.runs.folder import Run
 from captioning.runs.provenance import provenance
 from captioning.settings import EncoderSettings, Settings
-from captioning.threads import in_chunks
 from captioning.training import planning, tracking, transfer
 from captioning.training.finishing import finish
 from captioning.training.idle import idle_settings
@@ -200,9 +199,12 @@ def _model_and_batches(
 
 def _get_familiar(model: Captioner, cache: FeatureCache, photos: Sequence[Photo]) -> None:
     if len(keys := sorted(photo.key for photo in photos)[:SAMPLE]) >= familiarity.FEWEST:
-        chunks = (torch.from_numpy(cache.read(chunk)) for chunk in in_chunks(keys, 16))
-        summaries = [familiarity.summarise(chunk, model.encoder.grid) for chunk in chunks]
-        model.familiar.append(familiarity.Familiar.fit(torch.cat(summaries)))
+        # Filled in place: small results, kept between large freed ones, would split up the heap.
+        summaries = torch.empty(len(keys), model.encoder.grid.depth)
+        for summary, key in zip(summaries.split(1), keys, strict=True):
+            features = torch.from_numpy(cache.read([key]))
+            summary.copy_(familiarity.summarise(features, model.encoder.grid))
+        model.familiar.append(familiarity.Familiar.fit(summaries))
 
 
 def _already_finished(run: Run) -> dict[str, Any]:
