@@ -167,7 +167,7 @@ class Config(Source):
     reward_epochs: int | None = None
     """The self-critical stage's passes over the training images: 3."""
     reward_lr: float | None = None
-    """The self-critical stage's highest learning rate: 0.0002."""
+    """The self-critical stage's highest learning rate: 0.00005."""
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
@@ -213,7 +213,7 @@ USUAL: dict[str, Any] = {
     "entropy_decay": True,
     "temperature": 1.0,
     "reward_epochs": 3,
-    "reward_lr": 2e-4,
+    "reward_lr": 5e-5,
 }
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from tqdm import tqdm
 from tyro.conf import Positional
 
 from captioning.cli.flags import ModelFlags, parse
@@ -56,21 +55,22 @@ def main(arguments: Sequence[str]) -> int:
         photos, beam=flags.beam, readout=flags.readout, top=top, no_repeat=flags.no_repeat
     )
     failed, names = 0, set[str]()
-    write = tqdm.write if sys.stdout.isatty() else print  # only a terminal's bar is in the way
     if flags.csv:
-        write(",".join(output.COLUMNS))
+        print(",".join(output.COLUMNS))
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
         for photo, result in zip(photos, bar, strict=True):
+            if sys.stderr.isatty():
+                bar.clear()  # it is drawn again below the result
             line = output.record(photo, result, top=bool(flags.top))
             if flags.json or flags.csv:
-                write(json.dumps(line) if flags.json else output.as_csv(line))
+                print(json.dumps(line) if flags.json else output.as_csv(line))
             if isinstance(result, CaptioningError):
                 failed += 1
-                bar.write(f"Error: {result}", sys.stderr)
+                print(f"Error: {result}", file=sys.stderr)
                 continue
             if not (flags.json or flags.csv):
-                write(output.as_text(line))
-                bar.write(output.doubts(result), sys.stderr)
+                print(output.as_text(line))
+                print(output.doubts(result), file=sys.stderr)
             if flags.overlay:
                 name = _unused(f"{photo.stem[:100]}-{flags.map}", names)
                 _draw(result, flags.overlay, name, flags)

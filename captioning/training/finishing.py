@@ -77,7 +77,8 @@ def _gain(folder: Path) -> dict[str, Any]:
         for name in ("test", "start")
     )
     gain = statistics.difference(*([statistics.measure(x)["cider"]] for x in (tuned, start)))
-    if not (clear := gain.clear and len(tuned) >= FEWEST):
+    clear = gain.clear and len(tuned) >= FEWEST
+    if not clear and (len(tuned) < FEWEST or not np.array_equal(tuned, start)):
         log.warning(
             "%d test images are too few to tell whether fine-tuning helped. Four times as many "
             "would halve the interval.",
