@@ -3,15 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 DATA ?= scenes
 ARGS ?=
+PHOTO ?= captioning/demo/photos/photographer.jpg
 
 BIN = "$(VENV)/bin"
 CPU_WHEELS = https://download.pytorch.org/whl/cpu
 # pip's other sources are shut out, or a CPU torch may be paired with a CUDA torchvision.
 ONE_INDEX = PIP_CONFIG_FILE=/dev/null PIP_EXTRA_INDEX_URL= PIP_FIND_LINKS=
 
-.PHONY: help train-soft train-hard compare test lint bench install install-dev
+.PHONY: help demo explore train-soft train-hard compare test lint bench install install-dev
 
 help:
+	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
+	@echo "make explore      a local page on which to steer and force them"
 	@echo "make train-soft   train with soft attention, score the test split, draw overlays"
 	@echo "make train-hard   the same with hard attention"
 	@echo "make compare      soft against hard, with controls, in one HTML report"
@@ -20,8 +23,16 @@ help:
 	@echo "make bench        speed against the plain form of the model"
 	@echo ""
 	@echo "DATA=scenes (built in), coco-1k, coco-5k, coco, a folder or an annotation file"
+	@echo "PHOTO=mine.jpg is for make demo"
 	@echo 'ARGS="--epochs 3" passes flags on; ARGS=--help lists them'
 	@echo "VENV=.venv and PYTHON=python3 say where to install, and with which Python"
+
+demo: install
+	@exec $(BIN)/python -m captioning figure demo-soft demo-hard --photo "$(PHOTO)" \
+	  --out overlays/demo.png --columns 6 $(ARGS)
+
+explore: install
+	@exec $(BIN)/python -m captioning explore $(ARGS)
 
 train-soft train-hard: install
 	@exec $(BIN)/python -m captioning train $(@:train-%=%) --data "$(DATA)" $(ARGS)

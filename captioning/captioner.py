@@ -1,9 +1,10 @@
 """The object that turns photographs into words and attention maps."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,19 @@ from torch import Tensor
 from captioning import devices, plugins
 from captioning.attention.readouts import find_readout
 from captioning.config import PrecisionName, check_range
-from captioning.console import reporting
-from captioning.data.images import UnreadableImage, load_pixels
+from captioning.console import log, reporting
+from captioning.data.images import UnreadableImage, load_pixels, photos_at
 from captioning.data.text import Vocabulary
+from captioning.describing import Request, describe
 from captioning.errors import CaptioningError
 from captioning.model import familiarity
 from captioning.model.building import build_decoder, build_encoder
 from captioning.model.encoders.encoder import Encoder
-from captioning.model.forcing import Forcing
-from captioning.model.search import beam_search, merit
-from captioning.model.trace import Trace
 from captioning.result import Caption
-from captioning.runs import formats
+from captioning.runs import formats, paths
+from captioning.runs.models import read_model
 from captioning.settings import Settings
+from captioning.steering import Steering
 from captioning.threads import prefetch
 
 Picture = str | Path | Image.Image
@@ -54,43 +55,90 @@ class Captioner:
         readout: str | None = None,
         top: int = 1,
         no_repeat: int | None = None,
+        prefix: str | None = None,
+        region: Sequence[float] | str | None = None,
     ) -> Caption:
         """Caption a path or a PIL image. `beam` and `readout` default to the model's own.
 
-        With `no_repeat`, no phrase of that many words comes twice.
+        With `no_repeat`, no phrase of that many words comes twice. The caption starts with
+        `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
         """
-        (result,) = self.caption_many(
-            [photo], beam=beam, readout=readout, top=top, no_repeat=no_repeat
-        )
-        if isinstance(result, CaptioningError):
-            raise result
-        return result
+        return self._one(photo, self._request(beam, readout, top, no_repeat, prefix, region))
 
     def caption_many(
         self,
-        photos: Iterable[Picture],
+        photos: Iterable[Picture] | Picture,
         *,
         beam: int | None = None,
         readout: str | None = None,
         top: int = 1,
         no_repeat: int | None = None,
+        prefix: str | None = None,
+        region: Sequence[float] | str | None = None,
     ) -> Iterator[Caption | CaptioningError]:
-        """Captions in order, a batch at a time. A bad photograph yields its error, unraised."""
+        """Captions in order, a batch at a time. A bad photograph yields its error, unraised.
+
+        In place of several photographs it takes one, or a folder of them.
+        """
+        if isinstance(photos, str | os.PathLike):
+            photos = photos_at(Path(photos))
+        elif isinstance(photos, Image.Image):
+            photos = [photos]
+        return self._many(photos, self._request(beam, readout, top, no_repeat, prefix, region))
+
+    def explain(
+        self,
+        photo: Picture,
+        text: str,
+        *,
+        readout: str | None = None,
+        region: Sequence[float] | str | None = None,
+    ) -> Caption:
+        """Where the model looks for each word of `text`, and how likely it finds them."""
+        return self._one(photo, self._request(1, readout, 1, None, text, region, whole=True))
+
+    @reporting()
+    def _request(
+        self,
+        beam: int | None,
+        readout: str | None,
+        top: int,
+        no_repeat: int | None,
+        text: str | None,
+        region: Any,
+        whole: bool = False,
+    ) -> Request:
         beam, readout = self.decoding(beam, readout)
         check_range("top", top)
         if no_repeat is not None:
             check_range("no_repeat", no_repeat)
-        beam = max(beam, top)
+        if top > beam:
+            log.warning(
+                "--top %d widens the beam from %d to %d, which may change the best caption.",
+                *(top, beam, top),
+            )
+        steering = Steering.of(self.vocabulary, text, region, whole)
+        if unknown := self.vocabulary.unknown(steering.words):
+            log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
+        return Request(max(beam, top), readout, top, no_repeat, steering)
+
+    def _one(self, photo: Picture, request: Request) -> Caption:
+        (result,) = self._many([photo], request)
+        if isinstance(result, CaptioningError):
+            raise result
+        return result
+
+    def _many(
+        self, photos: Iterable[Picture], request: Request
+    ) -> Iterator[Caption | CaptioningError]:
         sources = (p if isinstance(p, Image.Image) else Path(p) for p in photos)
         loaded = prefetch(self._pixels, sources, threads=2)
-        while batch := list(itertools.islice(loaded, min(64, max(1, SEARCH_ROWS // beam)))):
+        size = min(64, max(1, SEARCH_ROWS // request.beam))
+        while batch := list(itertools.islice(loaded, size)):
             captions: Iterator[Caption] = iter(())
             if good := [item for item in batch if isinstance(item, tuple)]:
                 images, pixels = zip(*good, strict=True)
-                features = self.encoder(np.stack(pixels))
-                captions = iter(
-                    self.describe(features, list(images), beam, readout, top, no_repeat)
-                )
+                captions = iter(self.describe(self.encoder(np.stack(pixels)), images, request))
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
@@ -107,71 +155,26 @@ class Captioner:
             yield
 
     def describe(
-        self,
-        features: np.ndarray,
-        images: Sequence[Any],
-        beam: int,
-        readout: str,
-        top: int = 1,
-        no_repeat: int | None = None,
-        brief: bool = False,
+        self, features: np.ndarray, images: Sequence[Any], request: Request
     ) -> list[Caption]:
-        """Caption images that are already encoded, (B, ..., D).
-
-        `brief` leaves out what scoring has no use for: the posterior, and the familiarity.
-        """
-        limit, penalty = self.settings.max_words, self.settings.length_penalty
-        cells = torch.from_numpy(features).flatten(1, -2).to(self.encoder.device)
+        """Caption images that are already encoded, (B, ..., D)."""
+        grids = torch.from_numpy(features).view(-1, *self.encoder.shape).to(self.encoder.device)
         with self.running():
-            found = beam_search(
-                self.decoder, cells, find_readout(readout), beam, limit, penalty, no_repeat
-            )
-            trace = Trace(*(x[:, :top].cpu() for x in found))
-            maps = [trace.weights, trace.log_alpha.exp()]
-            if not brief and self.settings.decoder == "votes":
-                maps.append(self._posterior(cells, trace.tokens))
-        merits = merit(trace, penalty)
-        unfamiliar = familiarity.unfamiliar(
-            [] if brief else self.familiar, cells, self.encoder.grid
+            found = describe(self.decoder, self.vocabulary, self.settings, grids, images, request)
+        known = [] if request.brief else self.familiar
+        doubts = familiarity.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
+        ranked = (
+            [replace(caption, unfamiliar=doubt) for caption in captions]
+            for captions, doubt in zip(found, doubts, strict=True)
         )
-
-        def caption(b: int, n: int) -> Caption:
-            words = self.vocabulary.decode(trace.tokens[b, n].tolist())
-            read, before, *after = (
-                x[b, n, : len(words)].unflatten(1, self.encoder.shape[:2]).numpy().copy()
-                for x in maps
-            )
-            log_prob, ranked_by = trace.log_prob[b, n].sum().item(), merits[b, n].item()
-            return Caption(
-                words,
-                log_prob,
-                ranked_by,
-                read,
-                before,
-                readout,
-                images[b],
-                posterior=after[0] if after else None,
-                unfamiliar=unfamiliar[b],
-            )
-
-        ranked = [
-            [caption(b, n) for n in range(count)]
-            for b, count in enumerate(trace.mask.any(-1).sum(-1))
-        ]
         return [replace(captions[0], top=captions) for captions in ranked]
-
-    def _posterior(self, cells: Tensor, tokens: Tensor) -> Tensor:
-        """A few images at a time, as each needs a row of logits for every cell."""
-        parts = zip(cells.split(8), tokens.split(8), strict=True)
-        return torch.cat([Forcing(self.decoder, *part).ballot().posterior.cpu() for part in parts])
 
     def save(self, path: Path) -> None:
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
         tensors |= familiarity.to_tensors(self.familiar)
-        config = asdict(replace(self.settings, out=None, cache=None))
-        header = {"config": config, "words": self.vocabulary.words, "encoder": self.encoder.digest}
-        formats.write_tensors(path, "model", tensors, header)
+        header = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
+        formats.write_tensors(path, "model", tensors, paths.shareable(self.settings) | header)
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
         """From the tensors that `save` wrote."""
@@ -204,16 +207,21 @@ def load(
     precision: PrecisionName | None = None,
     trust: bool = False,
 ) -> Captioner:
-    """Open a run folder or its model file.
+    """Open a run folder, a model file, "demo-soft", "demo-hard" or "hf://owner/name".
 
     `encoder_weights` says where a local weights file is now, if the model was trained with one.
     `precision` is by default the model's own, or fp32 where the device lacks bf16.
     `trust` allows importing the plug-ins that the model names.
     """
-    settings, tensors, header = formats.read_model(path)
+    settings, tensors, header = read_model(path)
     plugins.require_trust(path, settings.parts, trust)
     if encoder_weights:
         settings = replace(settings, encoder_weights=str(Path(encoder_weights).absolute()))
+    if paths.is_elided(settings.encoder_weights):
+        raise CaptioningError(
+            f"{path} was trained with the encoder's weights in {settings.encoder_weights}. Put "
+            "that file beside it, or give it as --encoder-weights."
+        )
     place = devices.choose_device(device)
     precision = precision or ("auto" if settings.precision == "bf16" else "fp32")
     encoder = build_encoder(settings, place, devices.choose_precision(precision, place))

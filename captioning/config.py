@@ -65,7 +65,7 @@ class Config(Source):
     train_images: int | None = None
     """Train on this many images. A smaller subset lies inside every larger one."""
     init: str | None = None
-    """Fine-tune this model (a run folder or model file), whose architecture is kept."""
+    """Fine-tune this model (a run, a file, demo-soft, ...), whose architecture is kept."""
     trust: bool = False
     """Let the model of --init import the plug-ins that it names."""
 

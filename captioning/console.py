@@ -3,6 +3,8 @@
 import logging
 import multiprocessing
 import os
+import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,11 +17,33 @@ T = TypeVar("T")
 log = logging.getLogger("captioning")
 
 
+# What would steer a terminal, reorder a line, or fail to encode.
+_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """With each control character spelt out, as in \\x1b. Line breaks and tabs stay."""
+    return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object, aside: bool = False) -> None:
+    """Print a result, or an `aside` on standard error. Any of it may be from a user's file."""
+    print(printable(text), file=sys.stderr if aside else sys.stdout)
+
+
+def quoted(word: object) -> str:
+    """For a command that is suggested to the user, in the way of this system's shell."""
+    if sys.platform == "win32":
+        plain = re.fullmatch(r"[\w.:/\\-]+", str(word))
+        return str(word) if plain else f'"{word}"'
+    return shlex.quote(str(word))
+
+
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if os.environ.get("RANK", "0") == "0":
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

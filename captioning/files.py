@@ -24,23 +24,43 @@ def cache_folder(chosen: str | Path | None = None) -> Path:
     return Path(chosen or default).expanduser().absolute()
 
 
+def fit_name(name: str) -> str:
+    """As part of a new file's name: without what a terminal or a disk would not take, and short."""
+    plain = "".join(c if c.isprintable() and c not in '\\/:*?"<>|' else "_" for c in name[:100])
+    return plain.encode()[:120].decode(errors="ignore")  # a name has 255 bytes, not letters
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """A failed write names no file, or a temporary one. This names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".partial-{uuid.uuid4().hex}{path.suffix}")
-    try:
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with naming_failures(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("r+b") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: object, indent: int | None = 1) -> None:

@@ -2,13 +2,15 @@
 
 import io
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
+from captioning import files
 from captioning.data.images import load_image
 from captioning.data.text import detokenize
 from captioning.errors import CaptioningError
@@ -31,6 +33,10 @@ class Caption:
     top: list["Caption"] = field(default_factory=list, repr=False)  # the best few, this one first
     posterior: np.ndarray | None = field(default=None, repr=False)  # a map given the word
     unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
+    word_log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # (words,)
+    # For each word, the likeliest few in its place, with their probabilities.
+    alternatives: list[list[tuple[str, float]]] = field(default_factory=list, repr=False)
+    unknown: list[str] = field(default_factory=list)  # given words that the model does not have
 
     @property
     def text(self) -> str:
@@ -58,6 +64,31 @@ class Caption:
         """The overlay as an animation, a frame per word."""
         overlays.save_gif(Path(path), self._drawing(map))
 
+    def save_figure(
+        self,
+        path: str | Path,
+        *,
+        words: Sequence[str] = (),
+        columns: int = 8,
+        map: MapName = "attention",
+    ) -> None:
+        """The overlay as PDF, SVG or PNG, with real text. `words` chooses the panels."""
+        kind = Path(path).suffix.lower().removeprefix(".")
+        files.write_bytes(Path(path), figure({"": self}, kind, words, columns, map))
+
+    def details(self) -> dict[str, Any]:
+        """What is known of each word, as JSON holds it."""
+
+        def listed(x: np.ndarray | None) -> Any:
+            return None if x is None else x.tolist()
+
+        arrays = ("word_log_probs", "attention", "distribution", "posterior")
+        return {
+            **{name: getattr(self, name) for name in ("log_prob", "words", "unknown")},
+            **{name: listed(getattr(self, name)) for name in arrays},
+            "alternatives": [dict(pairs) for pairs in self.alternatives],
+        }
+
     def _drawing(self, name: MapName) -> overlays.Drawing:
         photo = load_image(self.image, overlays.FRAME_SIDE)
         if name == "attention":
@@ -75,3 +106,29 @@ class Caption:
     def _repr_png_(self) -> bytes:
         self.overlay().save(content := io.BytesIO(), "PNG")
         return content.getvalue()
+
+
+def figure(
+    captions: Mapping[str, Caption],
+    kind: str,
+    words: Sequence[str] = (),
+    columns: int = 8,
+    map: MapName = "attention",
+) -> bytes:
+    """Named captions of one photograph, a row for each. With `words`, only their panels."""
+    from captioning.viz import figures  # matplotlib is slow to import
+
+    chosen = " ".join([words] if isinstance(words, str) else words).lower().split()
+    if absent := [w for w in chosen if not any(w in c.words for c in captions.values())]:
+        texts = "; ".join(caption.text for caption in captions.values())
+        raise CaptioningError(
+            f"No caption has the word {absent[0]!r} ({texts}). Choose from their words, or "
+            "impose a caption that has it."
+        )
+    rows = []
+    for name, caption in captions.items():
+        drawing = caption._drawing(map)
+        kept = [n for n, word in enumerate(caption.words) if word in chosen or not chosen]
+        drawing = drawing._replace(words=[caption.words[n] for n in kept], maps=drawing.maps[kept])
+        rows.append((f"{name}: {caption.text}" if name else caption.text, drawing))
+    return figures.render(rows, kind, columns)

@@ -14,6 +14,7 @@ from captioning.cli import guarded
 from captioning.data.features import FeatureCache
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
+from captioning.describing import Request
 from captioning.evaluation.metrics import CIDER
 from captioning.evaluation.results import prepare_references
 from captioning.runs.folder import Run
@@ -34,7 +35,7 @@ def main(run: Path, /, split: Literal["val", "test"] = "val", pictures: int = 50
     results = []
     for chunk in in_chunks(photos, 64):
         features = cache.read([photo.key for photo in chunk])
-        results += model.describe(features, chunk, *model.decoding(None, None))
+        results += model.describe(features, chunk, Request(*model.decoding(None, None)))
     references = prepare_references([photo.example.captions for photo in photos])
     cider = 100 * references.tally([result.words for result in results])[:, CIDER]
     confidence = np.array([result.confidence for result in results])

@@ -22,11 +22,11 @@ class IntraAttention(nn.Module):
         )
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
-    def forward(self, cells: Tensor) -> Tensor:
-        """(B, L, H) -> (B, L, H)."""
+    def forward(self, cells: Tensor, veil: Tensor | float = 0) -> Tensor:
+        """(B, L, H) -> (B, L, H). `veil` (1, 1, L) is added to the scores."""
         parts = self.split(cells).unflatten(-1, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4).flatten(1, 2)  # (B heads, L, H / heads)
-        heard = self.score(query, self.score.keys(key)).softmax(-1) @ value
+        heard = (self.score(query, self.score.keys(key)) + veil).softmax(-1) @ value
         heard = heard.unflatten(0, (-1, self.heads)).transpose(1, 2).flatten(2)
         cells = self.first_norm(cells + self.merge(heard))
         return self.second_norm(cells + self.feed_forward(cells))

@@ -1,13 +1,14 @@
 """The `captioning` command. Each subcommand is a module that imports torch only when it runs."""
 
 import importlib
+import io
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 
 from captioning import __version__
-from captioning.console import reporting
+from captioning.console import reporting, say
 from captioning.errors import CaptioningError
 from captioning.process import Terminated, terminate, tune
 
@@ -16,6 +17,10 @@ COMMANDS = {
     "resume": "continue a run that was stopped",
     "evaluate": "score a trained model on a split, or on other data",
     "caption": "caption photographs, with overlays if wanted",
+    "explain": "see where a model looks for a caption of yours, and how likely it finds it",
+    "explore": "caption, steer and force models on a local web page",
+    "figure": "draw several models' attention as PDF, SVG or PNG",
+    "export": "write a model and its card, for the Hugging Face Hub",
     "score": "score any model's captions, in COCO results format",
     "data": "show what is read from a data set, and what is skipped",
     "compare": "train several arms and seeds, and report on them",
@@ -29,7 +34,7 @@ USAGE = "\n".join(
         "",
         *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
         "",
-        "Start with: captioning train soft",
+        "Start with: captioning explore, or captioning train soft",
     ]
 )
 
@@ -48,18 +53,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def guarded(work: Callable[[], int | None]) -> int:
     """Run a command. A user's mistake becomes a message and an exit code, with no traceback."""
     tune()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows takes few letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, terminate)
     try:
         with reporting(always=True):
             return work() or 0
     except CaptioningError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(f"Error: {error}", aside=True)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        print(
-            f"Error: {error}. Check the path, its permissions and the free space.", file=sys.stderr
-        )
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        say(f"Error: {cause}. Check the path, its permissions and the free space.", aside=True)
     except KeyboardInterrupt as stop:
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     finally:

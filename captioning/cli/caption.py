@@ -3,15 +3,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from tyro.conf import Positional
 
 from captioning.cli.flags import ModelFlags, parse
+from captioning.console import progress, say
 from captioning.errors import CaptioningError
-
-if TYPE_CHECKING:
-    from captioning.result import Caption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +25,15 @@ class Flags(ModelFlags):
     gif: bool = True
     """With --overlay, draw an animation too."""
     top: int | None = None
-    """List this many captions, the best first, with their log-probabilities."""
+    """List this many captions with their scores, the best first. The beam is at least as wide."""
     no_repeat: int | None = None
     """Let no phrase of this many words come twice in a caption."""
+    prefix: str | None = None
+    """Start every caption with these words."""
+    region: str | None = None
+    """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    details: bool = False
+    """With --json, add each word's probability, rivals and maps."""
     csv: bool = False
     """Print a table alone, with a row for each photograph."""
 
@@ -38,72 +42,45 @@ def main(arguments: Sequence[str]) -> int:
     flags = parse(Flags, "caption", arguments)
     if flags.json and flags.csv:
         raise CaptioningError("--json and --csv each take the whole output. Give one of them.")
-    photos = _expand(flags.photos)
-    from captioning.captioner import load
-    from captioning.cli import caption_output as output
-    from captioning.console import progress
+    if flags.details and not flags.json:
+        raise CaptioningError("--details adds to the JSON. Give --json too.")
+    if not flags.photos:
+        raise CaptioningError("Give a photograph or a folder after the model.")
+    from captioning.data.images import photos_at
 
-    model = load(
-        flags.model,
-        device=flags.device,
-        encoder_weights=flags.encoder_weights,
-        precision=flags.precision,
-        trust=flags.trust,
+    photos = [photo for path in flags.photos for photo in photos_at(path)]
+    from captioning.cli import caption_output as output
+    from captioning.cli.caption_overlays import Overlays
+
+    results = flags.open(flags.model).caption_many(
+        photos,
+        beam=flags.beam,
+        readout=flags.readout,
+        top=1 if flags.top is None else flags.top,
+        no_repeat=flags.no_repeat,
+        prefix=flags.prefix,
+        region=flags.region,
     )
-    top = 1 if flags.top is None else flags.top
-    results = model.caption_many(
-        photos, beam=flags.beam, readout=flags.readout, top=top, no_repeat=flags.no_repeat
-    )
-    failed, names = 0, set[str]()
+    overlays = Overlays(flags.overlay, flags.model, flags.map, flags.gif) if flags.overlay else None
+    failed = False
     if flags.csv:
-        print(",".join(output.COLUMNS))
+        output.start_csv()
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
         for photo, result in zip(photos, bar, strict=True):
             if sys.stderr.isatty():
                 bar.clear()  # it is drawn again below the result
-            line = output.record(photo, result, top=bool(flags.top))
+            line = output.record(photo, result, bool(flags.top), flags.details)
             if flags.json or flags.csv:
-                print(json.dumps(line) if flags.json else output.as_csv(line))
+                say(json.dumps(line) if flags.json else output.as_csv(line))
             if isinstance(result, CaptioningError):
-                failed += 1
-                print(f"Error: {result}", file=sys.stderr)
+                failed = True
+                say(f"Error: {result}", aside=True)
                 continue
             if not (flags.json or flags.csv):
-                print(output.as_text(line))
-                print(output.doubts(result), file=sys.stderr)
-            if flags.overlay:
-                name = _unused(f"{photo.stem[:100]}-{flags.map}", names)
-                _draw(result, flags.overlay, name, flags)
-    if flags.overlay and names:
-        print(f"Overlays: {flags.overlay}", file=sys.stderr)
-    return int(failed > 0)
-
-
-def _expand(paths: Sequence[Path]) -> list[Path]:
-    from captioning.data.images import find_images
-
-    if not paths:
-        raise CaptioningError("Give a photograph or a folder after the model.")
-    photos = []
-    for path in paths:
-        if not (found := list(find_images(path)) if path.is_dir() else [path]):
-            raise CaptioningError(f"{path} holds no photographs. Check the path.")
-        photos += found
-    return photos
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    """a/1.jpg and b/1.jpg each get an overlay, also where the disk ignores case."""
-    candidate, number = name, 1
-    while candidate.casefold() in taken:
-        candidate = f"{name}-{(number := number + 1)}"
-    taken.add(candidate.casefold())
-    return candidate
-
-
-def _draw(result: "Caption", folder: Path, name: str, flags: Flags) -> None:
-    from captioning.viz import overlays
-
-    overlays.save(folder / f"{name}.png", result.overlay(map=flags.map))
-    if flags.gif:
-        result.save_gif(folder / f"{name}.gif", map=flags.map)
+                say(output.as_text(line))
+                say(output.doubts(result), aside=True)
+            if overlays:
+                overlays.draw(photo, result)
+    if overlays and (written := overlays.written):
+        say(f"Overlays: {written[0] if len(written) == 1 else flags.overlay}", aside=True)
+    return int(failed)

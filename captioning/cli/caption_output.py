@@ -1,6 +1,8 @@
 """What `captioning caption` prints of each photograph: text, JSON or CSV."""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from captioning.viz.tables import csv_line
 COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error")
 
 
-def record(photo: Path, result: Caption | CaptioningError, top: bool) -> dict[str, Any]:
+def record(
+    photo: Path, result: Caption | CaptioningError, top: bool = False, details: bool = False
+) -> dict[str, Any]:
     if isinstance(result, CaptioningError):
         return {"image": str(photo), "error": str(result)}
     line: dict[str, Any] = {"image": str(photo), "caption": result.text}
@@ -20,21 +24,28 @@ def record(photo: Path, result: Caption | CaptioningError, top: bool) -> dict[st
         line["top"] = [
             {"caption": c.text, "log_prob": c.log_prob, "score": c.score} for c in result.top
         ]
-    return line
+    return line | result.details() if details else line
+
+
+def start_csv() -> None:
+    """In UTF-8, whatever the system's own encoding is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    print(",".join(COLUMNS))
 
 
 def as_csv(line: dict[str, Any]) -> str:
     def field(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.3f}"
-        return json.dumps(value) if isinstance(value, bool) else _encodable(value or "")
+        return json.dumps(value) if isinstance(value, bool) else value or ""
 
     return csv_line([field(line.get(name)) for name in COLUMNS])
 
 
 def as_text(line: dict[str, Any]) -> str:
-    ranked = (f"  {entry['log_prob']:7.2f}  {entry['caption']}" for entry in line.get("top", ()))
-    return "\n".join([f"{_encodable(line['image'])}: {line['caption']}", *ranked])
+    ranked = (f"  {entry['score']:7.2f}  {entry['caption']}" for entry in line.get("top", ()))
+    return "\n".join([f"{line['image']}: {line['caption']}", *ranked])
 
 
 def doubts(result: Caption) -> str:
@@ -44,7 +55,3 @@ def doubts(result: Caption) -> str:
     if result.repeats:
         notes.append("Warning: the caption repeats itself; --no-repeat 3 forbids that")
     return ". ".join(notes)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()

@@ -1,6 +1,5 @@
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ import tyro
 
 from captioning.cli.train import config_from
 from captioning.config import Attention, Config
-from captioning.console import log
+from captioning.console import log, say
 from captioning.errors import CaptioningError
 
 KINDS = get_args(Attention)
@@ -76,14 +75,14 @@ def main(arguments: Sequence[str]) -> None:
     seeds = flags.seeds if len(flags.seeds) > 1 else range(sum(flags.seeds))
     jobs = plan(arms, seeds, flags.sizes, flags.out)
     for job in jobs:
-        print(f"{job.state:<10}{job.run.folder}", file=sys.stdout if flags.dry_run else sys.stderr)
+        say(f"{job.state:<10}{job.run.folder}", aside=not flags.dry_run)
     waiting = [job for job in jobs if not job.run.finished]
     forecast = (
         f"{len(waiting)} of {len(jobs)} runs are left: about {minutes_left(waiting)} minutes, "
         "after any first download and encoding."
     )
     if flags.dry_run:
-        print(forecast)
+        say(forecast)
         return
     log.info(forecast)
 
@@ -91,7 +90,7 @@ def main(arguments: Sequence[str]) -> None:
     try:
         study = running.compare(jobs, flags.jobs)
     except running.Stopped as stopped:
-        print(f"{stopped.study['text']}\n\nReport of the finished runs: {page}")
+        say(f"{stopped.study['text']}\n\nReport of the finished runs: {page}")
         raise stopped.cause from None
-    print(f"{study['text']}\n\nReport: {page}")
-    print(f"Tables, plots and overlays: {page.with_name(page.stem)}-files")
+    say(f"{study['text']}\n\nReport: {page}")
+    say(f"Tables, plots and overlays: {page.with_name(page.stem)}-files")

@@ -6,6 +6,7 @@ from tyro.conf import Positional
 
 from captioning.cli.flags import parse
 from captioning.config import Source
+from captioning.console import say
 
 SHOWN = 20  # skipped items in the text form
 
@@ -40,14 +41,14 @@ def main(arguments: Sequence[str]) -> None:
         "readable": len(here) - len(broken),
     }
     if flags.json:
-        print(json.dumps(counts | {"skipped": [skip._asdict() for skip in skipped]}))
+        say(json.dumps(counts | {"skipped": [skip._asdict() for skip in skipped]}))
         return
-    print(f"Format: {dataset.format}")
-    print("Images: {images:,}, of which {readable:,} are here and readable".format_map(counts))
-    print(f"Captions: {counts['captions']:,}")
-    print("Splits: " + ", ".join(f"{count:,} {name}" for name, count in splits.items()))
+    say(f"Format: {dataset.format}")
+    say("Images: {images:,}, of which {readable:,} are here and readable".format_map(counts))
+    say(f"Captions: {counts['captions']:,}")
+    say("Splits: " + ", ".join(f"{count:,} {name}" for name, count in splits.items()))
     if first := next((example for example in dataset.examples if example.captions), None):
-        print(f"First: {first.name}: {first.captions[0]}")
-    print(f"Skipped: {len(skipped):,}" + (" (--json lists all)" if len(skipped) > SHOWN else ""))
+        say(f"First: {first.name}: {first.captions[0]}")
+    say(f"Skipped: {len(skipped):,}" + (" (--json lists all)" if len(skipped) > SHOWN else ""))
     if skipped:
-        print(listed(skipped, SHOWN))
+        say(listed(skipped, SHOWN))

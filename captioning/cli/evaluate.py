@@ -6,6 +6,7 @@ from typing import Literal
 
 from captioning.cli.flags import ModelFlags, parse
 from captioning.config import Source
+from captioning.console import say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,4 +29,4 @@ def main(arguments: Sequence[str]) -> None:
     settings = {name: value for name, value in vars(flags).items() if name != "json"}
     scores = evaluate(**settings)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(scores) if flags.json else evaluation(scores))
+        say(json.dumps(scores) if flags.json else evaluation(scores))

@@ -1,12 +1,15 @@
 """Flags from dataclasses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
 from captioning.config import PrecisionName
+
+if TYPE_CHECKING:
+    from captioning.captioner import Captioner
 
 T = TypeVar("T")
 
@@ -23,15 +26,9 @@ def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags:
-    """What `evaluate` and `caption` share."""
+class Opening:
+    """How a model is opened."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, or its model file."""
-    beam: int | None = None
-    """Beam width; else the model's own."""
-    readout: str | None = None
-    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:<n> or mps."""
     precision: PrecisionName | None = None
@@ -40,5 +37,22 @@ class ModelFlags:
     """Import the plug-ins that the model names, which runs their code."""
     encoder_weights: str | None = None
     """Where the encoder's weights file is now, if the model was trained with a local one."""
+
+    def open(self, model: str) -> "Captioner":
+        from captioning.captioner import load
+
+        return load(model, **{field.name: getattr(self, field.name) for field in fields(Opening)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(Opening):
+    """What `evaluate` and `caption` share."""
+
+    model: tyro.conf.Positional[str]
+    """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    beam: int | None = None
+    """Beam width; else the model's own."""
+    readout: str | None = None
+    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
     json: bool = False
     """Print JSON alone."""

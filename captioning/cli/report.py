@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
+from captioning.console import say
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,5 @@ def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "report", arguments)
     from captioning.comparison.report import report
 
-    print(report(flags.runs, flags.out)["text"])
-    print(f"\nReport: {flags.out}")
+    say(report(flags.runs, flags.out)["text"])
+    say(f"\nReport: {flags.out}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
+from captioning.console import say
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,6 @@ def main(arguments: Sequence[str]) -> None:
     from captioning.evaluation.results import score
 
     scores = score(flags.results, flags.references)
-    print(
+    say(
         json.dumps(scores) if flags.json else f"{scores['images']:,} images\n  {score_line(scores)}"
     )

@@ -1,5 +1,4 @@
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from tyro.conf import Positional
 
 from captioning.cli.flags import parse
 from captioning.config import Attention, Config, PresetName
+from captioning.console import quoted, say
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def show(summary: Mapping[str, Any]) -> None:
     from captioning.runs.folder import Run
 
     if os.environ.get("RANK", "0") == "0":
-        run = shlex.quote(summary["run"])
+        run = quoted(summary["run"])
         plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
         trust = " --trust" if plugged_in else ""
-        print(evaluation(summary["test"]) + stages(summary))
-        print("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
-        print(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
-        print(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
-        print("          captioning compare, with the same --data, for soft beside hard")
+        say(evaluation(summary["test"]) + stages(summary))
+        say("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
+        say(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
+        say(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
+        say("          captioning compare, with the same --data, for soft beside hard")

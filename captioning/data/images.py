@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -81,9 +82,16 @@ def find_images(folder: Path, depth: float = math.inf) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
-def load_image(source: Path | Image.Image, size: int) -> Image.Image:
+def photos_at(path: Path) -> list[Path]:
+    """A folder's photographs, or else `path` itself."""
+    if not (found := list(find_images(path)) if os.path.isdir(path) else [path]):
+        raise CaptioningError(f"{path} holds no photographs. Check the path.")
+    return found
+
+
+def load_image(source: Path | IO[bytes] | Image.Image, size: int) -> Image.Image:
     """What a viewer shows, in RGB. A large JPEG is decoded small, yet at least `size` a side."""
-    name = "The image" if isinstance(source, Image.Image) else source
+    name = source if isinstance(source, Path) else "The image"
     too_large = f"it has over {MAX_PIXELS // 10**6} megapixels; save a smaller copy"
     try:
         if isinstance(source, Image.Image):
@@ -96,6 +104,8 @@ def load_image(source: Path | Image.Image, size: int) -> Image.Image:
             return _as_shown(image)
     except Image.DecompressionBombError as error:
         raise UnreadableImage(name, too_large) from error
+    except MemoryError:
+        raise UnreadableImage(name, "it does not fit in memory; save a smaller copy") from None
     except FileNotFoundError as error:
         raise UnreadableImage(name, "no such file; check the path") from error
     except UnidentifiedImageError as error:
@@ -112,7 +122,7 @@ def load_image(source: Path | Image.Image, size: int) -> Image.Image:
         raise UnreadableImage(name, f"it cannot be read ({error}); replace or remove it") from error
 
 
-def load_pixels(source: Path | Image.Image, size: int) -> np.ndarray:
+def load_pixels(source: Path | IO[bytes] | Image.Image, size: int) -> np.ndarray:
     """(size, size, 3) bytes: the whole picture squashed, so that every part of it has a cell."""
     picture = load_image(source, 2 * size)
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))

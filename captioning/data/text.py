@@ -83,6 +83,12 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.words)
 
+    def split(self, text: str) -> list[str]:
+        return tokenize(text)
+
+    def unknown(self, words: Iterable[str]) -> list[str]:
+        return [word for word in dict.fromkeys(words) if word not in self._ids]
+
     def encode(self, words: Sequence[str], limit: int) -> list[int]:
         """At most `limit` ids. A caption that is cut gets no end token, as it did not end there."""
         return [*(self._ids.get(word, UNKNOWN) for word in words[:limit]), END][:limit]

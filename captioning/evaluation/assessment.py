@@ -24,7 +24,9 @@ from captioning.evaluation.results import all_scores, prepare_references
 from captioning.result import Caption
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
+from captioning.runs.models import is_path, model_file
 from captioning.runs.naming import data_name, safe
+from captioning.runs.paths import is_elided
 
 MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
 
@@ -51,18 +53,21 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run or model file on its own data, or on other `data`.
 
-    Predictions go to the folder `out`, by default eval/ beside the model. `reading` takes the
+    Predictions go to the folder `out`, by default eval/ beside the model, or under runs/ for
+    a model that is given by name. `reading` takes the
     settings of `Config` that say how data is read, such as `images` and `cache`.
     """
     captioner = load(
         model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
     )
     beam, readout = captioner.decoding(beam, readout)
-    home = Run(Path(model) if Path(model).is_dir() else Path(model).parent)
+    home = Run(model_file(model).parent if is_path(model) else Path("runs", safe(str(model))))
     in_a_run = Path(model).is_dir() and home.config_file.exists()
     own = home.settings() if in_a_run else captioner.settings
     if unknown := reading.keys() - vars(Source()).keys():
         raise CaptioningError(f"evaluate has no setting {min(unknown)!r}. Leave it out.")
+    if not data and is_elided(own.data):
+        raise CaptioningError(f"{model} does not say where its data is. Give --data.")
     given = {name: value for name, value in reading.items() if value}
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
 

@@ -13,6 +13,7 @@ from captioning.data.batches import pad
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
 from captioning.data.text import tokenize
+from captioning.describing import Request
 from captioning.evaluation.grounding import Attended
 from captioning.model.forcing import Forcing
 from captioning.result import Caption
@@ -29,7 +30,7 @@ def decode(
     def batch(photos: Sequence[Photo]) -> list[Caption]:
         features = cache.read([photo.key for photo in photos])
         paths = [photo.path for photo in photos]
-        return model.describe(features, paths, beam, readout, brief=True)
+        return model.describe(features, paths, Request(beam, readout, brief=True))
 
     return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.settings.seed)
 

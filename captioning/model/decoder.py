@@ -27,6 +27,8 @@ from captioning.model.output import Output
 from captioning.model.packing import Packing
 from captioning.settings import DecoderSettings
 
+HIDDEN = -1e7  # far below a window's OUTSIDE, so that a hidden cell loses even to those
+
 
 class Memory(NamedTuple):
     """What stays the same from word to word."""
@@ -34,6 +36,7 @@ class Memory(NamedTuple):
     values: Tensor  # (B, L, D)
     keys: Tensor  # (B, L, ...)
     mean: Tensor  # (B, 1, D), of the cells
+    veil: Tensor  # (B, 1, L), a term of the logits: HIDDEN for a cell that may not be seen, or 0
 
     def of(self, images: Tensor | slice) -> "Memory":
         return Memory(*(x[images] for x in self))
@@ -83,7 +86,7 @@ class Decoder(nn.Module):
         self.cells: nn.Module = RawCells(settings.cell_dropout)
         if settings.project_cells:
             self.cells = Cells(grid, hidden, settings.cell_dropout, score.cell_gain)
-        self.intra: nn.Module = nn.Identity()
+        self.intra: IntraAttention | None = None
         if settings.intra:
             between = find_score(settings.intra_score, "--intra-score")
             self.intra = IntraAttention(between, width, settings.intra_heads, sizes.cells)
@@ -107,11 +110,17 @@ class Decoder(nn.Module):
         """The weights' type. States and softmaxes keep it when products are in bf16."""
         return self.initial.weight.dtype
 
-    def prepare(self, features: Tensor) -> Memory:
-        """(B, L, features), once per image."""
-        cells = self.intra(self.cells(features))
+    def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
+        """(B, L, features), once per image. Only the cells that are `visible` (L,) count."""
+        cells = self.cells(features)
+        veil = cells.new_zeros(len(cells), 1, cells.shape[1])
+        if visible is not None:
+            veil[..., ~visible] = HIDDEN
+        if self.intra:
+            cells = self.intra(cells, veil[:1])
+        mean = (cells if visible is None else cells[:, visible]).mean(1, keepdim=True)
         values = for_products(cells)  # now, or autocast would make a copy for every word
-        return Memory(values, self.score.keys(cells), cells.mean(1, keepdim=True))
+        return Memory(values, self.score.keys(cells), mean, veil)
 
     def start(self, memory: Memory, captions: int) -> State:
         first = self.initial(F.layer_norm(memory.mean, (self.width,))).to(self.exact).tanh()
@@ -125,7 +134,7 @@ class Decoder(nn.Module):
 
     def attend(self, memory: Memory, query: Tensor, position: Tensor, readout: Readout) -> Glance:
         """Look at the image."""
-        logits = self.score(query, memory.keys) + self.window(query, position)
+        logits = self.score(query, memory.keys) + self.window(query, position) + memory.veil
         log_alpha = logits.log_softmax(-1, dtype=self.exact)
         pick = readout(log_alpha, position)
         gate = torch.ones_like(pick.log_prob)

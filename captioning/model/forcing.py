@@ -20,13 +20,15 @@ class Forcing:
     decoder: Decoder
     features: Tensor  # (B, L, D)
     tokens: Tensor  # (B, N, T) on the CPU, ending in the end token, and padded
+    visible: Tensor | None = None  # (L,), the cells that may be seen, if not all
 
     def trace(self, readout: Readout, copies: int = 1) -> Trace:
         """Each caption is run `copies` times, in adjacent slots, under one dropout mask."""
         decoder = self.decoder
         packing = Packing(self.tokens, self.features.device, copies)
         words = decoder.embed(packing.previous, copies)
-        hidden, glance = decoder.along(decoder.prepare(self.features), words, packing, readout)
+        memory = decoder.prepare(self.features, self.visible)
+        hidden, glance = decoder.along(memory, words, packing, readout)
         deep = decoder.emit(packing.real(words.embedding), hidden, glance.context, copies)
         log_prob, mean_log_prob = decoder.output.log_probs(deep, packing.targets)
         looks = glance.log_alpha, glance.weights, glance.log_pick, glance.gate
@@ -39,7 +41,8 @@ class Forcing:
         if not isinstance(decoder, Votes):
             raise TypeError("A ballot needs the votes decoder. Set needs_votes on the estimator.")
         packing = Packing(self.tokens, self.features.device)
-        words, memory = decoder.embed(packing.previous), decoder.prepare(self.features)
+        words = decoder.embed(packing.previous)
+        memory = decoder.prepare(self.features, self.visible)
         hidden, glance = decoder.along(memory, words, packing, Expected())
         suggested = decoder.suggest(packing.real(words.embedding), hidden)
         tables = decoder.output.log_probs_of_sums(

@@ -1,6 +1,7 @@
 """Beam search over many images at once. Greedy search is a beam of one."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,15 +21,17 @@ def beam_search(
     max_words: int,
     length_penalty: float,
     no_repeat: int | None = None,
+    prefix: Sequence[int] = (),
+    visible: Tensor | None = None,
 ) -> Trace:
     """Each image's `beam` captions, the best first.
 
     A caption that ends keeps its slot, so the beam narrows until all have ended, and then the
     image leaves the batch. Captions cut off at `max_words` rank below those that ended. Slots
     for which no distinct caption exists have an empty mask. With `no_repeat`, no phrase of that
-    many words comes twice.
+    many words comes twice. Every caption starts with `prefix`, and sees the `visible` cells alone.
     """
-    memory = decoder.prepare(features)
+    memory = decoder.prepare(features, visible)
     state = decoder.start(memory, 1)
     images = torch.arange(len(features), device=features.device)  # those still in the batch
     token = torch.full_like(images, START)[:, None]
@@ -40,9 +43,13 @@ def beam_search(
     for t in range(max_words):
         state, glance, log_probs = decoder.next_word(memory, state, token, t, readout)
         mean_log_prob = log_probs.mean(-1)
-        if no_repeat and so_far:
-            _forbid_repeats(log_probs, so_far.tokens, no_repeat)
-        parent, token, log_prob = _best_words(_allowed(log_probs, t), total, _has_ended(token))
+        if t < len(prefix):
+            log_probs[..., : prefix[t]] = log_probs[..., prefix[t] + 1 :] = -math.inf
+        else:
+            _forbid_non_words(log_probs, t)
+            if no_repeat and so_far:
+                _forbid_repeats(log_probs, so_far.tokens, no_repeat)
+        parent, token, log_prob = _best_words(log_probs, total, _has_ended(token))
 
         total = _take(total, parent) + log_prob
         token = token.where(total.isfinite(), PAD)
@@ -68,10 +75,9 @@ def beam_search(
     return _ranked(_gathered(finished, len(features)).masked(), length_penalty)
 
 
-def _allowed(log_probs: Tensor, t: int) -> Tensor:
+def _forbid_non_words(log_probs: Tensor, t: int) -> None:
     """Rules out, in place, the tokens that are not words, and an end before any word."""
     log_probs[..., [PAD, START, UNKNOWN, END] if t == 0 else [PAD, START, UNKNOWN]] = -math.inf
-    return log_probs
 
 
 def _forbid_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:

@@ -34,8 +34,8 @@ class Votes(Decoder):
         self.output = Output(embedding, words)
         self.initialise()
 
-    def prepare(self, features: Tensor) -> Memory:
-        memory = super().prepare(features)
+    def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
+        memory = super().prepare(features, visible)
         return memory._replace(values=self.dropout(self.deep_cell(memory.values).tanh()))
 
     def step(

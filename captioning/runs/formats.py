@@ -35,8 +35,7 @@ def write_tensors(
 ) -> None:
     metadata = {MARK: json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **header})}
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with files.atomic(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(content, metadata))
+    files.write_bytes(path, safetensors.torch.save(content, metadata))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -85,18 +84,3 @@ def _checked(record: Any, path: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade show-attend-tell."
         )
     return record
-
-
-def model_file(path: str | Path) -> Path:
-    return Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
-
-
-def read_model(path: str | Path) -> tuple[Settings, dict[str, Tensor], dict[str, Any]]:
-    """A model file, or a run folder's: its settings, tensors and header. Nothing is imported."""
-    if not (file := model_file(path)).is_file():
-        raise CaptioningError(
-            f"{file} does not exist. Give a model file, or a run folder that has trained for an "
-            "epoch, such as runs/scenes-soft."
-        )
-    tensors, header = read_tensors(file, "model")
-    return parse_settings(header, file), tensors, header

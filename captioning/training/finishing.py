@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from captioning import distributed
+from captioning import distributed, files
 from captioning.captioner import Captioner, short_hash
 from captioning.console import log
 from captioning.data.dataset import Dataset
@@ -14,7 +14,8 @@ from captioning.data.screening import Photo
 from captioning.evaluation import statistics
 from captioning.evaluation.assessment import assess
 from captioning.evaluation.metrics import METRICS
-from captioning.runs.formats import model_file, read_record, write_record
+from captioning.runs.formats import read_record, write_record
+from captioning.runs.models import model_file
 from captioning.training.loop import Trainer
 from captioning.viz import overlays
 
@@ -60,7 +61,7 @@ def finish(
     trainer.tracker.log({"step": state.step} | {f"test_{k}": figures[k] for k in logged})
     if distributed.is_main():
         for number, caption in enumerate(captions[:OVERLAYS]):
-            name = f"{number + 1}-{test[number].path.stem[:100]}"
+            name = f"{number + 1}-{files.fit_name(test[number].path.stem)}"
             overlays.save(run.overlays / f"{name}.png", caption.overlay())
             if number == 0:
                 caption.save_gif(run.overlays / f"{name}.gif")

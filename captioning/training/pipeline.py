@@ -1,6 +1,5 @@
 """A whole run: data, features, training, test scores and overlays."""
 
-import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -12,7 +11,7 @@ import torch
 from captioning import devices, distributed, files, plugins
 from captioning.captioner import Captioner, load, short_hash
 from captioning.config import OPERATIONAL, Config, Source, WandbMode, flag
-from captioning.console import log, reporting
+from captioning.console import log, quoted, reporting
 from captioning.data.batches import Batches
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
@@ -135,9 +134,7 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
                 if any(map(plugins.is_plugin, [*settings.parts, settings.estimator]))
                 else ""
             )
-            log.info(
-                "Stopped. To go on: captioning resume %s%s", shlex.quote(str(run.folder)), trust
-            )
+            log.info("Stopped. To go on: captioning resume %s%s", quoted(run.folder), trust)
             raise
 
 

@@ -10,7 +10,7 @@ from captioning.config import Config, flag
 from captioning.console import log
 from captioning.data.sources import is_built_in
 from captioning.devices import Precision
-from captioning.runs import naming
+from captioning.runs import models, naming
 from captioning.runs.folder import Run
 from captioning.settings import Settings
 from captioning.training import transfer
@@ -34,7 +34,9 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
 
     It warns of each idle setting that is not in `quiet`.
     """
-    names = ["images", "init", "encoder_weights", "cache"]
+    names = ["images", "encoder_weights", "cache"]
+    if config.init and models.is_path(config.init):
+        names.append("init")
     if not is_built_in(config.data):
         names.append("data")
     paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}

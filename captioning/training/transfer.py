@@ -1,7 +1,7 @@
 """Starting from a trained model, on other data."""
 
+import os
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -10,7 +10,8 @@ from captioning.captioner import Captioner
 from captioning.config import USUAL, Config, flag
 from captioning.console import log
 from captioning.errors import CaptioningError
-from captioning.runs.formats import read_model
+from captioning.runs.models import read_model
+from captioning.runs.paths import is_elided
 from captioning.settings import ARCHITECTURE
 
 BY_WORD = ("embedding.weight", "output.weight", "output.bias")
@@ -21,10 +22,11 @@ def with_parents_architecture(config: Config) -> Config:
     """`config` as it is, unless it fine-tunes. Nothing that the model names is imported."""
     if not config.init:
         return config
-    parent = read_model(Path(config.init).expanduser())[0]
+    parent = read_model(os.path.expanduser(config.init))[0]
     plugins.require_trust(config.init, parent.parts, config.trust)
     kept = {name: getattr(parent, name) for name in ARCHITECTURE}
-    return replace(config, **kept, encoder_weights=config.encoder_weights or parent.encoder_weights)
+    weights = None if is_elided(parent.encoder_weights) else parent.encoder_weights
+    return replace(config, **kept, encoder_weights=config.encoder_weights or weights)
 
 
 def without_overruled(config: Config) -> Config:

@@ -15,12 +15,16 @@ BUNDLED = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
 
 
 def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path_for(text), size)
+
+
+def path_for(text: str) -> str:
     """matplotlib's DejaVu Sans, or else the first installed font that covers `text`."""
     for path in itertools.chain([BUNDLED], _installed() if not _covers(BUNDLED, text) else []):
         if _covers(path, text):
-            return ImageFont.truetype(path, size)
+            return path
     _warn_once()
-    return ImageFont.truetype(BUNDLED, size)
+    return BUNDLED
 
 
 def _covers(path: str, text: str) -> bool:

@@ -2,11 +2,13 @@
 
 import base64
 import io
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from PIL import Image, ImageOps
 
+PAGE = Path(__file__).with_name("page")
 PHOTO_SIDE = 420
 
 
@@ -14,8 +16,8 @@ def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def photo_uri(photo: Image.Image) -> str:
-    small = ImageOps.contain(photo, (PHOTO_SIDE, PHOTO_SIDE))
+def photo_uri(photo: Image.Image, side: int = PHOTO_SIDE) -> str:
+    small = ImageOps.contain(photo, (side, side))
     small.save(content := io.BytesIO(), "JPEG", quality=82)
     return data_uri(content.getvalue(), "jpeg")
 

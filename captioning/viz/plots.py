@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import IO, Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -67,6 +69,12 @@ def score_by_size(
     return figure
 
 
+def write(figure: Figure, target: Path | IO[bytes], **options: Any) -> None:
+    """Text stays text: TrueType in PDF, as publishers ask, and not outlines in SVG."""
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+        figure.savefig(target, **options)
+
+
 def save(figure: Figure, path: Path) -> None:
     with files.atomic(path) as temporary:
-        figure.savefig(temporary, dpi=130)
+        write(figure, temporary, dpi=200)

@@ -1,0 +1,39 @@
+import sys
+import webbrowser
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tyro.conf import Positional
+
+from captioning.cli.flags import Opening, parse
+from captioning.console import log, say
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Opening):
+    """Serve a page on which to caption, steer and force models, side by side."""
+
+    models: Positional[list[str]] = field(default_factory=list)
+    """Run folders, model files or hf://owner/name; else the two demo models."""
+    port: int | None = None
+    """Else 8765, or any free one if that is taken. 0 takes any."""
+    host: str = "127.0.0.1"
+    """The address to listen on. With 0.0.0.0, whoever can reach this machine can use the page."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse(Flags, "explore", arguments)
+    log.info("Loading the models.")
+    from captioning.explorer.server import listen
+    from captioning.explorer.session import Session
+    from captioning.runs.models import DEMOS, labels
+
+    names = list(dict.fromkeys(flags.models or DEMOS))
+    session = Session(dict(zip(labels(names), map(flags.open, names), strict=True)))
+    with listen(session, flags.host, flags.port) as (server, address):
+        say(address)
+        sys.stdout.flush()
+        log.info("Ctrl-C stops the page.")
+        if sys.stdout.isatty():
+            webbrowser.open(address)
+        server.serve_forever()

@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from captioning import files
+from captioning.cli.flags import Opening, parse
+from captioning.console import say
+from captioning.errors import CaptioningError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Opening):
+    """Draw attention for a paper or a slide, with a row for each model."""
+
+    models: Positional[list[str]]
+    """Run folders, model files, demo-soft, demo-hard or hf://owner/name."""
+    photo: Path
+    """The photograph."""
+    out: Path
+    """A .pdf, .svg or .png file. Its text is real text in the first two."""
+    words: list[str] = field(default_factory=list)
+    """Draw only these words' panels."""
+    text: str | None = None
+    """Lead every model through this caption, in place of its own."""
+    region: str | None = None
+    """Let them see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    map: Literal["attention", "posterior"] = "attention"
+    """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    columns: int = 8
+    """Panels on a line."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse(Flags, "figure", arguments)
+    if not (models := list(dict.fromkeys(flags.models))):
+        raise CaptioningError("Give one or more models, such as: demo-soft demo-hard.")
+    from captioning.result import figure
+    from captioning.runs.models import labels
+
+    captions = {}
+    for label, model in zip(labels(models), map(flags.open, models), strict=True):
+        captions[label] = (
+            model.caption(flags.photo, region=flags.region)
+            if flags.text is None
+            else model.explain(flags.photo, flags.text, region=flags.region)
+        )
+    kind = flags.out.suffix.lower().removeprefix(".")
+    words = model.vocabulary.split(" ".join(flags.words))
+    files.write_bytes(flags.out, figure(captions, kind, words, flags.columns, flags.map))
+    for label, caption in captions.items():
+        say(f"{label}: {caption.text}")
+    say(f"Figure: {flags.out}")

@@ -1,0 +1,1 @@
+"""The page of `captioning explore`."""
