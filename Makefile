@@ -6,11 +6,12 @@ ARGS ?=
 PHOTO ?= captioning/demo/photos/photographer.jpg
 
 BIN = "$(VENV)/bin"
+NEW_ENOUGH = -c "import sys; sys.exit(sys.version_info < (3, 11))"
 CPU_WHEELS = https://download.pytorch.org/whl/cpu
 # pip's other sources are shut out, or a CPU torch may be paired with a CUDA torchvision.
 ONE_INDEX = PIP_CONFIG_FILE=/dev/null PIP_EXTRA_INDEX_URL= PIP_FIND_LINKS=
 
-.PHONY: help demo explore train-soft train-hard compare test lint bench install install-dev
+.PHONY: help demo explore train-soft train-hard compare test lint bench environment install install-dev
 
 help:
 	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
@@ -52,10 +53,20 @@ lint: install-dev
 bench: install-dev
 	@exec $(BIN)/python -m experiments.bench $(ARGS)
 
+# One that is too old is made again if it is ours, and left alone if the user named it.
+environment:
+	@{ test -x $(BIN)/pip && $(BIN)/python $(NEW_ENOUGH); } 2>/dev/null || { \
+	  "$(PYTHON)" $(NEW_ENOUGH) || { \
+	    echo "$(PYTHON) is not Python 3.11 or later. Name one that is: make PYTHON=python3.12 ..."; exit 1; }; \
+	  if [ "$(VENV)" = .venv ]; then "$(PYTHON)" -m venv --clear .venv; \
+	  elif $(BIN)/python -c "" 2>/dev/null && ! $(BIN)/python $(NEW_ENOUGH); then \
+	    echo "$(VENV) has a Python before 3.11. Delete it, or give another VENV."; exit 1; \
+	  else "$(PYTHON)" -m venv "$(VENV)"; fi; }
+
 # A stamp is a copy of setup.cfg, so a changed dependency is installed on the next use.
 install:
 	@cmp -s setup.cfg "$(VENV)/.installed" || { \
-	  { test -x $(BIN)/pip || "$(PYTHON)" -m venv "$(VENV)"; } && \
+	  $(MAKE) --no-print-directory environment && \
 	  if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
 	    echo "No NVIDIA GPU: trying torch's small CPU wheels first."; \
 	    $(ONE_INDEX) $(BIN)/python -m pip install --retries 0 --timeout 10 --index-url $(CPU_WHEELS) \

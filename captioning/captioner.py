@@ -18,7 +18,7 @@ from captioning.attention.readouts import find_readout
 from captioning.config import PrecisionName, check_range
 from captioning.console import log, reporting
 from captioning.data.images import UnreadableImage, load_pixels, photos_at
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.describing import Request, describe
 from captioning.errors import CaptioningError
 from captioning.model import familiarity
@@ -231,7 +231,8 @@ def load(
             "that it was trained with as --encoder-weights."
         )
     try:
-        model = Captioner(settings, Vocabulary(header["words"]), encoder, tensors["seen"].tolist())
+        vocabulary = Vocabulary(header["words"], settings.tokenizer)
+        model = Captioner(settings, vocabulary, encoder, tensors["seen"].tolist())
         model.take_weights(tensors)
         model.familiar = familiarity.from_tensors(tensors)
     except (KeyError, TypeError, RuntimeError) as error:

@@ -20,6 +20,7 @@ Attention = Literal["soft", "hard", "none", "random"]
 PresetName = Literal["default", "paper", "best"]
 PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
+Tokenizer = Literal["characters", "spaces", "v1"]
 Split = Literal["train", "val", "test"]
 Switch = DisallowNone[bool | None]  # --name and --no-name; open if neither is given
 
@@ -31,7 +32,8 @@ class Source:
     """Where the photographs and captions are, and how to read them."""
 
     data: str = "scenes"
-    """scenes, coco-<n> (such as coco-5k), coco, a folder, or an annotation file."""
+    """scenes, coco-<n> (such as coco-5k), coco, a folder, an annotation file, or
+    hf://datasets/owner/name."""
     images: str | None = None
     """The folder of photographs, when they are not near the annotation file."""
     image_column: str | None = None
@@ -39,7 +41,7 @@ class Source:
     caption_column: str | None = None
     """In a table, the column of captions: its name, or its number from 1."""
     delimiter: str | None = None
-    """In a table, the character between fields, or the word tab."""
+    """In a table, the character between fields, or the word tab or space."""
     encoding: str | None = None
     """The encoding of a text file that is neither Unicode nor Windows-1252, such as gbk."""
     cache: str | None = None
@@ -49,6 +51,13 @@ class Source:
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None:
                 object.__setattr__(self, field.name, _checked(field.name, value, field.type))
+
+    @staticmethod
+    def reading(caller: str, **settings: Any) -> "Source":
+        """From the keyword arguments of a public function."""
+        if unknown := settings.keys() - vars(Source()).keys():
+            raise CaptioningError(f"{caller} has no setting {min(unknown)!r}. Leave it out.")
+        return Source(**settings)
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,9 @@ class Config(Source):
     project_word: Switch = None
     """Project the previous word into the query and the output layer. On, except in the paper."""
 
+    tokenizer: Tokenizer | None = None
+    """For Chinese and the like: a word is each character, or what lies between spaces. v1 also
+    drops symbols and keeps start and end markers, as runs of format version 1 do."""
     min_count: int | None = None
     """Words seen less often in training are unknown: 4, or 1 below 1,000 captions."""
     max_vocabulary: int = 10_000

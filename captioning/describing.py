@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from captioning.attention.readouts import find_readout
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.model.decoder import Decoder
 from captioning.model.forcing import Forcing
 from captioning.model.rivals import rivals
@@ -79,6 +79,7 @@ def describe(
             request.readout,
             images[b],
             word_log_probs=trace.log_prob[b, n, : len(words)].numpy().copy(),
+            tokenizer=vocabulary.tokenizer,
         )
         if request.brief:
             return result

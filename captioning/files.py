@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import platformdirs
-from bs4 import UnicodeDammit
 
 from captioning.console import log
 from captioning.errors import CaptioningError
 
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # that need no --encoding
 
 
 def cache_folder(chosen: str | Path | None = None) -> Path:
@@ -76,27 +78,47 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
             f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
         )
-    if size == 0:
-        return ""
-    decoded = UnicodeDammit(
-        path.read_bytes(),
-        known_definite_encodings=[encoding] if encoding else [],
-        user_encodings=["utf-8", "windows-1252"],
-    )
-    if (found := str(decoded.original_encoding)) != str(encoding).lower() and (
-        encoding or not found.startswith("utf")
-    ):
-        log.warning("%s was read as %s. If its letters look wrong, give --encoding.", path, found)
-    return decoded.unicode_markup or ""
+    return decode(path.read_bytes(), path, encoding)
+
+
+def decode(content: bytes, origin: object, encoding: str | None = None) -> str:
+    found = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=[encoding] if encoding else ENCODINGS,
+        threshold=100,  # odd text is still text
+        language_threshold=100,
+        preemptive_behaviour=False,
+    ).best()
+    if found is None:
+        raise CaptioningError(
+            f"{origin} is not text in {encoding or 'Unicode or Windows-1252'}. Give its "
+            "--encoding, such as gbk or cp1251, or save it as UTF-8."
+        )
+    if found.encoding == "cp1252" and not encoding and not content.isascii():
+        log.warning(
+            "%s was read as Windows-1252. If its letters look wrong, give --encoding.", origin
+        )
+    return str(found)
+
+
+def split_lines(text: str) -> list[str]:
+    """At the line ends of any system, and not, like `str.splitlines`, at rarer separators."""
+    return re.split(r"\r\n?|\n", text)
 
 
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
-def parse_json(text: str, origin: object, **options: Any) -> Any:
+def parse_json(text: str, origin: object) -> Any:
+    with parsing_json(origin):
+        return json.loads(text, strict=False)
+
+
+@contextmanager
+def parsing_json(origin: object) -> Iterator[None]:
     try:
-        return json.loads(text, strict=False, **options)
+        yield
     except (ValueError, RecursionError) as error:
         raise CaptioningError(
             f"{origin} is not valid JSON ({error}). Mend it there, or save or fetch it again."

@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from captioning import files
+from captioning.config import Tokenizer
 from captioning.data.images import load_image
-from captioning.data.text import detokenize
+from captioning.data.tokenizers import detokenize
 from captioning.errors import CaptioningError
 from captioning.viz import overlays
 
@@ -37,10 +38,11 @@ class Caption:
     # For each word, the likeliest few in its place, with their probabilities.
     alternatives: list[list[tuple[str, float]]] = field(default_factory=list, repr=False)
     unknown: list[str] = field(default_factory=list)  # given words that the model does not have
+    tokenizer: Tokenizer = field(default="characters", repr=False)
 
     @property
     def text(self) -> str:
-        return detokenize(self.words)
+        return detokenize(self.words, self.tokenizer)
 
     @property
     def repeats(self) -> bool:

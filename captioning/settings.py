@@ -6,7 +6,7 @@ They come in parts, so that a function can ask for the part that it uses.
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from captioning.config import OPERATIONAL, USUAL, Attention, Config, Source, WandbMode
+from captioning.config import OPERATIONAL, USUAL, Attention, Config, Source, Tokenizer, WandbMode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +83,7 @@ class Settings(
     out: str | None
     train_images: int | None
     init: str | None
+    tokenizer: Tokenizer = "v1"  # as in the files that lack it
     min_count: int
     max_vocabulary: int
     epochs: int

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from captioning.config import MAX_WORDS
 from captioning.data.dataset import MAX_CAPTION_CHARACTERS
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.errors import CaptioningError
 from captioning.tokens import END
 

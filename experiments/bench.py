@@ -23,7 +23,7 @@ import tyro
 from captioning.attention.readouts import Expected
 from captioning.cli import guarded
 from captioning.config import PrecisionName
-from captioning.data import text
+from captioning.data import tokenizers
 from captioning.devices import Precision, autocast, choose_device, choose_precision
 from captioning.evaluation.metrics import summarise
 from captioning.evaluation.results import prepare_references
@@ -153,9 +153,9 @@ def scoring(rounds: int, images: int = 1000) -> dict[str, float]:
     ]
 
     def ours(_: int) -> object:
-        text._split.cache_clear()
-        references = prepare_references([image[1:] for image in captions])
-        return summarise(references.tally([text.tokenize(image[0]) for image in captions]))
+        tokenizers._split.cache_clear()
+        references = prepare_references([image[1:] for image in captions], "characters")
+        return summarise(references.tally([tokenizers.tokenize(image[0]) for image in captions]))
 
     def theirs(_: int) -> object:
         results, references = (

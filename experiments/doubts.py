@@ -36,7 +36,9 @@ def main(run: Path, /, split: Literal["val", "test"] = "val", pictures: int = 50
     for chunk in in_chunks(photos, 64):
         features = cache.read([photo.key for photo in chunk])
         results += model.describe(features, chunk, Request(*model.decoding(None, None)))
-    references = prepare_references([photo.example.captions for photo in photos])
+    references = prepare_references(
+        [photo.example.captions for photo in photos], settings.tokenizer
+    )
     cider = 100 * references.tally([result.words for result in results])[:, CIDER]
     confidence = np.array([result.confidence for result in results])
     quarters = np.array_split(confidence.argsort(), 4)

@@ -21,7 +21,8 @@ READ = """
 import sys
 from captioning.config import Source
 from captioning.data.sources import load_dataset
-from captioning.data.text import Vocabulary, tokenize
+from captioning.data.tokenizers import tokenize
+from captioning.data.vocabulary import Vocabulary
 examples = load_dataset(Source(data=sys.argv[1])).examples
 captions = [caption for example in examples for caption in example.captions]
 vocabulary = Vocabulary.build(captions, 4, 10_000)

@@ -14,7 +14,7 @@ import torchvision
 from PIL import Image
 
 from captioning.captioner import Captioner
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.devices import Precision
 from captioning.model.building import build_encoder
 from experiments import workload

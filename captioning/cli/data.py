@@ -16,19 +16,21 @@ class Flags(Source):
     """Show what is read from a data set, what is skipped and why. Nothing is trained."""
 
     data: Positional[str] = "scenes"
-    """scenes, coco-<n>, coco, a folder, or an annotation file."""
+    """scenes, coco-<n>, coco, a folder, an annotation file, or hf://datasets/owner/name."""
     json: bool = False
     """Print JSON alone, with every skipped item."""
 
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "data", arguments)
+    from captioning.data import tokenizers
     from captioning.data.dataset import Skip
     from captioning.data.screening import inspect, listed
     from captioning.data.sources import load_dataset, warn_of_idle_settings
 
     dataset = load_dataset(flags)
     warn_of_idle_settings(flags, dataset)
+    tokenizers.announce(dataset.captions(), tokenizers.suited_to(dataset.captions()))
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
     broken = [result for result in inspect(here) if isinstance(result, Skip)]
     skipped = broken + dataset.skipped

@@ -12,7 +12,7 @@ from captioning.console import say
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(Opening):
-    """Lead a model through a caption of yours: where it looks, and how likely it finds each word."""
+    """Lead a model through your caption: where it looks, and how likely it finds each word."""
 
     model: Positional[str]
     """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""

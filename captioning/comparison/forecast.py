@@ -12,7 +12,7 @@ from captioning.comparison.jobs import Job
 from captioning.config import Config
 from captioning.data.batches import Batch, pad
 from captioning.data.sources import load_dataset
-from captioning.data.text import Vocabulary, tokenize
+from captioning.data.vocabulary import Vocabulary
 from captioning.devices import choose_device, choose_precision
 from captioning.model.building import build_decoder
 from captioning.model.encoders.encoder import Encoder, Grid
@@ -52,11 +52,13 @@ def _steps(config: Config) -> tuple[int, float]:
     settings = resolve(with_parents_architecture(config), Amount.of(dataset), automatic)
     images = [example.captions for example in dataset.split("train")]
     every = (text for captions in images for text in captions)
-    vocabulary = Vocabulary.build(every, settings.min_count, settings.max_vocabulary)
+    vocabulary = Vocabulary.build(
+        every, settings.min_count, settings.max_vocabulary, settings.tokenizer
+    )
     tokens = pad(
         [
             [
-                vocabulary.encode(tokenize(text), settings.max_words)
+                vocabulary.encode(vocabulary.split(text), settings.max_words)
                 for text in captions[: settings.captions_per_image]
             ]
             for captions in images[: settings.batch_size]

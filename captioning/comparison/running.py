@@ -12,8 +12,8 @@ from captioning.comparison.report import report
 from captioning.console import log
 from captioning.errors import CaptioningError
 from captioning.runs import naming
+from captioning.training.mirror import Mirror
 from captioning.training.pipeline import train
-from captioning.training.tracking import Mirror
 
 
 class Stopped(Exception):

@@ -13,7 +13,7 @@ from captioning.console import log
 from captioning.data.dataset import ImageId
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
-from captioning.data.text import Vocabulary, tokenize
+from captioning.data.vocabulary import Vocabulary
 from captioning.errors import CaptioningError
 from captioning.settings import BatchSettings
 from captioning.threads import in_chunks, prefetch
@@ -51,7 +51,7 @@ class Batches:
         self.ids = [photo.example.id for photo in photos]
         self.captions = [
             [
-                vocabulary.encode(tokenize(text), settings.max_words)
+                vocabulary.encode(vocabulary.split(text), settings.max_words)
                 for text in photo.example.captions
             ]
             for photo in photos

@@ -1,13 +1,14 @@
 """The one type that every format becomes, with its splits and subsets."""
 
 import hashlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from captioning.config import Split
-from captioning.data.text import has_words
+from captioning.data.tokenizers import has_words, unmarked
 from captioning.errors import CaptioningError
 
 ImageId = int | str
@@ -29,6 +30,7 @@ class Example:
     split: Split | None = None
     path: Path | None = None  # None until the photograph is found
     url: str | None = None  # where it can be fetched, if `path` is not there yet
+    alias: str | None = None  # another id that the annotations give it
 
 
 class Skip(NamedTuple):
@@ -48,16 +50,19 @@ class Dataset:
     def split(self, name: str) -> list[Example]:
         return [example for example in self.examples if name in ("all", example.split)]
 
+    def captions(self) -> Iterator[str]:
+        return (caption for example in self.examples for caption in example.captions)
+
     def add_caption(self, example: Example, caption: object, place: str = "") -> None:
         """Keep a caption, or note why not."""
         item = f"{example.name} ({place})" if place else example.name
-        if not isinstance(caption, str) or not has_words(caption):
-            self.skipped.append(Skip(item, "a caption is blank, or has no words"))
-        elif len(caption) > MAX_CAPTION_CHARACTERS:
+        if isinstance(caption, str) and len(caption) > MAX_CAPTION_CHARACTERS:
             reason = f"a caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
             self.skipped.append(Skip(item, reason))
-        else:
-            example.captions.append(" ".join(caption.split()))
+        elif not isinstance(caption, str) or not has_words(unmarked(caption)):
+            self.skipped.append(Skip(item, "a caption is blank, or has no words"))
+        else:  # JSON can hold half of a surrogate pair, which no encoding takes
+            example.captions.append(" ".join(caption.encode(errors="replace").decode().split()))
 
     def extend(self, other: "Dataset", split: Split | None) -> None:
         """Add another file's images. Those without a split of their own go to `split`."""
@@ -122,6 +127,12 @@ def split_named(name: object, place: str) -> Split | None:
     if word not in SPLIT_NAMES:
         raise CaptioningError(f"{place}: {name!r} is not a split. Write train, val or test.")
     return SPLIT_NAMES[word]
+
+
+def split_in(name: str) -> Split | None:
+    """The split that a file's name or path speaks of."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def _assign(examples: Iterable[Example], split: Split) -> None:

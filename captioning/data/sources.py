@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from captioning import files
+from captioning import files, hub
 from captioning.config import Source, flag
 from captioning.console import log
 from captioning.data import download, scenes
@@ -17,9 +17,9 @@ COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
 COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
 
 
-def is_built_in(data: str) -> bool:
+def is_named(data: str) -> bool:
     """These names are never paths. A folder called coco is given as ./coco."""
-    return data == "scenes" or COCO.fullmatch(data) is not None
+    return data == "scenes" or hub.is_address(data) or COCO.fullmatch(data) is not None
 
 
 def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
@@ -28,11 +28,11 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
     if match := COCO.fullmatch(source.data):
         dataset = _official_coco(cache / "coco", match)
     else:
-        path = scenes.ensure(cache) if source.data == "scenes" else Path(source.data)
-        dataset = read_annotations(path, source)
+        drawn = source.data == "scenes"
+        dataset = read_annotations(source, scenes.ensure(cache) if drawn else None)
         locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
         dataset.complete_splits()
-        dataset.uses |= {"images"} if source.data == "scenes" else {"images", "encoding"}
+        dataset.uses |= {"images"}
     if train_images:
         dataset.keep("train", train_images, "--train-images")
     return dataset
@@ -47,15 +47,18 @@ def warn_of_idle_settings(source: Source, dataset: Dataset) -> None:
             )
 
 
-def read_annotations(path: Path, source: Source) -> Dataset:
+def read_annotations(source: Source, path: Path | None = None) -> Dataset:
+    if path is None:
+        path = hub.fetch_dataset(source.data) if hub.is_address(source.data) else Path(source.data)
     if not (path := path.expanduser().absolute()).exists():
         raise CaptioningError(
             f"{path} does not exist. Check the path. Data is a folder, an annotation file, "
-            "scenes, coco, or a subset such as coco-5k."
+            "scenes, coco, a subset such as coco-5k, or hf://datasets/owner/name."
         )
     dataset = read_folder(path, source) if path.is_dir() else read_file(path, source)
     if not dataset.examples:
         raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
+    dataset.uses |= {"encoding"}
     return dataset
 
 

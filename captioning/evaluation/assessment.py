@@ -11,6 +11,7 @@ from captioning import distributed, files
 from captioning.captioner import Captioner, load, short_hash
 from captioning.config import PrecisionName, Source
 from captioning.console import log, reporting
+from captioning.data import tokenizers
 from captioning.data.dataset import Dataset
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
@@ -64,8 +65,7 @@ def evaluate(
     home = Run(model_file(model).parent if is_path(model) else Path("runs", safe(str(model))))
     in_a_run = Path(model).is_dir() and home.config_file.exists()
     own = home.settings() if in_a_run else captioner.settings
-    if unknown := reading.keys() - vars(Source()).keys():
-        raise CaptioningError(f"evaluate has no setting {min(unknown)!r}. Leave it out.")
+    Source.reading("evaluate", **reading)
     if not data and is_elided(own.data):
         raise CaptioningError(f"{model} does not say where its data is. Give --data.")
     given = {name: value for name, value in reading.items() if value}
@@ -85,6 +85,7 @@ def evaluate(
     with distributed.process_group(captioner.encoder.device):
         dataset = load_dataset(source)
         warn_of_idle_settings(Source(data=source.data, **given), dataset)
+        tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
         features = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
         if not (photos := usable_photos(dataset, [split], features)):
             raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
@@ -152,7 +153,8 @@ def assess(
 def _score(
     dataset: Dataset, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
 ) -> dict[str, Any]:
-    references = prepare_references([photo.example.captions for photo, _ in known])
+    texts = [photo.example.captions for photo, _ in known]
+    references = prepare_references(texts, known[0][1].tokenizer)
     corpus, tallies = all_scores([caption.words for _, caption in known], references)
     details = [
         {

@@ -12,7 +12,6 @@ from captioning.console import progress
 from captioning.data.batches import pad
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
-from captioning.data.text import tokenize
 from captioning.describing import Request
 from captioning.evaluation.grounding import Attended
 from captioning.model.forcing import Forcing
@@ -42,7 +41,10 @@ def attend_to_references(
     limit = model.settings.max_words
 
     def batch(photos: Sequence[Photo]) -> list[Attended]:
-        words = [[tokenize(text)[:limit] for text in photo.example.captions] for photo in photos]
+        words = [
+            [model.vocabulary.split(text)[:limit] for text in photo.example.captions]
+            for photo in photos
+        ]
         tokens = pad(
             [[model.vocabulary.encode(caption, limit) for caption in image] for image in words]
         )

@@ -1,27 +1,35 @@
-"""Scoring captions against references, and results files in COCO's format."""
+"""Scoring captions against references, and reading other programs' results."""
 
-from collections.abc import Sequence
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from captioning import files
-from captioning.config import Source
+from captioning.config import Config, Source, Tokenizer
 from captioning.console import log, reporting
-from captioning.data.dataset import id_key
-from captioning.data.sources import read_annotations
-from captioning.data.text import tokenize
+from captioning.data import readers, tokenizers
+from captioning.data.dataset import Dataset, Example, id_key
+from captioning.data.images import is_image_name
+from captioning.data.readers import objects
+from captioning.data.sources import read_annotations, warn_of_idle_settings
 from captioning.errors import CaptioningError
 from captioning.evaluation.meteor import meteor
 from captioning.evaluation.metrics import References, Words, summarise
 
 FORMAT = 'Results are a list of {"image_id": ..., "caption": "..."}, one for each image.'
+ID_KEYS = ("image_id", "image", "file_name", "filename", "image_path", "img_id", "imgid", "id")
+CAPTION_KEYS = ("caption", "prediction", "generated_text", "text")
 
 
-def prepare_references(captions: Sequence[Sequence[str]]) -> References:
+def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) -> References:
+    """A model of format version 1 is scored as any other."""
     if len(captions) == 1:
         log.warning("CIDEr means nothing on one image: its weights come from the images scored.")
-    return References([[tokenize(text) for text in image] for image in captions])
+    tokenizer = "characters" if tokenizer == "v1" else tokenizer
+    return References([[tokenizers.tokenize(x, tokenizer) for x in image] for image in captions])
 
 
 def all_scores(
@@ -33,40 +41,90 @@ def all_scores(
 
 
 @reporting()
-def score(results: str | Path, references: str | Path) -> dict[str, float]:
-    """Score any model's captions. `references` is an annotation file or folder in any format."""
-    captions = _read_results(Path(results))
-    dataset = read_annotations(Path(references), Source())
-    known = {id_key(example.id): example.captions for example in dataset.examples}
-    if unknown := [key for key in captions if key not in known]:
-        raise CaptioningError(
-            f"{results}: image id {unknown[0]} is not in {references} ({len(unknown):,} of "
-            f"{len(captions):,} ids are not). Give the references of the captioned images."
-        )
-    if not (scored := [key for key in captions if known[key]]):
+def score(
+    results: str | Path,
+    references: str | Path,
+    *,
+    tokenizer: Tokenizer | None = None,
+    **reading: Any,
+) -> dict[str, float]:
+    """Score any model's captions. `references` is an annotation file or folder in any format.
+
+    `reading` takes the settings of `Config` that say how it is read, such as `caption_column`.
+    """
+    source = Source.reading("score", data=str(references), **reading)
+    tokenizer = Config(tokenizer=tokenizer).tokenizer  # which checks it
+    captions = _read_results(Path(results), source.encoding)
+    dataset = read_annotations(source)
+    warn_of_idle_settings(source, dataset)
+    matched = zip(captions.values(), _matched(list(captions), dataset, results), strict=True)
+    if not (pairs := [(text, example.captions) for text, example in matched if example.captions]):
         raise CaptioningError(
             f"{references} has no captions for these images. Give a file that has."
         )
-    if len(scored) < len(known):
-        log.info("Scoring %d of the %d images in %s.", len(scored), len(known), references)
-    prepared = prepare_references([known[key] for key in scored])
-    scores, _ = all_scores([tokenize(captions[key]) for key in scored], prepared)
-    return {"images": len(scored)} | scores
+    if len(pairs) < (count := len(dataset.examples)):
+        log.info("Scoring %d of the %d images in %s.", len(pairs), count, references)
+    texts, known = zip(*pairs, strict=True)
+    sides = texts, [captions[0] for captions in known]
+    spaced = all(tokenizers.suited_to(side) == "spaces" for side in sides)
+    tokenizer = tokenizer or ("spaces" if spaced else "characters")
+    tokenizers.announce((x for pair in zip(*sides, strict=True) for x in pair), tokenizer)
+    words = [tokenizers.tokenize(text, tokenizer) for text in texts]
+    return {"images": len(pairs)} | all_scores(words, prepare_references(known, tokenizer))[0]
 
 
-def _read_results(path: Path) -> dict[str, str]:
-    entries = files.read_json(path)
-    if not isinstance(entries, list) or not entries:
-        raise CaptioningError(f"{path} holds no results. {FORMAT}")
+def _stem(name: object) -> str:
+    file = posixpath.basename(str(name).replace("\\", "/")).strip()
+    return posixpath.splitext(file)[0] if is_image_name(file) else id_key(file)
+
+
+def _matched(keys: list[str], dataset: Dataset, results: str | Path) -> list[Example]:
+    """By the first way of naming that knows every key: ids, other ids, paths, or bare names."""
+    ways: list[tuple[str, Callable[[object], str]]] = [
+        *((field, id_key) for field in ("id", "alias", "name")),
+        *((field, _stem) for field in ("name", "id")),
+    ]
+    fewest = keys
+    for field, form in ways:
+        names = [form(getattr(example, field)) for example in dataset.examples]
+        uses = Counter(names)
+        known = {
+            name: e for name, e in zip(names, dataset.examples, strict=True) if uses[name] == 1
+        }
+        unknown = [key for key in keys if form(key) not in known]
+        if not unknown and len(set(map(form, keys))) == len(keys):
+            return [known[form(key)] for key in keys]
+        fewest = min(fewest, unknown or keys, key=len)
+    raise CaptioningError(
+        f"{results}: image id {fewest[0]} is not in {dataset.origin}, or could be several of its "
+        f"images ({len(fewest):,} of {len(keys):,} ids). Its own ids are like "
+        f"{dataset.examples[0].id}. Give the references of the captioned images."
+    )
+
+
+def _read_results(path: Path, encoding: str | None) -> dict[str, str]:
+    if objects.is_json(text := readers.text_of(path, encoding)):
+        entries = list(objects.entries(objects.parse(path, text)))
+    else:
+        try:
+            table = readers.read_lines(path, text, Source()).examples
+        except CaptioningError as error:
+            raise CaptioningError(f"{path} holds no results. {FORMAT}") from error
+        entries = [(e.name, {"id": e.id, "caption": c}) for e in table for c in e.captions or [""]]
     captions: dict[str, str] = {}
-    for number, entry in enumerate(entries, 1):
-        if not (
-            isinstance(entry, dict)
-            and "image_id" in entry
-            and isinstance(entry.get("caption"), str)
-        ):
-            raise CaptioningError(f"{path}: entry {number} lacks an id or a caption. {FORMAT}")
-        if (key := id_key(entry["image_id"])) in captions:
+    for place, entry in entries:
+        fields = entry if isinstance(entry, dict) else {}
+        image, caption = (
+            next((fields[key] for key in keys if key in fields), None)
+            for keys in (ID_KEYS, CAPTION_KEYS)
+        )
+        if isinstance(caption, list) and len(caption) == 1:
+            (caption,) = caption
+        if image is None or not isinstance(caption, str):
+            raise CaptioningError(f"{path}: {place} lacks an id or a caption. {FORMAT}")
+        if (key := id_key(image)) in captions:
             raise CaptioningError(f"{path}: image id {key} has two captions. Keep one.")
-        captions[key] = entry["caption"]
+        captions[key] = caption
+    if not captions:
+        raise CaptioningError(f"{path} holds no results. {FORMAT}")
     return captions

@@ -143,5 +143,5 @@ def _bound(host: str, port: int | None) -> socket.socket:
         if port is None:
             return _bound(host, 0)
         raise CaptioningError(
-            f"The page cannot listen on {host}, port {port} ({error}). Give another --port or --host."
+            f"Cannot listen on {host}, port {port} ({error}). Give another --port or --host."
         ) from error

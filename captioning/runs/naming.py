@@ -20,6 +20,7 @@ UNNAMED = OPERATIONAL | {
     "caption_column",
     "delimiter",
     "encoding",
+    "tokenizer",
 }
 LONGEST = 120
 

@@ -31,7 +31,6 @@ from captioning.training.optimizer import build_optimizer, learning_rate
 from captioning.training.reward import Cider, SelfCritical
 from captioning.training.signals import held_signals
 from captioning.training.tracking import Tracker
-from captioning.viz import overlays
 
 LOG_EVERY = 10  # steps
 PICTURES = 4  # validation overlays sent to W&B each epoch
@@ -77,7 +76,8 @@ class Trainer:
         self.run, self.model, self.settings = run, model, model.settings
         self.batches, self.cache = batches, cache
         self.train, self.val = splits["train"], splits["val"]
-        self.references = prepare_references([photo.example.captions for photo in self.val])
+        texts = [photo.example.captions for photo in self.val]
+        self.references = prepare_references(texts, self.settings.tokenizer)
         self.objective = Objective(model.decoder, self.settings).to(batches.device)
         self.optimizer = build_optimizer(self.objective, self.settings)
         self.state = checkpoint.restore(run.checkpoint_file, self.objective, self.optimizer)
@@ -206,10 +206,7 @@ class Trainer:
         self.tracker.log(
             {"step": state.step, "epoch": state.epoch, **row, "seconds": round(state.seconds, 2)}
         )
-        if self.tracker.mirror.active:
-            shown = captions[:PICTURES]
-            pictures = overlays.same_size([caption.overlay() for caption in shown])  # for W&B
-            self.tracker.mirror.log_pictures(state.step, [c.text for c in shown], pictures)
+        self.tracker.show(state.step, captions[:PICTURES])
         log.info(
             "Epoch %d/%d: CIDEr %.1f, BLEU-4 %.1f (val, %d images, beam %d, %s)%s",
             *(state.epoch, self.last_epoch, scores["cider"], scores["bleu4"]),
@@ -218,3 +215,4 @@ class Trainer:
 
     def _save(self) -> None:
         checkpoint.save(self.run.checkpoint_file, self.objective, self.optimizer, self.state)
+        self.tracker.mirror.commit()

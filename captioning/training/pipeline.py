@@ -12,11 +12,12 @@ from captioning import devices, distributed, files, plugins
 from captioning.captioner import Captioner, load, short_hash
 from captioning.config import OPERATIONAL, Config, Source, WandbMode, flag
 from captioning.console import log, quoted, reporting
+from captioning.data import tokenizers
 from captioning.data.batches import Batches
 from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, warn_of_idle_settings
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.errors import CaptioningError
 from captioning.model import familiarity
 from captioning.model.building import build_encoder
@@ -24,7 +25,7 @@ from captioning.model.encoders.encoder import Encoder
 from captioning.runs.folder import Run
 from captioning.runs.provenance import provenance
 from captioning.settings import EncoderSettings, Settings
-from captioning.training import planning, tracking, transfer
+from captioning.training import mirror, planning, transfer
 from captioning.training.finishing import finish
 from captioning.training.idle import idle_settings
 from captioning.training.loop import Trainer
@@ -42,7 +43,7 @@ def train(config: Config) -> dict[str, Any]:
     """
     config = planning.tidied(planning.begun_earlier(config) or config)
     folder = planning.folder_of(config)
-    if not config.out and (sweep_id := tracking.sweep_run_id()):
+    if not config.out and (sweep_id := mirror.sweep_run_id()):
         folder = folder.with_name(f"{folder.name}-{sweep_id}")
     return _launch(Run(folder), config)
 
@@ -99,6 +100,7 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
     warn_of_idle_settings(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
     settings = _settled(run, config, Amount.of(dataset), automatic)
+    tokenizers.announce(dataset.captions(), settings.tokenizer)
     parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
     cache = FeatureCache(files.cache_folder(settings.cache), encoder)
     photos = usable_photos(dataset, SPLITS, cache)
@@ -139,8 +141,10 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
 
 
 def _settled(run: Run, config: Config, amount: Amount, automatic: devices.Precision) -> Settings:
-    """A run that has begun keeps its settings, its precision among them."""
+    """A run that has begun keeps its settings, its precision and its tokenizer among them."""
     begun = distributed.from_main(run.settings() if run.config_file.exists() else None)
+    if begun:
+        config = replace(config, tokenizer=config.tokenizer or begun.tokenizer)
     settings = resolve(config, amount, begun.precision if begun else automatic)
     check(settings)
     if not begun:
@@ -181,9 +185,11 @@ def _model_and_batches(
     parent: Captioner | None,
 ) -> tuple[Captioner, Batches]:
     captions = (caption for photo in photos for caption in photo.example.captions)
-    vocabulary = Vocabulary.build(captions, settings.min_count, settings.max_vocabulary)
+    vocabulary = Vocabulary.build(
+        captions, settings.min_count, settings.max_vocabulary, settings.tokenizer
+    )
     if parent:
-        vocabulary = Vocabulary([*parent.vocabulary.words, *vocabulary.words])
+        vocabulary = Vocabulary([*parent.vocabulary.words, *vocabulary.words], settings.tokenizer)
     batches = Batches(photos, cache, vocabulary, settings, encoder.device)
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))

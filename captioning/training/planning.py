@@ -8,7 +8,7 @@ from typing import Any
 
 from captioning.config import Config, flag
 from captioning.console import log
-from captioning.data.sources import is_built_in
+from captioning.data.sources import is_named
 from captioning.devices import Precision
 from captioning.runs import models, naming
 from captioning.runs.folder import Run
@@ -37,7 +37,7 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
     names = ["images", "encoder_weights", "cache"]
     if config.init and models.is_path(config.init):
         names.append("init")
-    if not is_built_in(config.data):
+    if not is_named(config.data):
         names.append("data")
     paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
     absolute: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from captioning.attention.readouts import find_readout
 from captioning.attention.scores import find_score
 from captioning.attention.windows import find_window
-from captioning.config import USUAL, Config, flag
+from captioning.config import USUAL, Config, Tokenizer, flag
 from captioning.data.dataset import Dataset
+from captioning.data.tokenizers import suited_to
 from captioning.devices import Precision
 from captioning.errors import CaptioningError
 from captioning.model.encoders.networks import usual_grid, usual_size
@@ -23,11 +24,13 @@ class Amount(NamedTuple):
 
     images: int
     captions: int
+    tokenizer: Tokenizer = "characters"  # the one that suits them
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Amount":
         examples = dataset.split("train")
-        return cls(max(len(examples), 1), sum(len(example.captions) for example in examples))
+        captions = sum(len(example.captions) for example in examples)
+        return cls(max(len(examples), 1), captions, suited_to(dataset.captions()))
 
 
 def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Settings:
@@ -48,6 +51,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "hidden_size": hidden,
         "embedding_size": hidden,
         "attention_size": max(hidden // 2, 1),
+        "tokenizer": amount.tokenizer,
         "min_count": 4 if amount.captions >= 1000 else 1,
         "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
         # At the default rate, the weights then forget in about four epochs at any size.
@@ -74,6 +78,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
 
 def as_first_released(config: Config) -> Config:
     """With the defaults of format version 1, where they have changed since."""
+    config = replace(config, tokenizer=config.tokenizer or "v1")
     if config.init:
         return config
     encoder = config.encoder or ("resnet18" if config.data == "scenes" else "resnet50")

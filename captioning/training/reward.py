@@ -12,7 +12,7 @@ from torch import Tensor
 from captioning.attention.readouts import Readout
 from captioning.data.batches import Batch
 from captioning.data.dataset import Example, ImageId
-from captioning.data.text import Vocabulary, tokenize
+from captioning.data.vocabulary import Vocabulary
 from captioning.evaluation.metrics import References
 from captioning.model.decoder import Decoder
 from captioning.model.sampling import sample_captions
@@ -33,7 +33,7 @@ class Cider:
         self._words = vocabulary.words
         self._numbers = {example.id: number for number, example in enumerate(examples)}
         self._references = References(
-            [[[*tokenize(text), SPECIALS[END]] for text in e.captions] for e in examples]
+            [[[*vocabulary.split(text), SPECIALS[END]] for text in e.captions] for e in examples]
         )
 
     def __call__(self, ids: Sequence[ImageId], tokens: Tensor) -> Tensor:

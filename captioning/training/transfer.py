@@ -25,6 +25,8 @@ def with_parents_architecture(config: Config) -> Config:
     parent = read_model(os.path.expanduser(config.init))[0]
     plugins.require_trust(config.init, parent.parts, config.trust)
     kept = {name: getattr(parent, name) for name in ARCHITECTURE}
+    if parent.tokenizer == "spaces":
+        kept["tokenizer"] = config.tokenizer or parent.tokenizer
     weights = None if is_elided(parent.encoder_weights) else parent.encoder_weights
     return replace(config, **kept, encoder_weights=config.encoder_weights or weights)
 

@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -30,7 +31,7 @@ def render(rows: Sequence[tuple[str, overlays.Drawing]], kind: str, columns: int
     page = Figure(figsize=(1, 1))  # so that its unit is the inch; saving fits it to its content
     top = 0.0
 
-    def write(x: float, y: float, text: str, size: int = 9, **style: str) -> None:
+    def write(x: float, y: float, text: str, size: int = 9, **style: Any) -> None:
         font = FontProperties(fname=fonts.path_for(text := printable(text)), size=size)
         page.text(x, y, text, fontproperties=font, parse_math=False, va="baseline", **style)
 

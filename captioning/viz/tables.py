@@ -25,7 +25,8 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def text(self) -> str:
-        lines = [self.header, *self.rows]
+        """With a plain minus sign, which Windows' code pages have."""
+        lines = [[field.replace("−", "-") for field in line] for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from captioning.data.text import Vocabulary, detokenize, has_words, tokenize
+from captioning.data.tokenizers import detokenize, has_words, tokenize
+from captioning.data.vocabulary import Vocabulary
 from captioning.tokens import END, SPECIALS, UNKNOWN
 
 

@@ -12,7 +12,7 @@ import captioning
 from captioning.attention.readouts import Expected, Sample
 from captioning.data.batches import Batch, pad
 from captioning.data.dataset import Example
-from captioning.data.text import Vocabulary
+from captioning.data.vocabulary import Vocabulary
 from captioning.model.forcing import Forcing
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from captioning.data.dataset import Dataset, Example, Skip, id_key
+from captioning.data.readers.records import disowned
 from captioning.errors import CaptioningError
 
 LAYOUT = 'In COCO\'s layout each image has "id" and "file_name", and each caption "image_id".'
@@ -24,7 +25,9 @@ def read(path: Path, content: dict[str, Any]) -> Dataset:
             raise CaptioningError(f"{path}: two images have the id {example.id}. Renumber one.")
     dataset = Dataset("coco", path, list(examples.values()))
     for annotation in annotations:
-        if (key := id_key(annotation["image_id"])) in examples:
+        if (key := id_key(annotation["image_id"])) in examples and (why := disowned(annotation)):
+            dataset.skipped.append(Skip(examples[key].name, why))
+        elif key in examples:
             dataset.add_caption(examples[key], annotation.get("caption"))
         else:
             dataset.skipped.append(Skip(f"image id {key}", "it has a caption but is not listed"))

@@ -1,26 +1,65 @@
-"""Which columns of a table, or keys of a record, hold the image, the captions and the split."""
+"""Which columns of a table, or keys of an object, hold the image, the captions and the split."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from captioning.config import Source
+from captioning.data.dataset import split_named
 from captioning.data.images import is_image_name
+from captioning.data.readers.records import DISOWNED, Record, captions_in, disowned
 from captioning.errors import CaptioningError
 
 # Matched against a name in lower case, with only its letters and digits.
-IMAGE = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|id)?|path")
+IMAGE = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|id)?s?|path")
 CAPTION = re.compile(r"captions?(text)?\d*")
-TEXT = re.compile(r"(text|comment|sentence|description|alttext|raw|prompt)s?\d*")
+TEXT = re.compile(r"(text|txt|comment|sentence|description|alttext|raw|prompt|report)s?\d*")
 SPLIT = re.compile(r"split|set|subset|partition")
+ID = re.compile(r"(image|img|coco)id")
+FLAGS = {"image_column", "caption_column"}
+
+
+class Packed(NamedTuple):
+    """A field that held a photograph's bytes, which are now in a file."""
+
+    name: str
+    path: Path
 
 
 @dataclass(frozen=True)
 class Columns:
+    origin: Path
     image: int
     captions: list[int]
     split: int | None
+    alias: int | None
+    flags: dict[str, int]
+
+    def record(self, place: str, row: Sequence[Any]) -> Record:
+        image = _first(row[self.image])
+        split = None if self.split is None else row[self.split]
+        return Record(
+            place,
+            name_in(image),
+            [caption for index in self.captions for caption in captions_in(row[index])] or [""],
+            split_named(split, f"{self.origin}, {place}"),
+            None if self.alias is None else str(row[self.alias]),
+            image.path if isinstance(image, Packed) else None,
+            disowned({flag: row[index] for flag, index in self.flags.items()}),
+        )
+
+
+def _first(field: Any) -> Any:
+    """Of several views, such as a radiograph's two."""
+    return next(iter(field), None) if isinstance(field, list) else field
+
+
+def name_in(field: Any) -> str:
+    if isinstance(field := _first(field), dict):
+        field = field.get("path") or field.get("url")
+    return field.name if isinstance(field, Packed) else "" if field is None else str(field)
 
 
 def plain(name: object) -> str:
@@ -32,21 +71,20 @@ def named(pattern: re.Pattern[str], header: Sequence[str]) -> list[int]:
 
 
 def find_columns(
-    path: Path, header: Sequence[str], rows: Sequence[Sequence[object]], source: Source
+    path: Path, header: Sequence[str], rows: Sequence[Sequence[Any]], source: Source
 ) -> Columns:
     """By the flags, else by the names in `header`, else by what the first `rows` hold."""
 
-    def holding(test: "re.Pattern[str] | None") -> list[int]:
-        fields = [(i, str(field)) for row in rows for i, field in enumerate(row[: len(header)])]
-        return sorted(
-            {i for i, field in fields if (test.search(field) if test else is_image_name(field))}
-        )
+    def holding(test: Callable[[Any], object]) -> list[int]:
+        return sorted({i for row in rows for i, x in enumerate(row[: len(header)]) if test(x)})
 
     def refuse(role: str, found: Sequence[int]) -> CaptioningError:
-        names = ", ".join(f"{i + 1} {header[i][:40]!r}" for i in found or range(len(header)))
+        shown = found or range(min(len(header), 20))
+        names = ", ".join(f"{i + 1} {header[i][:40]!r}" for i in shown)
         fault = f"several columns could hold the {role}s" if found else f"no column holds {role}s"
         return CaptioningError(
-            f"{path}: {fault} (columns: {names}). Name one with --{role}-column."
+            f"{path}: {fault} (columns: {names}). Name one with --{role}-column"
+            + ("." if found else ", or add one.")
         )
 
     def flagged(role: str, choice: str) -> list[int]:
@@ -56,20 +94,28 @@ def find_columns(
             raise refuse(role, [])
         return found
 
-    by_name, by_content = named(IMAGE, header), holding(None)
-    images = [index for index in by_name if index in by_content] or by_content or by_name
+    split = next(iter(named(SPLIT, header)), None)
+    by_name = named(IMAGE, header)
+    by_content = holding(lambda x: isinstance(_first(x), Packed)) or holding(
+        lambda x: is_image_name(name_in(x))
+    )
+    spaced = holding(lambda x: not str(x).strip().isascii() or " " in str(x).strip())
+    bare = [index for index in range(len(header)) if index not in (*spaced, split)]  # ids
+    images = [index for index in by_name if index in by_content] or by_content or by_name or bare
     if source.image_column:
         images = flagged("image", source.image_column)
     if len(images) != 1:
         raise refuse("image", images)
 
-    split = next(iter(named(SPLIT, header)), None)
     captions = named(CAPTION, header) or named(TEXT, header)
     if source.caption_column:
         captions = flagged("caption", source.caption_column)
     elif len({plain(header[index]).rstrip("0123456789") for index in captions}) != 1:
-        wordy = holding(re.compile(r"[^\W\d_]"))
+        wordy = holding(lambda x: re.search(r"[^\W\d_]", str(captions_in(x))))
         captions = captions or [index for index in wordy if index not in (*images, split)]
         if len(captions) != 1:
             raise refuse("caption", captions)
-    return Columns(images[0], captions, split)
+    aliases = named(ID, header) + named(re.compile("id"), header)
+    alias = next((index for index in aliases if index not in images), None)
+    flags = {name: index for index, name in enumerate(header) if name in DISOWNED}
+    return Columns(path, images[0], captions, split, alias, flags)

@@ -1,13 +1,15 @@
 """Which annotations in a folder to read."""
 
+import os
 import re
 from pathlib import Path
 
 from captioning import files
-from captioning.config import Source, Split
-from captioning.data.dataset import SPLIT_NAMES, Dataset, Example
+from captioning.config import Source
+from captioning.data.dataset import SPLIT_NAMES, Dataset, split_in
 from captioning.data.images import find_images
-from captioning.data.readers import read_file
+from captioning.data.readers import parallel, read_file, shards
+from captioning.data.readers.records import Record, collect
 from captioning.errors import CaptioningError
 
 KNOWN_LAYOUTS = (  # the first that matches is read
@@ -21,7 +23,9 @@ ANY_TABLE = tuple(
     for folder in ("", "annotations/")
     for suffix in ("csv", "CSV", "tsv", "json", "jsonl", "txt")
 )
+SHARDS = tuple(f"{'*/' * depth}*{suffix}" for depth in range(4) for suffix in shards.SUFFIXES)
 NOT_ANNOTATIONS = re.compile(r"\.|~\$|readme|licen[cs]e|instances_|dataset_(info|dict)", re.I)
+NOTES = (".txt", ".TXT", ".caption")
 
 
 def read_folder(folder: Path, source: Source) -> Dataset:
@@ -33,6 +37,11 @@ def read_folder(folder: Path, source: Source) -> Dataset:
     tables = [path for path in _matching(folder, ANY_TABLE) if path not in beside]
     if beside and (not tables or 2 * len(beside) >= len(pictures)):
         return _read_notes(folder, pictures, source)
+    if groups := parallel.groups(folder):
+        return parallel.read(folder, groups, source)
+    packed = _matching(folder, SHARDS)
+    if packed and (not tables or (len(packed) > 1 and len(pictures) < 10)):
+        return shards.read(folder, _one_set(folder, packed), source)
     if tables:
         return _read_together(folder, tables, source)
     raise CaptioningError(
@@ -41,14 +50,24 @@ def read_folder(folder: Path, source: Source) -> Dataset:
     )
 
 
+def _one_set(folder: Path, paths: list[Path]) -> list[Path]:
+    """Beside tars, Parquet files are only an index. Folders other than splits are other sets."""
+    paths = [path for path in paths if path.suffix != ".parquet"] or paths
+    homes = {
+        Path(*(part for part in path.parent.relative_to(folder).parts if not split_in(part)))
+        for path in paths
+    }
+    if len(homes) > 1:
+        raise CaptioningError(
+            f"{folder} has several sets of shards, in {', '.join(sorted(map(str, homes))[:6])}. "
+            "Add the folder of one to the path."
+        )
+    return paths
+
+
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     found = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     return sorted(path for path in found if not NOT_ANNOTATIONS.match(path.name))
-
-
-def _split_in(name: str) -> Split | None:
-    words = re.findall("[a-z]+", name.lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
@@ -57,7 +76,7 @@ def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
         paths = [path for path in paths if "2014" not in path.name]
     if len(paths) == 1:
         return read_file(paths[0], source)
-    splits = [_split_in(str(path.relative_to(folder))) for path in paths]
+    splits = [split_in(str(path.relative_to(folder))) for path in paths]
     if None in splits or len(set(splits)) < len(splits):
         names = ", ".join(str(path.relative_to(folder)) for path in paths[:6])
         raise CaptioningError(
@@ -75,19 +94,17 @@ def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
 
 
 def _note_beside(picture: Path) -> Path | None:
-    names = (f"{picture.stem}.txt", f"{picture.stem}.TXT", f"{picture.name}.txt")
-    return next((note for name in names if (note := picture.with_name(name)).is_file()), None)
+    names = (start + suffix for start in (picture.stem, picture.name) for suffix in NOTES)
+    return next((note for name in names if os.path.isfile(note := picture.with_name(name))), None)
 
 
 def _read_notes(folder: Path, pictures: list[Path], source: Source) -> Dataset:
-    """A .txt beside each picture, with a caption on each line."""
-    dataset = Dataset("sidecar", folder)
-    for picture in pictures:
-        name = picture.relative_to(folder).as_posix()
+    """A text file beside each picture, with a caption on each line."""
+
+    def record(picture: Path) -> Record:
+        name, note = picture.relative_to(folder).as_posix(), _note_beside(picture)
+        lines = files.split_lines(files.read_text(note, source.encoding)) if note else []
         split = SPLIT_NAMES.get(name.partition("/")[0].lower())
-        dataset.examples.append(example := Example(name, name, split=split, path=picture))
-        if note := _note_beside(picture):
-            for line in re.split(r"[\r\n]+", files.read_text(note, source.encoding)):
-                if line.strip():
-                    dataset.add_caption(example, line)
-    return dataset
+        return Record("", name, [line for line in lines if line.strip()], split, path=picture)
+
+    return collect(Dataset("sidecar", folder), map(record, pictures))

@@ -1,84 +1,78 @@
-"""Rows that pair an image with captions: BLIP's lists, JSON lines, and the rows of a table."""
+"""What every layout is reduced to, and how those records become a data set."""
 
 import ast
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from captioning import files
-from captioning.config import Source
-from captioning.data.dataset import Dataset, Example, Skip, split_named
-from captioning.data.readers.columns import Columns, find_columns
+from captioning.config import Split
+from captioning.data.dataset import Dataset, Example, Skip
 from captioning.errors import CaptioningError
 
-
-def read_json_list(path: Path, content: list[Any], source: Source) -> Dataset:
-    match content:
-        case [{"image_id": int(), "caption": _, **rest}, *_] if set(rest) <= {"id"}:
-            raise CaptioningError(
-                f"{path} is a results file: it has ids but no image names. Score it with "
-                "`captioning score`, or give a file of annotations."
-            )
-    entries = [(f"entry {number}", entry) for number, entry in enumerate(content, 1)]
-    return _read_objects(Dataset("blip", path), entries, source)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)+\]", re.S)
+# VizWiz flags its stock answer for a useless photograph, and spam.
+DISOWNED = ("is_precanned", "is_rejected")
 
 
-def read_json_lines(path: Path, text: str, source: Source) -> Dataset:
-    entries = [
-        (f"line {number}", files.parse_json(line, f"{path}, line {number},"))
-        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
-        if line.strip()
-    ]
-    return _read_objects(Dataset("jsonl", path), entries, source)
+class Record(NamedTuple):
+    place: str  # in the file, for messages
+    name: str  # of the photograph
+    captions: list[Any]
+    split: Split | None = None
+    alias: str | None = None  # another id, which results may use
+    path: Path | None = None  # where the photograph is, if the reader knows
+    fault: str | None = None  # why its captions are not to be used
 
 
-def _read_objects(dataset: Dataset, entries: list[tuple[str, Any]], source: Source) -> Dataset:
-    strays = [place for place, entry in entries if not isinstance(entry, dict)]
-    if strays or not entries:
-        fault = f"{strays[0]} is not an object" if strays else "the list is empty"
-        raise CaptioningError(
-            f'{dataset.origin}: {fault}. Write entries like {{"image": "a.jpg", "caption": "..."}}.'
-        )
-    header = list(dict.fromkeys(key for _, entry in entries for key in entry))
-    rows = [(place, [entry.get(key) for key in header]) for place, entry in entries]
-    columns = find_columns(dataset.origin, header, [row for _, row in rows[:50]], source)
-    return collect(dataset, rows, columns)
-
-
-def collect(
-    dataset: Dataset, rows: Iterable[tuple[str, Sequence[Any]]], columns: Columns
-) -> Dataset:
-    """Gather rows, each with its place in the file, into one example per image."""
-    dataset.uses |= {"image_column", "caption_column"}
-    examples: dict[str, Example] = {}
-    for place, row in rows:
-        if row[columns.image] is None or not (name := str(row[columns.image]).strip()):
-            dataset.skipped.append(Skip(place, "it names no image"))
+def collect(dataset: Dataset, records: Iterable[Record]) -> Dataset:
+    """One example for each photograph."""
+    examples: dict[object, Example] = {}
+    names = set()
+    for record in records:
+        if not (name := record.name.strip()):
+            dataset.skipped.append(Skip(record.place, record.fault or "it names no image"))
             continue
         name = posixpath.normpath(name.replace("\\", "/"))
-        example = examples.setdefault(name, Example(name, name))
-        if columns.split is not None:
-            split = split_named(row[columns.split], f"{dataset.origin}, {place}")
-            if split and example.split and split != example.split:
-                raise CaptioningError(
-                    f"{dataset.origin}, {place}: {name} is in both {example.split} and {split}. "
-                    "Put all its rows in one split, or remove the split column."
-                )
-            example.split = split or example.split
-        captions = [caption for index in columns.captions for caption in _listed(row[index])]
-        for caption in [caption for caption in captions if caption] or [""]:
-            dataset.add_caption(example, caption, place)
+        if (key := (record.path, record.split) if record.path else name) not in examples:
+            if name in names:  # packed photographs may share one
+                name = f"{record.place}/{name}"
+            names.add(name)
+            examples[key] = Example(name, name, path=record.path, alias=record.alias)
+        example = examples[key]
+        if record.split and example.split and record.split != example.split:
+            raise CaptioningError(
+                f"{dataset.origin}, {record.place}: {name} is in both {example.split} and "
+                f"{record.split}. Put all its rows in one split."
+            )
+        example.split = record.split or example.split
+        if record.fault:
+            dataset.skipped.append(Skip(f"{name} ({record.place})", record.fault))
+            continue
+        for caption in record.captions:
+            dataset.add_caption(example, caption, record.place)
     dataset.examples = list(examples.values())
     return dataset
 
 
-def _listed(field: Any) -> list[Any]:
-    """A field's captions. pandas writes a list of them as its Python literal."""
-    if isinstance(field, str) and re.fullmatch(r"""\[\s*['"].*['"]\s*\]""", field.strip(), re.S):
+def disowned(entry: dict[str, Any]) -> str | None:
+    """Why a caption's own authors would leave it out, if they would."""
+    flags = (flag for flag in DISOWNED if str(entry.get(flag)).lower() in ("true", "1"))
+    return next((f"its caption is flagged {flag}" for flag in flags), None)
+
+
+def captions_in(field: Any) -> list[Any]:
+    """One caption, or a list of them: a real one, or one that Python or NumPy has printed."""
+    if isinstance(field, list):
+        return [caption for item in field for caption in captions_in(item)]
+    if isinstance(field, dict):
+        texts = (field[key] for key in ("raw", "caption", "text", "sentence") if key in field)
+        return [] if disowned(field) else captions_in(next(texts, None))
+    if isinstance(field, str) and _PRINTED_LIST.fullmatch(field.strip()):
         try:
-            return list(ast.literal_eval(field.strip()))
+            return [ast.literal_eval(text.replace("\n", " ")) for text in _QUOTED.findall(field)]
         except (ValueError, SyntaxError):
             return [field]
-    return field if isinstance(field, list) else [field]
+    return [field] if field else []

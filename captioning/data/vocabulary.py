@@ -1,0 +1,56 @@
+"""Words as ids."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from captioning.config import Tokenizer
+from captioning.console import log
+from captioning.data.tokenizers import tokenize
+from captioning.tokens import END, SPECIALS, UNKNOWN
+
+
+class Vocabulary:
+    def __init__(self, words: Iterable[str], tokenizer: Tokenizer = "characters") -> None:
+        self.words, self.tokenizer = list(dict.fromkeys([*SPECIALS, *words])), tokenizer
+        self._ids = {word: number for number, word in enumerate(self.words)}
+
+    @classmethod
+    def build(
+        cls,
+        captions: Iterable[str],
+        min_count: int,
+        limit: int,
+        tokenizer: Tokenizer = "characters",
+    ) -> "Vocabulary":
+        counts = Counter(word for caption in captions for word in tokenize(caption, tokenizer))
+        ranked = sorted(counts, key=lambda word: (-counts[word], word))
+        kept = [word for word in ranked if counts[word] >= min_count]
+        if not kept:
+            log.warning(
+                "No word is seen %d times, so --min-count would empty the vocabulary. "
+                "Keeping every word.",
+                min_count,
+            )
+            kept = ranked
+        elif (lost := 1 - sum(counts[word] for word in kept) / counts.total()) > 0.25:
+            log.warning(
+                "--min-count %d makes %.0f%% of the training words unknown. Try a lower one.",
+                *(min_count, 100 * lost),
+            )
+        return cls(kept[:limit], tokenizer)
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def split(self, text: str) -> list[str]:
+        return tokenize(text, self.tokenizer)
+
+    def unknown(self, words: Iterable[str]) -> list[str]:
+        return [word for word in dict.fromkeys(words) if word not in self._ids]
+
+    def encode(self, words: Sequence[str], limit: int) -> list[int]:
+        """At most `limit` ids. A caption that is cut gets no end token, as it did not end there."""
+        return [*(self._ids.get(word, UNKNOWN) for word in words[:limit]), END][:limit]
+
+    def decode(self, ids: Iterable[int]) -> list[str]:
+        return [self.words[number] for number in ids if number >= len(SPECIALS)]

@@ -1,0 +1,144 @@
+"""One run in Weights & Biases. Nothing that W&B does may end or hold up our own."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from captioning import distributed
+from captioning.console import log, quoted
+
+INIT_SECONDS, FINISH_SECONDS = 30, 120
+
+
+def sweep_run_id() -> str | None:
+    """The id that a sweep's agent has given this process."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
+
+
+def choose_mode(asked: str) -> str:
+    """online, offline or off, by wandb's own settings. It never asks the user or the server."""
+    if asked in ("off", "offline"):
+        return asked
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    settings = wandb.setup().settings  # its environment variables, and its settings files
+    if asked == "auto" and settings.mode in ("disabled", "offline", "dryrun"):
+        return "off" if settings.mode == "disabled" else "offline"
+    if settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url):
+        return "online"
+    if asked == "online":
+        log.warning("There is no W&B key, so this run is logged offline. `wandb login` sets one.")
+    return "offline"
+
+
+class Mirror:
+    """If W&B fails, it warns once and goes quiet.
+
+    Offline, each sitting of a run has a folder, and `wandb sync` joins them. So that no row is in
+    two of them, rows wait for `commit`, and are numbered by the caller.
+    """
+
+    def __init__(self, mode: str, folder: Path, **identity: Any) -> None:
+        self._run: Any = None
+        self._borrowed, self._offline = False, False
+        self._waiting: list[tuple[int | None, dict[str, Any]]] = []
+        with self._guarded():
+            if distributed.is_main() and (mode := choose_mode(mode)) != "off":
+                self._open(mode, folder, identity)
+
+    def _open(self, mode: str, folder: Path, identity: dict[str, Any]) -> None:
+        import wandb
+
+        if wandb.run and wandb.run.id == sweep_run_id():  # the agent's run, which its caller ends
+            self._run, self._borrowed = wandb.run, True
+            return
+        self._offline = mode == "offline"
+        if wandb.run and identity.get("id") in (None, wandb.run.id):
+            identity["id"] = uuid.uuid4().hex[:12]
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "show-attend-tell"),
+            dir=folder,
+            mode="offline" if self._offline else "online",
+            resume=None if self._offline else "allow",
+            reinit="create_new",  # beside any run that the caller has open
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                init_timeout=INIT_SECONDS,
+                finish_timeout=FINISH_SECONDS,
+                finish_timeout_raises=True,
+            ),
+            **identity,
+        )
+        # W&B drops a row whose own step goes back, as it may on resuming, so we plot by ours.
+        self._run.define_metric("*", step_metric="step")
+        if not self._offline:
+            log.info("W&B: %s", self._run.url)
+
+    @property
+    def active(self) -> bool:
+        return self._run is not None
+
+    def log(self, row: Mapping[str, Any], number: int) -> None:
+        self._send(lambda wandb: dict(row), number)
+
+    def log_pictures(
+        self, step: int, texts: Sequence[str], pictures: Sequence[Image.Image], number: int
+    ) -> None:
+        def row(wandb: Any) -> dict[str, Any]:
+            pairs = zip(texts, pictures, strict=True)
+            images = [wandb.Image(image, caption=text, file_type="jpg") for text, image in pairs]
+            return {"step": step, "overlays": images}
+
+        self._send(row, number)
+
+    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        self._send(lambda wandb: {name: wandb.Table(columns=list(columns), data=list(rows))}, None)
+
+    def commit(self) -> None:
+        """The rows so far will not be made again."""
+        with self._guarded():
+            while self._run is not None and self._waiting:
+                number, row = self._waiting.pop(0)
+                self._run.log(row, step=number if self._offline else None, commit=True)
+
+    def close(self, failed: bool = False) -> None:
+        if not failed:
+            self.commit()
+        if (run := self._run) is not None and not self._borrowed:
+            with self._guarded():
+                folder = Path(run.dir).parent
+                try:
+                    run.finish(exit_code=int(failed))
+                except TimeoutError:
+                    log.warning(
+                        "W&B's upload took too long. To end it: wandb sync %s", quoted(folder)
+                    )
+                if self._offline:
+                    sittings = sorted(folder.parent.glob(f"offline-run-*-{run.id}")) or [folder]
+                    command = " ".join(map(quoted, sittings))
+                    log.info("W&B logged offline. To upload: wandb sync %s", command)
+        self._run = None
+
+    def _send(self, row: Callable[[Any], dict[str, Any]], number: int | None) -> None:
+        if self._run is not None:
+            with self._guarded():
+                import wandb
+
+                self._waiting.append((number, row(wandb)))
+        if not self._offline:
+            self.commit()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("W&B failed (%s). The run goes on; metrics.jsonl has every row.", error)
+            self._run = None
