@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -61,6 +62,25 @@ def reporting(always: bool = False) -> Iterator[None]:
             log.setLevel(level)
 
 
+@contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """For work that cannot count its steps: says what it is, and keeps a clock running."""
+    log.info("%s.", title)
+    done = threading.Event()
+    with progress(range(0), title, "", bar_format="  {elapsed}", miniters=0) as clock:
+
+        def tick() -> None:
+            while not done.wait(1):
+                clock.update(0)
+
+        (ticker := threading.Thread(target=tick, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticker.join()
+
+
 def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm[T]":
     """A bar with the time left. It is redrawn rarely where standard error is a file."""
     return tqdm(
@@ -70,7 +90,7 @@ def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm
         leave=False,
         dynamic_ncols=True,
         delay=1,
-        mininterval=0.2 if sys.stderr.isatty() else 30,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
         maxinterval=60,
         disable=os.environ.get("RANK", "0") != "0"
         or not log.isEnabledFor(logging.INFO)

@@ -89,7 +89,7 @@ def plot(study: Mapping[str, Any], path: Path) -> None:
         name: found[f"{COARSE} / votes / {name}"] for name in ("exact", "soft", "no attention")
     }
     palette = plots.colours(["vimco", *others])
-    figure, (left, right) = plots.panels(2, width=4)
+    figure, (left, right) = plots.panels(2, width=8, height=3.2)
     cider = [row["scores"]["cider"] for row in sampled]
     means, margins = ([x[key] for x in cider] for key in ("mean", "margin"))
     left.errorbar(counts, means, margins, color=palette["vimco"], marker="o", capsize=3)

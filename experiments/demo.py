@@ -16,6 +16,7 @@ import tyro
 import captioning
 from captioning import files
 from captioning.cli import guarded
+from captioning.cli.printing import score_line
 from captioning.config import Source
 from captioning.data.dataset import shuffled
 from captioning.data.sources import load_dataset
@@ -44,7 +45,7 @@ def pooled(sources: list[str], file: Path) -> None:
 
 
 def pack(run: Run, file: Path) -> None:
-    """The last epoch's weights, in half precision. So few held-out images cannot choose an epoch."""
+    """The last epoch's weights, in half precision. The held-out images are too few to choose."""
     settings, tensors, header = models.read_model(run.folder)
     last = formats.read_tensors(run.checkpoint_file, "checkpoint")[0]
     tensors |= {k: last[f"objective.{k}"].half() for k in tensors if k.startswith("decoder.")}
@@ -71,9 +72,7 @@ def main(
         pack(run, file)
         for source in sources:
             scores = captioning.evaluate(file, data=source, out=run.evaluations)
-            print(
-                f"{file.stem} on {source}: CIDEr {scores['cider']:.1f}, BLEU-4 {scores['bleu4']:.1f}"
-            )
+            print(f"{file.stem} on {source}: {score_line(scores)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """How often a caption that is steered to one object's box names that object first.
 
-The object is drawn at random from a picture that has several kinds. On photographs it is the largest
-of its kind, and fills at least one cell.
+The object is drawn at random from a picture that has several kinds. On photographs it is the
+largest of its kind, and fills at least one cell.
 """
 
 import math

@@ -118,7 +118,7 @@ def table(results: dict[str, Any]) -> Table:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    figure, axes = plots.panels(2, width=4)
+    figure, axes = plots.panels(2, width=8, height=3.2)
     palette = plots.colours(name for name in VARIANTS if name != "exact")  # which has none to draw
     for panel, (stage, found) in zip(axes, results["checkpoints"].items(), strict=True):
         for name in palette:

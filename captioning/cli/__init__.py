@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from captioning import __version__
 from captioning.console import reporting, say
 from captioning.errors import CaptioningError
+from captioning.memory import needing_memory
 from captioning.process import Terminated, terminate, tune
 
 COMMANDS = {
@@ -26,6 +27,7 @@ COMMANDS = {
     "compare": "train several arms and seeds, and report on them",
     "report": "compare runs in one HTML page",
 }
+LESS = "Close other programs, or ask for less: a smaller --beam or --top, or fewer models."
 USAGE = "\n".join(
     [
         "usage: captioning COMMAND [--help] ...",
@@ -57,7 +59,7 @@ def guarded(work: Callable[[], int | None]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, terminate)
     try:
-        with reporting(always=True):
+        with reporting(always=True), needing_memory(LESS):
             return work() or 0
     except CaptioningError as error:
         say(f"Error: {error}", aside=True)

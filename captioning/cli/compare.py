@@ -30,6 +30,8 @@ class Flags:
     """Each is soft, hard, none or random, with any flags and a name: "dot=hard --score dot"."""
     arm: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """One more arm, beside those of --arms. May be repeated."""
+    baseline: str | None = None
+    """Compare every other arm with the one of this name."""
     jobs: int | None = None
     """Runs side by side, which share the cores; else one for each core of a CPU, up to four."""
     out: Path = Path("runs")
@@ -67,7 +69,12 @@ def main(arguments: Sequence[str]) -> None:
     )
     if flags.jobs is not None and flags.jobs < 1:
         raise CaptioningError(f"--jobs cannot be {flags.jobs}. Give a number of at least 1.")
+    log.info("Planning the runs.")
     arms = read_arms([*dict.fromkeys(flags.arms), *flags.arm], common)
+    if flags.baseline and flags.baseline not in arms:
+        raise CaptioningError(
+            f"--baseline {flags.baseline} is not among the arms. Choose from: {', '.join(arms)}."
+        )
     from captioning.comparison import running
     from captioning.comparison.forecast import minutes_left
     from captioning.comparison.jobs import plan
@@ -88,7 +95,7 @@ def main(arguments: Sequence[str]) -> None:
 
     page = running.page_of(jobs)
     try:
-        study = running.compare(jobs, flags.jobs)
+        study = running.compare(jobs, flags.jobs, flags.baseline)
     except running.Stopped as stopped:
         say(f"{stopped.study['text']}\n\nReport of the finished runs: {page}")
         raise stopped.cause from None

@@ -6,6 +6,7 @@ from tyro.conf import Positional
 from captioning.cli.flags import parse
 from captioning.cli.train import show
 from captioning.config import WandbMode
+from captioning.console import waiting
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,10 @@ class Flags:
 
     run: Positional[str]
     """The run folder."""
+    data: str | None = None
+    """Where the run's data is now, if it has moved. It must be the same data."""
+    images: str | None = None
+    """Where its photographs are now."""
     device: str | None = None
     """Another device than the run's."""
     cache: str | None = None
@@ -26,6 +31,7 @@ class Flags:
 
 def main(arguments: Sequence[str]) -> None:
     flags = parse(Flags, "resume", arguments)
-    from captioning.training.pipeline import resume
+    with waiting("Starting PyTorch"):
+        from captioning.training.pipeline import resume
 
     show(resume(**asdict(flags)))

@@ -8,7 +8,7 @@ from tyro.conf import Positional
 
 from captioning.cli.flags import parse
 from captioning.config import Attention, Config, PresetName
-from captioning.console import quoted, say
+from captioning.console import quoted, say, waiting
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def config_from(arguments: Sequence[str]) -> Config:
 
 def main(arguments: Sequence[str]) -> None:
     config = config_from(arguments)
-    from captioning.training.pipeline import train
+    with waiting("Starting PyTorch"):
+        from captioning.training.pipeline import train
 
     show(train(config))
 

@@ -8,14 +8,32 @@ from captioning.evaluation.metrics import METRICS
 from captioning.viz.tables import Table
 
 Study = Mapping[str, Any]
+SETUP = ("training images", "seeds", "beam", "reads")  # columns that are often the same throughout
+READS = {"expected": "weighted mean", "argmax": "likeliest cell", "sample": "sampled cell"}
+
+
+def tables(study: Study) -> dict[str, Table]:
+    return {
+        "scores": scores(study),
+        "differences": differences(study),
+        "grounding": grounding(study),
+        "grounding-references": grounding(study, "references"),
+        "movement": movement(study),
+        "captions": captions(study),
+        "cost": cost(study),
+    }
 
 
 def verdict(study: Study) -> str:
-    """One sentence on the first two arms, which are soft and hard if both are there."""
+    """One sentence on the first two arms, or on the first and the baseline."""
+    if len(study.get(ROWS, ())) == 1:
+        (row,) = study[ROWS]
+        return f"{row['arm']} has a CIDEr of {interval(row['scores']['cider'])}."
     if not study["differences"]:
         return "No two arms share a seed and a training size, so there is nothing to compare."
     pairs = study["differences"]
-    pair = next((p for p in pairs if (p["first"], p["second"]) == ("soft", "hard")), pairs[0])
+    usual = (p for p in pairs if (p["first"], p["second"]) == ("soft", "hard"))
+    pair = next(usual, pairs[0])
     ahead, behind = pair["first"], pair["second"]
     if pair["mean"] < 0:
         ahead, behind = behind, ahead
@@ -57,13 +75,15 @@ def number(record: Mapping[str, Any], key: str, digits: int) -> str:
     return f"{record[key]:.{digits}f}" if key in record else "n/a"
 
 
-def scores(
-    study: Study, metrics: tuple[str, ...] = ("bleu1", "bleu4", "rouge_l", "cider")
-) -> Table:
+def scores(study: Study, plain: bool = True) -> Table:
+    """`plain` says in words what each model reads, in place of its read-out's name."""
+    metrics, reads = ("bleu1", "bleu4", "rouge_l", "cider"), READS if plain else {}
+    setup = [*SETUP[:-1], "reads" if plain else "read-out"]
     return Table(
-        ["model", "training images", "seeds", "beam", "read-out", *(METRICS[m] for m in metrics)],
+        ["model", *setup, *(METRICS[m] for m in metrics)],
         [
-            [*_name(row), str(len(row["seeds"])), str(row["beam"]), row["readout"]]
+            [*_name(row), str(len(row["seeds"])), str(row["beam"])]
+            + [reads.get(row["readout"], row["readout"])]
             + [interval(row["scores"][metric]) for metric in metrics]
             for row in study[ROWS]
         ],

@@ -1,13 +1,13 @@
 """Choosing test images, to show two models' attention side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from captioning.comparison.study import Result
+from captioning.comparison.results import Result
 from captioning.data.images import UnreadableImage, load_image
 from captioning.evaluation.metrics import CIDER
 from captioning.viz import html, overlays
@@ -16,16 +16,7 @@ PER_SECTION = 6
 DRAWN = 4
 
 
-def contenders(results: Sequence[Result]) -> list[Result]:
-    """The first run of each of the first two arms."""
-    firsts: dict[str, Result] = {}
-    for result in results:
-        if result.size == results[0].size or result is results[0].parent:
-            firsts.setdefault(result.arm, result)
-    return list(firsts.values())[:2]
-
-
-def sections(pair: Sequence[Result]) -> dict[str, list[dict[str, Any]]]:
+def sections(pair: Sequence[Result], labels: Mapping[str, str]) -> dict[str, list[dict[str, Any]]]:
     cider = np.array([[image["tally"][CIDER] for image in result.images] for result in pair])
     orders = {
         "Drawn at random": _at_random(pair),
@@ -35,11 +26,12 @@ def sections(pair: Sequence[Result]) -> dict[str, list[dict[str, Any]]]:
     if len(pair) == 1:
         del orders["The largest disagreements"]
     return {
-        title: [_card(pair, row) for row in rows[:PER_SECTION]] for title, rows in orders.items()
+        title: [_card(pair, row, labels) for row in rows[:PER_SECTION]]
+        for title, rows in orders.items()
     }
 
 
-def sheet(pair: Sequence[Result]) -> Image.Image | None:
+def sheet(pair: Sequence[Result], labels: Mapping[str, str]) -> Image.Image | None:
     """A few images' overlays in one picture, with a column for each model."""
     figures = []
     for row in _at_random(pair)[:DRAWN]:
@@ -49,7 +41,7 @@ def sheet(pair: Sequence[Result]) -> Image.Image | None:
                 maps = np.array(image["attention"])
                 drawing = overlays.Drawing(photo, image["words"], maps, _is_hard(result))
                 figure = overlays.figure(drawing, 5)
-                figures.append(overlays.labelled(figure, result.arm))
+                figures.append(overlays.labelled(figure, labels[result.arm]))
     return overlays.grid(figures, len(pair)) if figures else None
 
 
@@ -68,16 +60,16 @@ def _photo(image: dict[str, Any]) -> Image.Image | None:
         return None
 
 
-def _card(pair: Sequence[Result], row: int) -> dict[str, Any]:
+def _card(pair: Sequence[Result], row: int, labels: Mapping[str, str]) -> dict[str, Any]:
     images = [result.images[row] for result in pair]
     photo = _photo(images[0])
     return {
-        "name": Path(images[0]["path"]).name,
+        "name": images[0].get("name") or Path(images[0]["path"]).name,
         "photo": photo and html.photo_uri(photo),
         "references": images[0]["references"],
         "sides": [
             {
-                "arm": result.arm,
+                "arm": labels[result.arm],
                 "hard": _is_hard(result),
                 "cider": 100 * image["tally"][CIDER],
                 "words": list(zip(image["words"], image["attention"], strict=True)),

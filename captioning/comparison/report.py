@@ -1,104 +1,115 @@
 """The report: one HTML page, and beside it the same tables and plots as files for a paper."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from matplotlib.figure import Figure
+from urllib.parse import quote
 
 from captioning import files
-from captioning.comparison import findings, gallery
-from captioning.comparison.study import ROWS, Result, read_results, summarise
+from captioning.comparison import by_image, charts, findings, gallery, labels
+from captioning.comparison.results import Result, find_arm, leaders, read_results
+from captioning.comparison.study import ROWS, summarise
 from captioning.console import reporting
 from captioning.errors import CaptioningError
 from captioning.runs.formats import write_record
-from captioning.viz import html, overlays, plots
+from captioning.viz import html, latex, overlays, plots
+from captioning.viz.tables import Table
 
-CURVES = {
-    "nll": "training loss per token",
-    "val_cider": "validation CIDEr",
-    "entropy": "attention entropy, nats",
-}
+# The files that only some studies have, and that an earlier report may have left.
+OCCASIONAL = (
+    *("differences", "grounding", "grounding-references", "movement", "key"),
+    *("score-by-size", "side-by-side"),
+)
+SUFFIXES = ("csv", "md", "tex", "pdf", "png")
 
 
 @reporting()
 def report(
-    runs: Sequence[str | Path],
+    runs: Sequence[str | Path] | str | Path,
     out: str | Path = "report.html",
     *,
     names: Mapping[str, str] | None = None,
+    baseline: str | None = None,
 ) -> dict[str, Any]:
     """Compare finished runs, pooling those that differ in the seed alone.
 
     `names` maps a run's folder to the name of its arm, in place of one made from its settings.
+    With `baseline`, an arm's name or a run's folder, every other arm is compared with that one.
     Returns the study's numbers, with the verdict and main tables under "text".
     """
     if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
         raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
-    results = read_results(runs, names or {})
-    study = summarise(results)
-    study["verdict"] = findings.verdict(study)
-    tables = {
-        "scores": findings.scores(study),
-        "differences": findings.differences(study),
-        "grounding": findings.grounding(study),
-        "grounding-references": findings.grounding(study, "references"),
-        "movement": findings.movement(study),
-        "captions": findings.captions(study),
-        "cost": findings.cost(study),
-    }
-    figures = {"learning-curves": _learning_curves(results)}
-    parents = [result.parent for result in results]  # whose size is of other data
-    if len({result.size for result in results if result not in parents}) > 1:
-        figures["score-by-size"] = size_plot(study)
-    pair = gallery.contenders(results)
+    results = read_results([runs] if isinstance(runs, str | Path) else runs, names or {})
+    short = labels.short_labels(result.arm for result in results)
+    study = summarise(results, baseline and find_arm(baseline, results, short))
+    study |= {"verdict": findings.verdict(study), "labels": short}
+    shown = labels.relabelled(study, short)
+    tables = findings.tables(shown) | {"key": labels.key(short)}
 
     folder = page.with_name(f"{page.stem}-files")
-    write_record(folder / "study.json", study)
+    written = _write_files(folder, results, study, shown, tables)
+    for stale in {f"{name}.{suffix}" for name in OCCASIONAL for suffix in SUFFIXES} - {*written}:
+        (folder / stale).unlink(missing_ok=True)
+    links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
+    files.write_text(page, _page(results, shown, tables, links))
+    main = [tables[name].text() for name in ("scores", "differences", "key") if tables[name].rows]
+    return study | {"text": "\n\n".join([*main, findings.method(shown), findings.verdict(shown)])}
+
+
+def _write_files(
+    folder: Path,
+    results: Sequence[Result],
+    study: Mapping[str, Any],
+    shown: Mapping[str, Any],
+    tables: Mapping[str, Table],
+) -> list[str]:
+    """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
+    short, firsts = study["labels"], leaders(results, study["baseline"])
+    exact = {**tables, **findings.tables(study), "scores": findings.scores(study, plain=False)}
+    texts = {"images.csv": by_image.table(firsts, {arm: arm for arm in short}).csv()}
     for name, table in tables.items():
         if table.rows:
-            for suffix, text in (
-                ("csv", table.csv()),
-                ("md", table.markdown()),
-                ("tex", table.latex()),
-            ):
-                files.write_text(folder / f"{name}.{suffix}", text)
-    for name, figure in figures.items():
-        for suffix in ("png", "pdf"):
-            plots.save(figure, folder / f"{name}.{suffix}")
-    if sheet := gallery.sheet(pair):
+            texts[f"{name}.csv"], texts[f"{name}.md"] = exact[name].csv(), table.markdown()
+            texts[f"{name}.tex"] = latex.table(table, findings.SETUP)
+    for name, text in texts.items():
+        files.write_text(folder / name, text)
+    write_record(folder / "study.json", study)
+
+    curves = charts.curves(results, short)
+    figures = {"learning-curves": plots.learning_curves(curves, charts.palette(shown))}
+    if charts.has_sizes(results):
+        figures["score-by-size"] = charts.size_plot(shown)
+    pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
+    for name, figure in pictures.items():
+        plots.save(figure, folder / name)
+    if sheet := gallery.sheet(firsts[:2], short):
         overlays.save(folder / "side-by-side.png", sheet)
-    content = html.render(
-        data=study["data"],
-        verdict=study["verdict"],
-        method=findings.method(study),
+    return [*texts, *pictures, "study.json", *["side-by-side.png"] * bool(sheet)]
+
+
+def _page(
+    results: Sequence[Result],
+    shown: Mapping[str, Any],
+    tables: Mapping[str, Table],
+    links: Mapping[str, str],
+) -> str:
+    short = shown["labels"]
+    base = next((arm for arm, label in short.items() if label == shown["baseline"]), None)
+    firsts, palette = leaders(results, base), charts.palette(shown)
+    return html.render(
+        data=shown["data"],
+        verdict=findings.verdict(shown),
+        method=findings.method(shown),
+        kinds={result.settings.attention for result in results},
+        seeds=max(len(row["seeds"]) for row in shown[ROWS]),
         tables=tables,
-        plots={
-            name: html.data_uri((folder / f"{name}.png").read_bytes(), "png") for name in figures
+        links=links,
+        curves={
+            title: html.plot_uri(plots.learning_curves({title: lines}, palette, plots.PHONE))
+            for title, lines in charts.curves(results, short).items()
         },
-        gallery=gallery.sections(pair),
+        sizes=charts.has_sizes(results) and html.plot_uri(charts.size_plot(shown, plots.PHONE)),
+        gallery=gallery.sections(firsts[:2], short),
+        arms=[short[result.arm] for result in firsts],
+        images=by_image.lines(firsts),
     )
-    files.write_text(page, content)
-    shown = [tables[name].text() for name in ("scores", "differences") if tables[name].rows]
-    return study | {"text": "\n\n".join([*shown, findings.method(study), study["verdict"]])}
-
-
-def size_plot(study: Mapping[str, Any]) -> Figure:
-    points = defaultdict(list)
-    for row in study[ROWS]:
-        cider = row["scores"]["cider"]
-        points[row["arm"]].append((row["train_images"], cider["mean"], cider["margin"]))
-    return plots.score_by_size(points, plots.colours(points))
-
-
-def _learning_curves(results: Sequence[Result]) -> Figure:
-    largest = [result for result in results if result.size == results[0].size]
-    curves = defaultdict(list)
-    for result in largest:
-        rows = result.run.metrics()
-        per_epoch = rows[-1]["step"] / result.summary["epochs"]
-        for key, title in CURVES.items():
-            points = [(row["step"] / per_epoch, row[key]) for row in rows if key in row]
-            curves[title].append((result.arm, points))
-    return plots.learning_curves(curves, plots.colours(result.arm for result in largest))

@@ -27,7 +27,9 @@ def page_of(jobs: Sequence[Job]) -> Path:
     return jobs[0].run.folder.with_name(f"{naming.data_name(jobs[0].config.data)}-compare.html")
 
 
-def compare(jobs: Sequence[Job], side_by_side: int | None) -> dict[str, Any]:
+def compare(
+    jobs: Sequence[Job], side_by_side: int | None, baseline: str | None = None
+) -> dict[str, Any]:
     """Train what is missing. Returns the numbers of the report."""
     page, waiting = page_of(jobs), [job for job in jobs if not job.run.finished]
     os.environ.setdefault("WANDB_RUN_GROUP", page.stem)
@@ -43,14 +45,14 @@ def compare(jobs: Sequence[Job], side_by_side: int | None) -> dict[str, Any]:
                 done.append(job)
                 left = {other.config.seed for other in jobs if other not in done}
                 if left and job.config.seed not in left:
-                    _conclude(done, page)  # so that even a killed study leaves a report
+                    _conclude(done, page, baseline)  # so that even a killed study leaves a report
     except (KeyboardInterrupt, CaptioningError) as cause:
         if done:
-            raise Stopped(_conclude(done, page), cause) from cause
+            raise Stopped(_conclude(done, page, baseline), cause) from cause
         raise
-    study = _conclude(jobs, page)
+    study = _conclude(jobs, page, baseline)
     mirror = Mirror(jobs[0].config.wandb, page.parent, name=page.stem, job_type="summary")
-    mirror.log_table("scores", *findings.scores(study))
+    mirror.log_table("scores", *findings.scores(study, plain=False))
     mirror.close()
     return study
 
@@ -62,6 +64,8 @@ def _in_turn(jobs: Sequence[Job]) -> Generator[Job, None, None]:
         yield job
 
 
-def _conclude(jobs: Sequence[Job], page: Path) -> dict[str, Any]:
+def _conclude(jobs: Sequence[Job], page: Path, baseline: str | None) -> dict[str, Any]:
     names = {str(job.run.folder): job.arm for job in jobs}
-    return report(list(names), page, names=names)
+    return report(
+        list(names), page, names=names, baseline=baseline if baseline in names.values() else None
+    )

@@ -159,6 +159,7 @@ def _score(
     details = [
         {
             "image_id": photo.example.id,
+            "name": Path(photo.example.name).name,
             "path": str(photo.path),
             "references": photo.example.captions,
             "words": caption.words,

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from captioning.console import log
+from captioning.console import log, waiting
 from captioning.evaluation.metrics import Words
 
 
@@ -20,11 +20,11 @@ def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> 
     if not shutil.which("java"):
         log.warning("METEOR is left out: it needs Java, and `java` is not on the PATH.")
         return {}
-    log.info("Computing METEOR in Java. CAPTIONING_METEOR=0 leaves it out.")
     jar = Path(next(iter(package.submodule_search_locations or [])), "meteor", "meteor-1.5.jar")
     most = max(map(len, references))  # the jar wants equal counts, and takes each image's best
     repeated = [image[n % len(image)] for image in references for n in range(most)]
-    with tempfile.TemporaryDirectory() as folder:
+    title = "Computing METEOR in Java, for some 20 seconds; CAPTIONING_METEOR=0 leaves it out"
+    with waiting(title), tempfile.TemporaryDirectory() as folder:
         for name, lines in (("captions", captions), ("references", repeated)):
             text = "".join(" ".join(words) + "\n" for words in lines)
             Path(folder, name).write_text(text, encoding="utf-8")

@@ -68,6 +68,12 @@ class Run:
     def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
         write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})
 
+    def relocate(self, data: str, images: str | None) -> None:
+        """Note where the data is now. The file keeps its format version."""
+        record = read_record(self.config_file)
+        record["config"] |= {"data": data, "images": images}
+        write_record(self.config_file, record)
+
     def settings(self) -> Settings:
         return parse_settings(read_record(self.config_file), self.config_file)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 
 from captioning import devices, distributed, files, plugins
 from captioning.captioner import Captioner, load, short_hash
-from captioning.config import OPERATIONAL, Config, Source, WandbMode, flag
-from captioning.console import log, quoted, reporting
+from captioning.config import Config, Source, WandbMode
+from captioning.console import log, quoted, reporting, waiting
 from captioning.data import tokenizers
 from captioning.data.batches import Batches
 from captioning.data.features import FeatureCache
@@ -19,17 +19,17 @@ from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, warn_of_idle_settings
 from captioning.data.vocabulary import Vocabulary
 from captioning.errors import CaptioningError
+from captioning.memory import needing_memory
 from captioning.model import familiarity
 from captioning.model.building import build_encoder
 from captioning.model.encoders.encoder import Encoder
 from captioning.runs.folder import Run
 from captioning.runs.provenance import provenance
 from captioning.settings import EncoderSettings, Settings
-from captioning.training import mirror, planning, transfer
+from captioning.training import continuity, mirror, planning, transfer
 from captioning.training.finishing import finish
-from captioning.training.idle import idle_settings
 from captioning.training.loop import Trainer
-from captioning.training.resolving import Amount, check, resolve
+from captioning.training.resolving import Amount, resolve
 
 SPLITS = ("train", "val", "test")
 SAMPLE = 1500  # training images, from which a model learns what is familiar
@@ -52,19 +52,25 @@ def train(config: Config) -> dict[str, Any]:
 def resume(
     run: str | Path,
     *,
+    data: str | Path | None = None,
+    images: str | Path | None = None,
     device: str | None = None,
     cache: str | Path | None = None,
     wandb: WandbMode | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Continue a run with the settings that it was started with. `trust` allows its plug-ins."""
+    """Continue a run with the settings that it was started with. `trust` allows its plug-ins.
+
+    `data` and `images` say where the same data is now, and the run remembers that.
+    """
     found = Run.open(run)
-    if found.finished:
+    if found.finished and not (data or images):
         return _already_finished(found)
     settings = found.settings()
     plugins.require_trust(run, [*settings.parts, settings.estimator], trust)
     changes = {"device": device, "cache": cache, "wandb": wandb, "out": run, "trust": trust}
-    return _launch(found, settings.as_config(**{k: v for k, v in changes.items() if v}))
+    config = settings.as_config(**{k: v for k, v in changes.items() if v})
+    return _launch(found, planning.moved(config, data, images), moved=bool(data or images))
 
 
 def encode(configs: Iterable[Config]) -> None:
@@ -87,21 +93,24 @@ def encode(configs: Iterable[Config]) -> None:
             cache.fill({photo.key: photo.path for photo in photos})
 
 
-def _launch(run: Run, config: Config) -> dict[str, Any]:
+def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
     if not run.config_file.exists() and (run.folder.is_file() or any(run.folder.glob("[!.]*"))):
         raise CaptioningError(f"{run.folder} is in use, and is not a run. Give another --out.")
     device = devices.choose_device(config.device)
-    with distributed.process_group(device):
-        return _train(run, transfer.with_parents_architecture(config), device)
+    config = transfer.with_parents_architecture(config)
+    with distributed.process_group(device), needing_memory(planning.what_to_lower(config)):
+        return _train(run, config, device, moved)
 
 
-def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
-    dataset = load_dataset(config, config.train_images)
+def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[str, Any]:
+    with waiting(f"Reading {config.data}"):
+        dataset = load_dataset(config, config.train_images)
     warn_of_idle_settings(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
-    settings = _settled(run, config, Amount.of(dataset), automatic)
+    settings = continuity.settled(run, config, Amount.of(dataset), automatic, moved)
     tokenizers.announce(dataset.captions(), settings.tokenizer)
-    parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
+    with waiting(f"Loading {settings.encoder}"):
+        parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
     cache = FeatureCache(files.cache_folder(settings.cache), encoder)
     photos = usable_photos(dataset, SPLITS, cache)
     splits = {name: [photo for photo in photos if photo.example.split == name] for name in SPLITS}
@@ -117,8 +126,8 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             stack.enter_context(run.locked())
             records = ([e.id, e.split, e.captions, key] for e, _, key in photos)
             arm = planning.arm_of(settings, Amount.of(dataset), automatic)
-            _start_or_check(
-                run, settings, provenance(records, encoder.identity, device) | {"arm": arm}
+            continuity.start_or_check(
+                run, settings, provenance(records, encoder.identity, device) | {"arm": arm}, moved
             )
         if distributed.from_main(run.finished):
             return distributed.from_main(_already_finished(run) if distributed.is_main() else {})
@@ -138,19 +147,6 @@ def _train(run: Run, config: Config, device: torch.device) -> dict[str, Any]:
             )
             log.info("Stopped. To go on: captioning resume %s%s", quoted(run.folder), trust)
             raise
-
-
-def _settled(run: Run, config: Config, amount: Amount, automatic: devices.Precision) -> Settings:
-    """A run that has begun keeps its settings, its precision and its tokenizer among them."""
-    begun = distributed.from_main(run.settings() if run.config_file.exists() else None)
-    if begun:
-        config = replace(config, tokenizer=config.tokenizer or begun.tokenizer)
-    settings = resolve(config, amount, begun.precision if begun else automatic)
-    check(settings)
-    if not begun:
-        return settings
-    _refuse_other_settings(run, begun, settings)
-    return replace(begun, **{name: getattr(settings, name) for name in OPERATIONAL - {"trust"}})
 
 
 def _parent_and_encoder(
@@ -215,29 +211,6 @@ def _already_finished(run: Run) -> dict[str, Any]:
     summary = run.summary()
     del summary["format_version"]
     return {"run": str(run.folder), **summary}
-
-
-def _refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
-    idle = idle_settings(settings)
-    if changes := {k: pair for k, pair in settings.differences(begun).items() if k not in idle}:
-        lines = [f"  {flag(name)}: {old} there, {new} now" for name, (new, old) in changes.items()]
-        raise CaptioningError(
-            f"{run.folder} holds a run with other settings, and nothing was changed:\n"
-            + "\n".join(lines)
-            + "\nGive another --out, or continue that run with `captioning resume`."
-        )
-
-
-def _start_or_check(run: Run, settings: Settings, origins: dict[str, Any]) -> None:
-    if not run.config_file.exists():
-        run.create(settings, origins)
-    _refuse_other_settings(run, run.settings(), settings)  # another process may have come first
-    for key, what in (("data", "photographs or captions"), ("encoder", "encoder's weights")):
-        if run.provenance()[key] != origins[key]:
-            raise CaptioningError(
-                f"The {what} have changed since {run.folder} was started, and nothing was "
-                "overwritten. Restore them, or give another --out."
-            )
 
 
 def _introduce(model: Captioner, splits: dict[str, list[Photo]]) -> None:

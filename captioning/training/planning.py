@@ -10,6 +10,7 @@ from captioning.config import Config, flag
 from captioning.console import log
 from captioning.data.sources import is_named
 from captioning.devices import Precision
+from captioning.errors import CaptioningError
 from captioning.runs import models, naming
 from captioning.runs.folder import Run
 from captioning.settings import Settings
@@ -47,6 +48,29 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
             log.warning("%s does nothing here: %s.", flag(name), reason)
     usual = resolve(config.opened(["image_size"]), ANY_AMOUNT).image_size
     return config.opened([*idle, "image_size"] if config.image_size == usual else idle)
+
+
+def moved(config: Config, data: str | Path | None, images: str | Path | None) -> Config:
+    """A begun run's `config`, with its data in new places. An old place must still be there."""
+    if data:
+        place = str(data) if is_named(str(data)) else os.path.abspath(os.path.expanduser(data))
+        still_there = config.images and os.path.isdir(config.images)
+        config = replace(config, data=place, images=config.images if still_there else None)
+    elif not is_named(config.data) and not os.path.exists(config.data):
+        raise CaptioningError(
+            f"The run's data, {config.data}, is no longer there. Give its new place as --data."
+        )
+    return replace(config, images=os.path.abspath(os.path.expanduser(images))) if images else config
+
+
+def what_to_lower(config: Config) -> str:
+    """If memory runs out: the settings that were raised the most, or else the batch."""
+    usual = {"samples": 16, "hidden_size": 512, "embedding_size": 512, "attention_size": 256}
+    usual |= {"image_size": 256, "grid": 8, "beam": 3, "batch_size": 16, "captions_per_image": 5}
+    raised = {name: (getattr(config, name) or 0) / value for name, value in usual.items()}
+    names = [name for name in sorted(raised, key=lambda name: -raised[name]) if raised[name] > 1]
+    listed = (f"{flag(n)} {getattr(config, n)}" for n in dict.fromkeys([*names, "batch_size"]))
+    return f"Lower {' or '.join(listed)}, or close other programs."
 
 
 def folder_of(config: Config) -> Path:

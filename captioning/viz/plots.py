@@ -1,5 +1,6 @@
 """Plots, drawn without pyplot, so that they need no display."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -7,22 +8,30 @@ from typing import IO, Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from captioning import files
+from captioning.viz import fonts
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#7f7f7f", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLUMN, PHONE = 4.75, 3.5  # inches; the line of LaTeX's article has 4.77
 Curve = Sequence[tuple[float, float]]
 
 
-def panels(count: int, width: float = 4.4) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width * count + 1.2, 3.4), layout="constrained")
+def panels(count: int, width: float = COLUMN, height: float = 2.6) -> tuple[Figure, list[Axes]]:
+    """Side by side, in a figure of so many inches."""
+    figure = Figure(figsize=(width, height), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
+    size = 7 if width / count < 2 else 9
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)
+        panel.tick_params(labelsize=size)
+        for text in (panel.title, panel.xaxis.label, panel.yaxis.label):
+            text.set_fontsize(size)
     return figure, axes
 
 
@@ -31,38 +40,50 @@ def colours(names: Iterable[str]) -> dict[str, str]:
 
 
 def legend(figure: Figure, palette: Mapping[str, str]) -> None:
+    """Below the panels, for which the figure grows."""
+    width, height = figure.get_size_inches()
+    columns = max(1, int(width / (0.65 + 0.075 * max(map(len, palette)))))
+    figure.set_size_inches(width, height + 0.2 * math.ceil(len(palette) / columns))
     handles = [Line2D([], [], color=colour) for colour in palette.values()]
-    box = figure.legend(handles, ["."] * len(palette), loc="outside right upper", frameon=False)
+    box = figure.legend(
+        handles, ["."] * len(palette), loc="outside lower center", ncols=columns, frameon=False
+    )
     for text, name in zip(box.get_texts(), palette, strict=True):
-        text.set(text=name, parse_math=False)  # a name is never a formula, whatever it holds
+        font = FontProperties(fname=fonts.path_for(name), size=9)
+        text.set(text=name, parse_math=False, fontproperties=font)  # a name is never a formula
 
 
 def learning_curves(
-    curves: Mapping[str, Sequence[tuple[str, Curve]]], palette: Mapping[str, str]
+    curves: Mapping[str, Sequence[tuple[str, Curve]]],
+    palette: Mapping[str, str],
+    width: float = COLUMN,
 ) -> Figure:
     """A panel for each title, and in it a line for each (arm, points)."""
-    figure, axes = panels(len(curves), width=3.4)
+    figure, axes = panels(len(curves), width, 2.6 if len(curves) == 1 else 1.8)
     for panel, (title, lines) in zip(axes, curves.items(), strict=True):
         for arm, points in lines:
             marker = "o" if len(points) == 1 else ""
             panel.plot(*zip(*points, strict=True), color=palette[arm], linewidth=1.2, marker=marker)
-        panel.set(xlabel="epoch", title=title)
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    legend(figure, palette)
+        panel.set_xlabel("epoch")
+        panel.title.set_text(title)
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    legend(figure, {arm: palette[arm] for lines in curves.values() for arm, _ in lines})
     return figure
 
 
 def score_by_size(
-    points: Mapping[str, Sequence[tuple[int, float, float]]], palette: Mapping[str, str]
+    points: Mapping[str, Sequence[tuple[int, float, float]]],
+    palette: Mapping[str, str],
+    width: float = COLUMN,
 ) -> Figure:
     """Each arm's (training images, CIDEr, margin), nudged apart so that the bars can be seen."""
-    figure, (panel,) = panels(1, width=5.5)
+    figure, (panel,) = panels(1, width)
     for index, (arm, series) in enumerate(points.items()):
         sizes, means, margins = zip(*sorted(series), strict=True)
         nudged = [size * 1.025 ** (index - (len(points) - 1) / 2) for size in sizes]
         panel.errorbar(nudged, means, margins, color=palette[arm], marker="o", capsize=3)
     ticks = sorted({size for series in points.values() for size, _, _ in series})
-    panel.set(xscale="log", xlabel="training images", ylabel="test CIDEr, with its 95% interval")
+    panel.set(xscale="log", xlabel="training images", ylabel="test CIDEr, 95% interval")
     panel.set_xticks(ticks, [f"{size:,}" for size in ticks])
     panel.minorticks_off()
     legend(figure, palette)

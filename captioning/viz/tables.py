@@ -5,19 +5,7 @@ import io
 import re
 from typing import NamedTuple
 
-_LATEX = {
-    **{mark: "\\" + mark for mark in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "±": r"$\pm$",
-    "−": "$-$",
-}
-_NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?")
+NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?")
 
 
 class Table(NamedTuple):
@@ -37,20 +25,10 @@ class Table(NamedTuple):
 
         return "".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
 
-    def latex(self) -> str:
-        """Needs the booktabs package."""
-        header, *rows = (
-            " & ".join(field.translate(str.maketrans(_LATEX)) for field in line) + r" \\"
-            for line in (self.header, *self.rows)
-        )
-        begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
-        lines = [begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-        return "\n".join(lines) + "\n"
-
     def csv(self) -> str:
         """A mean and its margin get a column each, and no field can start a formula."""
         paired = [
-            all(_NUMBER.fullmatch(c) and "±" in c for c in column)
+            all(NUMBER.fullmatch(c) and "±" in c for c in column)
             for column in zip(*self.rows, strict=True)
         ]
         writer = csv.writer(out := io.StringIO(), lineterminator="\n")
@@ -61,7 +39,7 @@ class Table(NamedTuple):
                     fields += (
                         [field, f"{field} margin"] if line is self.header else field.split(" ± ")
                     )
-                elif _NUMBER.fullmatch(field):
+                elif NUMBER.fullmatch(field):
                     fields.append(field.replace(",", ""))
                 else:
                     fields.append(_no_formula(field))

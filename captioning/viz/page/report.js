@@ -1,39 +1,54 @@
-// Dims a photograph, except where the model looked for the word under the pointer or in focus.
+// The gallery's maps, and the sorting of the table of images.
 
-function draw(figure, word) {
-  const canvas = figure.querySelector("canvas");
-  if (!canvas) return;
-  canvas.width = canvas.clientWidth; // this also clears it
-  canvas.height = canvas.clientHeight;
-  if (!word) return;
+const wordsOf = (figure) => [...figure.querySelectorAll("[data-map]")];
+const textsOf = (figure) => wordsOf(figure).map((word) => word.textContent);
+const mapOf = (word) => JSON.parse(word.dataset.map);
+const peakText = (figure, map) => figure.dataset.hard === "1" ? "" : `peak ${Math.round(100 * peakOf(map))}%`;
 
-  const map = JSON.parse(word.dataset.map);
-  const weights = map.flat();
-  const peak = Math.max(...weights, 1);
-  const rows = map.length, columns = map[0].length;
-  const shade = new ImageData(columns, rows);
-  weights.forEach((weight, cell) => { shade.data[4 * cell + 3] = 190 * (1 - weight / peak); });
-  const cells = new OffscreenCanvas(columns, rows);
-  cells.getContext("2d").putImageData(shade, 0, 0);
-
-  const hard = figure.dataset.hard === "1";
-  const pen = canvas.getContext("2d");
-  pen.imageSmoothingEnabled = !hard;
-  pen.drawImage(cells, 0, 0, canvas.width, canvas.height);
-  if (hard) {
-    const cell = weights.indexOf(peak), width = canvas.width / columns, height = canvas.height / rows;
-    pen.strokeStyle = "#ff8c00";
-    pen.lineWidth = 2;
-    pen.strokeRect((cell % columns) * width, Math.floor(cell / columns) * height, width, height);
+// Lights one word of a figure, and its counterpart in each other figure of the card.
+function mark(from, index) {
+  for (const figure of from.parentElement.children) {
+    const words = wordsOf(figure), word = words[counterpart(textsOf(from), index, textsOf(figure))];
+    words.forEach((other) => other.classList.toggle("current", other === word));
+    const canvas = figure.querySelector(".photo canvas"), peak = peakText(figure, mapOf(word));
+    figure.querySelector(".peak").textContent = peak && `, ${peak}`;
+    if (canvas) light(cleared(canvas), mapOf(word));
   }
 }
 
-for (const word of document.querySelectorAll("[data-map]")) {
-  const figure = word.closest("figure");
-  for (const event of ["pointerenter", "focus"]) {
-    word.addEventListener(event, () => draw(figure, word));
-  }
-  for (const event of ["pointerleave", "blur"]) {
-    word.addEventListener(event, () => draw(figure, figure.querySelector("[data-map]:focus")));
+// Paper cannot be pointed at, so there every word has a picture of its own.
+function unroll(figure) {
+  const photo = figure.querySelector("img");
+  if (!photo) return;
+  const strip = figure.appendChild(Object.assign(document.createElement("div"), { className: "strip" }));
+  for (const word of wordsOf(figure)) {
+    const size = { width: 120, height: Math.max(1, 120 * photo.naturalHeight / photo.naturalWidth) };
+    const canvas = Object.assign(document.createElement("canvas"), size), pen = canvas.getContext("2d");
+    pen.drawImage(photo, 0, 0, canvas.width, canvas.height);
+    light(pen, mapOf(word));
+    const peak = Object.assign(document.createElement("div"), { textContent: peakText(figure, mapOf(word)) });
+    strip.appendChild(document.createElement("div")).append(word.textContent, canvas, peak);
   }
 }
+
+for (const figure of document.querySelectorAll("figure")) {
+  wordsOf(figure).forEach((word, index) => {
+    for (const event of ["pointerenter", "focus"]) word.addEventListener(event, () => mark(figure, index));
+  });
+}
+
+addEventListener("load", () => {
+  for (const figure of document.querySelectorAll("figure:first-child")) {
+    mark(figure, wordsOf(figure).length - 1); // the last word is most often a noun
+  }
+  document.querySelectorAll(".unrolled figure").forEach(unroll);
+});
+
+const headings = [...document.querySelectorAll("#by-image th")];
+headings.forEach((heading, column) => heading.querySelector("button").addEventListener("click", () => {
+  const sign = heading.ariaSort === "descending" ? 1 : -1, body = document.querySelector("#by-image tbody");
+  headings.forEach((other) => other.removeAttribute("aria-sort"));
+  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  const order = (row) => sign * row.cells[column].dataset.order;
+  body.replaceChildren(...[...body.rows].sort((a, b) => order(a) - order(b)));
+}));

@@ -1,0 +1,161 @@
+"""Finished runs, read and sorted into arms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captioning.console import log
+from captioning.data.features import content_hash
+from captioning.errors import CaptioningError
+from captioning.evaluation import statistics
+from captioning.runs.folder import Run
+from captioning.runs.formats import read_record
+from captioning.settings import Settings
+from captioning.training.planning import arm_of
+from captioning.training.resolving import Amount
+
+ORDER = ("soft", "hard", "none", "random")
+
+
+@dataclass(eq=False)
+class Result:
+    """A finished run, with its captions of the test images."""
+
+    run: Run
+    arm: str
+    settings: Settings
+    summary: dict[str, Any]
+    images: list[dict[str, Any]]
+    parent: "Result | None" = None  # the run that it was fine-tuned from, if that is there too
+
+    @property
+    def size(self) -> int:
+        return self.summary["train_images"]
+
+    @cached_property
+    def measured(self) -> dict[str, statistics.Measured]:
+        return statistics.measure(np.array([image["tally"] for image in self.images]))
+
+
+def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> list[Result]:
+    """`names` may give a folder's arm; otherwise its settings do."""
+    results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
+    all_of_version_1 = all(Run.open(folder).has_version_1 for folder in folders)
+    for folder in dict.fromkeys(Path(folder).as_posix() for folder in folders):
+        if not (run := Run.open(folder)).finished:
+            log.warning(
+                "%s is unfinished and is left out. `captioning resume` goes on with it.", folder
+            )
+            continue
+        if "cider" not in (summary := run.summary())["test"]:
+            raise CaptioningError(
+                f"{folder} has no test scores, as its test images have no captions."
+            )
+        arm = names.get(folder) or _arm(run, all_of_version_1)
+        results.append(Result(run, arm, run.settings(), summary, _details(run, "test")))
+    if not results:
+        raise CaptioningError(
+            "There is no finished run to report on. Give one or more run folders."
+        )
+    _tell_apart([result for result in results if result.run.folder.as_posix() not in names])
+    _link_parents(results)
+    _check_comparable(results)
+    return sorted(
+        results,
+        key=lambda r: (
+            r.parent is None,
+            -r.size,
+            r.arm not in ORDER,
+            ORDER.index(r.settings.attention),
+            r.arm,
+            r.settings.seed,
+        ),
+    )
+
+
+def _details(run: Run, name: str) -> list[dict[str, Any]]:
+    images = read_record(run.evaluations / f"{name}-details.json")["images"]
+    return sorted(images, key=lambda image: str(image["image_id"]))
+
+
+def _tell_apart(results: Sequence[Result]) -> None:
+    """A label leaves out the encoder's weights and the tokenizer, until runs differ in them."""
+    for arm in {result.arm for result in results}:
+        alike = [result for result in results if result.arm == arm]
+        digests = [result.run.provenance()["encoder"].rpartition("-")[2] for result in alike]
+        stems = [Path(result.settings.encoder_weights or "published").stem for result in alike]
+        named = len({*zip(stems, digests, strict=True)}) == len({*stems}) == len({*digests})
+        by_spaces = [result.settings.tokenizer == "spaces" for result in alike]
+        for result, digest, stem, spaced in zip(alike, digests, stems, by_spaces, strict=True):
+            if len({*digests}) > 1:
+                result.arm += f"-{stem if named else digest[:6]}-weights"
+            if spaced and not all(by_spaces):
+                result.arm += "-spaces"
+
+
+def find_arm(name: str, results: Sequence[Result], labels: Mapping[str, str]) -> str:
+    """By its name, its label, or the folder of one of its runs."""
+    for result in results:
+        if name in (result.arm, labels[result.arm]) or Path(name) == result.run.folder:
+            return result.arm
+    raise CaptioningError(
+        f"--baseline {name} is not among the arms. Choose from: {', '.join(labels.values())}."
+    )
+
+
+def leaders(results: Sequence[Result], baseline: str | None) -> list[Result]:
+    """Each arm's first run at the largest size, and the baseline's before the others."""
+    firsts: dict[str, Result] = {}
+    for result in results:
+        if result.size == results[0].size or result is results[0].parent:
+            firsts.setdefault(result.arm, result)
+    return sorted(firsts.values(), key=lambda result: result.arm != baseline)
+
+
+def _link_parents(results: Sequence[Result]) -> None:
+    """A starting model is shown on the fine-tuned run's test images, where that run scored it."""
+    if tuned := [result for result in results if "start" in result.summary]:
+        by_model = {content_hash(r.run.model_file): r for r in results if r.run.model_file.exists()}
+        for child in tuned:
+            if parent := by_model.get(child.summary["start"]["model"]):
+                child.parent, parent.images = parent, _details(child.run, "start")
+                parent.summary = parent.summary | {"test": child.summary["start"]["test"]}
+
+
+def _arm(run: Run, among_its_own: bool) -> str:
+    """A run of format version 1 has no label, and does not say how many images it had to skip.
+
+    Beside newer runs, its label shows where the defaults have changed since.
+    """
+    if not run.has_version_1:
+        return run.provenance()["arm"]
+    settings, summary = run.settings(), run.summary()
+    images, captions = summary["train_images"], summary["train_captions"]
+    most = images // 3 + 1  # with more bad photographs than that, it would not have trained
+    listed = range(images, images + most + 1, min(settings.batch_size, most))
+    amounts = [Amount(count, captions * count // images) for count in listed[:40]]
+    return min((arm_of(settings, amount, "fp32", among_its_own) for amount in amounts), key=len)
+
+
+def _check_comparable(results: Sequence[Result]) -> None:
+    def test_set(result: Result) -> list[Any]:
+        return [(image["image_id"], image["references"]) for image in result.images]
+
+    seen: dict[object, Result] = {}
+    for result in results:
+        if test_set(result) != test_set(results[0]):
+            raise CaptioningError(
+                f"{result.run.folder} and {results[0].run.folder} were tested on different "
+                "images or references, so their scores cannot be compared. Report them apart."
+            )
+        if (
+            twin := seen.setdefault((result.arm, result.size, result.settings.seed), result)
+        ) is not result:
+            raise CaptioningError(
+                f"{result.run.folder} and {twin.run.folder} have the same settings and seed, and "
+                "counting both would hide noise. Leave one out."
+            )
