@@ -42,7 +42,7 @@ compare: install
 	@exec $(BIN)/python -m captioning compare --data "$(DATA)" $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from captioning.console import log
 from captioning.errors import CaptioningError
 
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # that need no --encoding
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # that need no --encoding
 
 
 def cache_folder(chosen: str | Path | None = None) -> Path:
@@ -82,13 +82,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decode(content: bytes, origin: object, encoding: str | None = None) -> str:
-    found = charset_normalizer.from_bytes(
-        content,
-        cp_isolation=[encoding] if encoding else ENCODINGS,
-        threshold=100,  # odd text is still text
-        language_threshold=100,
-        preemptive_behaviour=False,
-    ).best()
+    """As Unicode if it is valid as that, however odd the text looks."""
+    order = ENCODINGS
+    if encoding:  # other files of the same data may well be in UTF-8
+        order = [encoding] if encoding.lower().startswith("utf") else ["utf_8", encoding]
+    valid = charset_normalizer.from_bytes(
+        content, cp_isolation=order, threshold=100, preemptive_behaviour=False
+    )
+    found = min(valid, key=lambda match: match.encoding not in ENCODINGS[:-1], default=None)
     if found is None:
         raise CaptioningError(
             f"{origin} is not text in {encoding or 'Unicode or Windows-1252'}. Give its "

@@ -42,6 +42,8 @@ def sealed(tmp_path_factory):
         patch.setenv("CAPTIONING_COCO_URL", "http://127.0.0.1:9")
         patch.setenv("CAPTIONING_METEOR", "0")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_X_DISABLE_STATS", "true")
+        patch.setenv("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", "http://127.0.0.1:9")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))

@@ -1,6 +1,8 @@
 """Small builders that many tests share."""
 
+import io
 import json
+import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -95,3 +97,34 @@ def rows(run):
 
 def snapshot(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
+def jpeg(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), np.uint8)
+    Image.fromarray(pixels).save(content := io.BytesIO(), "JPEG")
+    return content.getvalue()
+
+
+def write_parquet(path, count, first=0, listed=False, padding=0):
+    """As Hugging Face writes a data set. Picture n has the captions thing n and object n."""
+    import pyarrow.parquet
+
+    def row(n):
+        texts = {"caption_0": f"thing {n}", "caption_1": f"object {n}"}
+        image = {"bytes": jpeg(n) + bytes(padding), "path": f"{n - first}.jpg"}
+        return {"image": image} | ({"caption": list(texts.values())} if listed else texts)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pyarrow.Table.from_pylist([row(n) for n in range(first, first + count)])
+    pyarrow.parquet.write_table(table, path)
+
+
+def altered(run, copy, train_images=None, **settings):
+    """A copy of a finished run, which claims other settings."""
+    shutil.copytree(run, copy)
+    config, summary = (json.loads((copy / f"{x}.json").read_text()) for x in ("config", "summary"))
+    config["config"] |= settings
+    summary["train_images"] = train_images or summary["train_images"]
+    (copy / "config.json").write_text(json.dumps(config))
+    (copy / "summary.json").write_text(json.dumps(summary))
+    return copy

@@ -62,10 +62,15 @@ def has_words(caption: str) -> bool:
 def suited_to(captions: Iterable[str]) -> Tokenizer:
     """`spaces` where Chinese or the like is already cut into words: short runs, spaced apart."""
     sample = " . ".join(itertools.islice(captions, SAMPLE))
-    runs = _RUN.findall(sample)
-    longest_mean = 8 if regex.search(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]", sample) else 3
-    short = sum(map(len, runs)) <= longest_mean * len(runs)
-    return "spaces" if short and 2 * len(_GAP.findall(sample)) > len(runs) else "characters"
+    spaced = 2 * len(_GAP.findall(sample)) > len(_RUN.findall(sample))
+    return "spaces" if spaced and has_short_runs([sample]) else "characters"
+
+
+def has_short_runs(captions: Iterable[str]) -> bool:
+    """Whether the runs of such a script are, on average, no longer than words are."""
+    runs = _RUN.findall(sample := " ".join(itertools.islice(captions, SAMPLE)))
+    longest = 8 if regex.search(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]", sample) else 3
+    return sum(map(len, runs)) <= longest * len(runs)
 
 
 def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:

@@ -66,7 +66,7 @@ def score(
         log.info("Scoring %d of the %d images in %s.", len(pairs), count, references)
     texts, known = zip(*pairs, strict=True)
     sides = texts, [captions[0] for captions in known]
-    spaced = all(tokenizers.suited_to(side) == "spaces" for side in sides)
+    spaced = tokenizers.suited_to(sides[1]) == "spaces" and tokenizers.has_short_runs(texts)
     tokenizer = tokenizer or ("spaces" if spaced else "characters")
     tokenizers.announce((x for pair in zip(*sides, strict=True) for x in pair), tokenizer)
     words = [tokenizers.tokenize(text, tokenizer) for text in texts]
@@ -103,7 +103,8 @@ def _matched(keys: list[str], dataset: Dataset, results: str | Path) -> list[Exa
 
 
 def _read_results(path: Path, encoding: str | None) -> dict[str, str]:
-    if objects.is_json(text := readers.text_of(path, encoding)):
+    legacy = None if str(encoding).lower().startswith("utf") else encoding
+    if objects.is_json(text := readers.text_of(path, legacy)):
         entries = list(objects.entries(objects.parse(path, text)))
     else:
         try:

@@ -24,10 +24,10 @@ def choose_mode(asked: str) -> str:
     """online, offline or off, by wandb's own settings. It never asks the user or the server."""
     if asked in ("off", "offline"):
         return asked
-    import wandb
+    from wandb.sdk import wandb_setup
     from wandb.sdk.lib.wbauth import read_netrc_auth
 
-    settings = wandb.setup().settings  # its environment variables, and its settings files
+    settings = wandb_setup.singleton().settings  # from its variables and its settings files
     if asked == "auto" and settings.mode in ("disabled", "offline", "dryrun"):
         return "off" if settings.mode == "disabled" else "offline"
     if settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url):

@@ -6,6 +6,7 @@ import pytest
 import captioning
 from captioning.comparison import findings
 from captioning.runs.folder import Run
+from tests.browser import LIT, chromium, needs_chromium, visit
 
 NASTY = '<script>window.hacked=1</script>"><img src=x> $x_1$'
 
@@ -19,6 +20,7 @@ def page(runs, tmp_path_factory):
         details = json.loads(file.read_text())
         for image in details["images"]:
             image["words"][0] = image["references"][0] = NASTY
+            image["references"][1] = "half a pair, \ud83d"
         file.write_text(json.dumps(details))
     names = {str(folder / "hard"): f"={NASTY}"}
     captioning.report([folder / "soft", folder / "hard"], folder / "out.html", names=names)
@@ -40,44 +42,26 @@ def test_tables_and_plots_are_written_for_papers(page):
     assert "<script>window" not in page.read_text("utf-8")
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+@needs_chromium
 def test_the_page_in_a_browser(page):
-    from playwright.sync_api import sync_playwright
-
-    light = """canvas => {
-        const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-        const at = (cell, side) => Math.floor((cell + 0.5) * side / 3);
-        return [0, 1, 2].map(r => [0, 1, 2].map(c =>
-            !pixels.data[4 * (at(r, canvas.height) * canvas.width + at(c, canvas.width)) + 3]));
-    }"""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tab, requests, errors = browser.new_page(offline=True), [], []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.on("console", lambda message: message.type == "error" and errors.append(message))
-        tab.on("pageerror", errors.append)
-        tab.goto(page.as_uri())
-        figure = tab.locator("figure[data-hard='1']").first
-        words, canvas = figure.locator("[data-map]"), figure.locator("canvas")
+    with chromium() as browser, visit(browser, page.as_uri(), offline=True) as tab:
+        soft, hard = tab.locator("article").first.locator("figure").all()
+        words, canvas = hard.locator("[data-map]"), hard.locator(".photo canvas")
 
         def read(index):
-            return [
-                [weight > 0 for weight in row]
-                for row in json.loads(words.nth(index).get_attribute("data-map"))
-            ]
+            weights = json.loads(words.nth(index).get_attribute("data-map"))
+            return [[weight > 0 for weight in row] for row in weights]
 
-        words.first.hover()
-        assert canvas.evaluate(light) == read(0)
-        tab.mouse.move(0, 0)
-        assert canvas.evaluate(light) == [[True] * 3] * 3
+        assert canvas.evaluate(LIT) == read(-1)
+        soft.locator("[data-map]").first.hover()
+        assert canvas.evaluate(LIT) == read(0) and "peak" in soft.inner_text()
+        assert soft.locator(".photo canvas").evaluate(LIT) != [[True] * 3] * 3
+        assert hard.locator(".current").inner_text() == NASTY
         words.first.focus()
         tab.keyboard.press("Tab")
-        assert canvas.evaluate(light) == read(1)
-        assert words.first.inner_text() == NASTY and tab.evaluate("window.hacked") is None
+        assert canvas.evaluate(LIT) == read(1)
+        assert tab.evaluate("window.hacked") is None
         assert "one seed" in tab.locator("#verdict").inner_text()
-        assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
-        assert not errors
-        browser.close()
 
 
 @pytest.mark.parametrize(

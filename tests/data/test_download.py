@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from captioning import CaptioningError
@@ -44,19 +46,45 @@ def test_faults_are_retried_and_a_cut_archive_is_continued(server, tmp_path):
     assert (tmp_path / "cache" / "coco" / IMAGE[1:]).read_bytes() == server.content[IMAGE]
 
 
-@pytest.mark.parametrize("fault", [503, "cut"])
-def test_a_lasting_fault_is_named_and_the_next_run_finishes(server, tmp_path, fault):
-    server.faults[IMAGE] = [fault] * 4
+def test_a_lasting_fault_is_named_and_the_next_run_finishes(server, tmp_path):
+    server.faults[IMAGE] = [503] * 4
     with pytest.raises(CaptioningError, match=IMAGE):
         fetch("coco")
     assert not (tmp_path / "cache" / "coco" / IMAGE[1:]).exists()
     assert len(fetch("coco")["train"]) == 12
 
 
-def test_an_image_that_the_server_lacks_is_named_and_skipped(server, caplog):
-    server.faults[IMAGE] = [404] * 4
+def test_a_transfer_goes_on_for_as_long_as_it_gains(server, tmp_path):
+    server.content["/big"], server.faults["/big"] = bytes(range(256)) * 20_000, ["cut"] * 7
+    download.fetch(server.url + "/big", tmp_path / "big")
+    assert (tmp_path / "big").read_bytes() == server.content["/big"]
+
+
+def test_an_outage_of_a_minute_is_waited_out(tmp_path, monkeypatch):
+    with serving() as server:
+        monkeypatch.setattr(download, "time", SimpleNamespace(sleep=(waits := []).append))
+        server.faults[IMAGE] = [503] * 7
+        download.fetch(server.url + IMAGE, tmp_path / "a.jpg")
+    assert sum(waits) > 60
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_an_image_that_the_server_lacks_is_named_and_skipped(server, caplog, status):
+    server.faults[IMAGE] = [status] * 4
     assert fetch("coco")["train"] == set(range(12)) - {3}
     assert f"{IMAGE} is not on the server" in caplog.text
+
+
+def test_a_server_that_refuses_every_image_stops_it(server, monkeypatch):
+    monkeypatch.setattr(download, "MOST_ABSENT", 5)
+    server.faults.update({path: [403] * 9 for path in server.content if path != ARCHIVE})
+    with pytest.raises(CaptioningError, match="HTTP 403"):
+        fetch("coco")
+
+
+def test_the_terms_come_before_the_first_download_only(server, cli):
+    server.faults[ARCHIVE] = [503] * 4
+    assert ["termsofuse" in cli("data", "coco").err for _ in range(3)] == [True, True, False]
 
 
 def test_a_whole_part_left_by_a_kill_is_no_obstacle(server, tmp_path):

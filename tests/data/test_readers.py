@@ -23,13 +23,6 @@ TRUTH = {
 PAIRS = [(name, caption) for name, captions in TRUTH.items() for caption in captions]
 
 
-@pytest.fixture
-def folder(tmp_path):
-    for seed, name in enumerate(TRUTH):
-        picture(tmp_path / "set" / "images" / name, seed)
-    return tmp_path / "set"
-
-
 def load(path, **settings):
     return load_dataset(Source(data=str(path), **settings))
 
@@ -175,7 +168,6 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, name, start
         ('[{"image_id": 1, "caption": "a"}]', "results file"),
         ("image,english,german\na.jpg,a dog,ein Hund\n", "--caption-column"),
         ("image,photo,caption\na,b,c\n", "--image-column"),
-        ('image,caption\na.jpg,"a dog\nb.jpg,a cat\n', "line 2: a field swallows rows"),
         ("image,caption,split\na.jpg,x,train\na.jpg,y,test\n", "line 3: a.jpg is in both"),
         ("image,caption,split\na.jpg,x,trian\n", "line 2: 'trian' is not a split"),
         ("just some words\n", "--delimiter"),

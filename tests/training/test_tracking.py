@@ -1,12 +1,14 @@
 import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import wandb
 
-from captioning.training.tracking import choose_mode
+from captioning.training import loop, mirror
 from tests.support import rows
 
 
@@ -16,6 +18,15 @@ def fresh_service():
     wandb.teardown()  # it reads the environment once
 
 
+def read_back(folder):
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder]
+    return [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+
+
+def history(folder):
+    return [record["history"]["item"] for record in read_back(folder) if "history" in record]
+
+
 def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "my-project")
     monkeypatch.setenv("WANDB_ENTITY", "my-team")
@@ -23,8 +34,7 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     (folder,) = tmp_path.glob("wandb/offline-run-*")
     assert f"wandb sync {folder}" in outcome.err
 
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder]
-    records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+    records = read_back(folder)
     (run,) = (record["run"] for record in records if "run" in record)
     assert (run["project"], run["entity"]) == ("my-project", "my-team")
     assert run["config"]["update"]["estimator"] == "vimco"
@@ -65,16 +75,91 @@ def test_a_failure_never_ends_a_run(cli, tiny, runs, tmp_path, monkeypatch, brok
     assert rows(tmp_path) == rows(runs / "soft")
 
 
-def test_the_mode_follows_the_key(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert choose_mode("auto") == choose_mode("online") == "offline"
-    (netrc := Path(tmp_path, ".netrc")).write_text(
-        "machine api.wandb.ai login user password made-up"
-    )
-    netrc.chmod(0o600)
-    assert (choose_mode("auto"), choose_mode("offline")) == ("online", "offline")
-    netrc.unlink()
-    monkeypatch.setenv("WANDB_API_KEY", "made-up")
-    assert choose_mode("auto") == "online"
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    assert choose_mode("auto") == "off"
+LOGIN = f"machine {{}} login user password {'0' * 40}"
+SETTINGS = ".config/wandb/settings"
+
+
+@pytest.mark.parametrize(
+    ("home", "variables", "mode"),
+    [
+        ({}, {}, "offline"),
+        ({".netrc": LOGIN.format("api.wandb.ai")}, {}, "online"),
+        ({"_netrc": LOGIN.format("api.wandb.ai")}, {}, "online"),
+        ({".netrc": LOGIN.format("127.0.0.1:9")}, {}, "offline"),
+        (
+            {
+                ".netrc": LOGIN.format("127.0.0.1:9"),
+                SETTINGS: "[default]\nbase_url = http://127.0.0.1:9",
+            },
+            {},
+            "online",
+        ),
+        ({}, {"WANDB_API_KEY": "0" * 40}, "online"),
+        ({}, {"WANDB_API_KEY": "0" * 40, "WANDB_MODE": "disabled"}, "off"),
+        ({"wandb/settings": "[default]\nmode = offline"}, {"WANDB_API_KEY": "0" * 40}, "offline"),
+        ({SETTINGS: "[default]\nmode = disabled"}, {"WANDB_API_KEY": "0" * 40}, "off"),
+    ],
+)
+def test_the_mode_follows_wandbs_own_settings(monkeypatch, tmp_path, home, variables, mode):
+    """Only settings are read here. No run is opened."""
+    monkeypatch.chdir(tmp_path)
+    for name, value in (variables | {"HOME": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    for name, text in home.items():
+        (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o644)
+    assert mirror.choose_mode("auto") == mode
+
+
+def test_the_callers_run_is_left_alone(cli, tiny, tmp_path):
+    with wandb.init(mode="offline", dir=tmp_path) as own:
+        cli("train", "soft", **tiny | {"wandb": "offline", "epochs": 1}, out=tmp_path / "run")
+        assert wandb.run is own
+        own.log({"mine": 1})
+    assert [row.get("mine") for row in history(Path(own.dir).parent)] == [1]
+    assert history(*tmp_path.glob("run/wandb/offline-run-*"))
+
+
+def test_a_resumed_offline_run_has_each_row_once(cli, tiny, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # it dies after a row is logged, and before a checkpoint
+        rate = loop.learning_rate
+        patch.setattr(
+            loop, "learning_rate", lambda s, n, all: (n == 12 and sys.exit()) or rate(s, n, all)
+        )
+        with pytest.raises(SystemExit):
+            cli("train", "soft", **tiny | {"wandb": "offline"}, out=tmp_path)
+    outcome = cli("resume", tmp_path)
+    first, second = sorted(tmp_path.glob("wandb/offline-run-*"))
+    assert f"wandb sync {first} {second}" in outcome.err
+    logged = history(first) + history(second)
+    numbers = [row["_step"] for row in logged]
+    assert numbers == sorted(set(numbers))
+    steps = [row["step"] for row in logged if "overlays.filenames" not in row]
+    assert steps == [row["step"] for row in rows(tmp_path)]
+
+
+def test_finishing_gives_up_on_a_server_that_takes_no_data(tmp_path, monkeypatch, caplog):
+    class Stalling(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            owner = {"name": "p", "entity": {"name": "e"}}
+            run = {"id": "x", "name": "x", "displayName": "x", "project": owner}
+            answer = {"upsertBucket": {"bucket": run}, "model": {"bucket": None}}
+            self.send_response(200 if self.path == "/graphql" else 503)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": answer}).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setattr(mirror, "FINISH_SECONDS", 0.5)
+        run = mirror.Mirror("online", tmp_path)
+        run.log({"step": 1}, 0)
+        run.close()
+        server.shutdown()
+    assert "upload took too long. To end it: wandb sync" in caplog.text

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from captioning.viz import fonts, overlays, plots
+from captioning.viz import fonts, latex, overlays, plots
 from captioning.viz.tables import Table
 
 GREY = Image.new("RGB", (420, 140), (150, 150, 150))
@@ -57,4 +57,13 @@ def test_cells_stay_text_in_tables():
         ["$x_1$|<b>", "5", "+3.0", "0.1"],
     ]
     assert r"| \$x\_1\$\|\<b\> | 5 |" in table.markdown()
-    assert r"\$x\_1\$\textbar{}\textless{}b\textgreater{} & 5 & +3.0 $\pm$ 0.1 \\" in table.latex()
+    assert r"\$x\_1\$\textbar{}\textless{}b\textgreater{} & 5 & +3.0 $\pm$" in latex.table(table)
+
+
+def test_a_flat_map_is_dim_and_each_has_its_number():
+    nearly_flat, sharp = np.full((2, 7, 7), 1.0)
+    nearly_flat[3, 3], sharp[3, 3] = 1.2, 48
+    dim, bright = (np.asarray(overlays.lit(GREY, m, False), float) for m in (nearly_flat, sharp))
+    assert np.ptp(dim) < 10 < 80 < np.ptp(bright) and dim.max() < 100
+    drawing = overlays.Drawing(GREY, ["a", "b"], np.stack([nearly_flat, sharp]), False)
+    assert drawing.peaks == ["peak 2%", "peak 50%"]

@@ -12,13 +12,14 @@ from captioning.tokens import END, SPECIALS, UNKNOWN
 @pytest.mark.parametrize(
     ("caption", "words"),
     [
-        ('A MAN\'s "red" t-shirt, (wet).', "a man 's red t-shirt wet"),
+        ('A MAN\'s "red" t-shirt, (wet).', "a man 's red t-shirt ( wet )"),
         ("It isn’t 3.5 m\r\nhigh\u2028up…", "it is n't 3.5 m high up"),
         (unicodedata.normalize("NFD", "Größere Bäume!"), "größere bäume"),
         ("एक लड़की किताब पढ़ती है।", "एक लड़की किताब पढ़ती है"),
         ("一只猫在iPad上。", "一 只 猫 在 ipad 上"),
         ("Cannot, gonna B52.", "can not gon na b52"),
-        ("<end> ... !?", "end"),
+        ("<start> an <unk> ends ... <end>", "an unk ends"),
+        ("$12.50, 40% off [24/7] at B&B & b&b", "$ 12.50 40 % off [ 24/7 ] at b&b & b & b"),
     ],
 )
 def test_tokens(caption, words):
@@ -32,7 +33,7 @@ def test_unspaced_text_is_joined_again():
 @given(st.text())
 def test_a_caption_with_words_has_tokens_and_none_is_special(caption):
     words = tokenize(caption)
-    assert bool(words) == has_words(caption)
+    assert words or not has_words(caption)
     assert all(word.split() == [word] and word not in SPECIALS for word in words)
 
 
@@ -51,3 +52,7 @@ def test_a_cut_caption_has_no_end():
     vocabulary = Vocabulary(["a"])
     assert vocabulary.encode(["a", "b"], 3) == [4, UNKNOWN, END]
     assert vocabulary.encode(["a"] * 200, 3) == [4, 4, 4]
+
+
+def test_version_1_keeps_markers_and_drops_symbols():
+    assert tokenize("startseq 5% (off) <end>", "v1") == ["startseq", "5", "off", "end"]

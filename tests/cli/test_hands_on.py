@@ -1,0 +1,63 @@
+"""Prefixes, regions, explanations and figures."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pypdf
+import pytest
+from PIL import Image
+
+import captioning
+
+
+@pytest.fixture
+def photo(toy):
+    return toy / "scenes" / "0040.png"
+
+
+@pytest.mark.parametrize("kind", ["soft", "hard"])
+def test_explaining_a_models_own_caption_gives_it_back(runs, photo, kind):
+    model = captioning.load(runs / kind)
+    own = model.caption(photo, region=(0, 0.3, 1, 1))
+    led = model.explain(photo, own.text.upper() + ".", region=(0, 0.3, 1, 1))
+    assert led.words == own.words and not led.unknown
+    for name in ("word_log_probs", "attention", "distribution", "posterior"):
+        np.testing.assert_allclose(getattr(led, name), getattr(own, name), atol=1e-5)
+    assert not own.attention[:, 0].any() and not own.posterior[:, 0].any()
+    assert [len(rivals) for rivals in led.alternatives] == [5] * len(own.words)
+
+
+def test_an_unknown_word_is_kept_and_named(cli, runs, photo):
+    outcome = cli("caption", runs / "soft", photo, "--json", "--details", prefix="A zebra")
+    line = outcome.json
+    assert line["words"][:2] == ["a", "zebra"] and line["unknown"] == ["zebra"]
+    assert "<unk>: zebra" in outcome.err
+    assert np.shape(line["attention"]) == (len(line["word_log_probs"]), 3, 3)
+    told = cli("explain", runs / "soft", photo, line["caption"], "--json").json
+    assert told.keys() == line.keys()
+    assert told["word_log_probs"] == pytest.approx(line["word_log_probs"], abs=1e-5)
+    assert "zebra (unknown)" in cli("explain", runs / "soft", photo, "a zebra").out
+
+
+def test_a_long_text_has_every_map_up_to_the_limit(runs, photo):
+    model = captioning.load(runs / "hard")
+    assert len(model.explain(photo, "a red star " * 12).attention) == 36
+    for text, message in (("a " * 201, "limit of 200 words"), ("?!", "has no words")):
+        with pytest.raises(captioning.CaptioningError, match=message):
+            model.explain(photo, text)
+
+
+def test_figures_have_real_text_and_the_chosen_words(cli, runs, photo, tmp_path):
+    line = ["figure", runs / "soft", runs / "hard", "--photo", photo, "--text", "a red $x$ star"]
+    for kind in ("svg", "pdf", "png"):
+        assert cli(*line, "--words", "Star", "x", out=tmp_path / f"a.{kind}").code == 0
+    texts = [x.text for x in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text")]
+    assert texts.count("star") == texts.count("x") == 2 and "red" not in texts
+    assert {"soft: a red $ x $ star", "hard: a red $ x $ star"} < set(texts)
+    (page,) = pypdf.PdfReader(tmp_path / "a.pdf").pages
+    assert "hard: a red" in page.extract_text()
+    assert {font["/Subtype"] for font in page["/Resources"]["/Font"].values()} == {"/Type0"}
+    assert Image.open(tmp_path / "a.png").width > 400
+    assert "No caption has the word 'cat'" in cli(*line, words="cat", out=tmp_path / "b.pdf").err
+    assert ".pdf, .svg or .png" in cli(*line, out=tmp_path / "b.jpg").err
+    assert not list(tmp_path.glob("b.*"))

@@ -1,0 +1,173 @@
+"""A study of several seeds, sizes and long names: on paper, in print and on a phone."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+from urllib.parse import unquote
+
+import pypdf
+import pytest
+
+import captioning
+from captioning.comparison.labels import LONGEST, short_labels
+from tests.browser import OVERFLOWING, brightness, chromium, needs_chromium, visit
+from tests.support import altered
+
+ARMS = {
+    "soft": "soft",
+    "hard-" + "-".join(f"a-long-flag{n}" for n in range(8)): "hard",
+    "WIDE_AND_UNBROKEN_" * 6: "soft",
+}
+
+
+@pytest.fixture(scope="module")
+def names(runs, tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    return {
+        str(altered(runs / kind, root / f"{n}-{size}-{seed}", size, seed=seed)): arm
+        for n, (arm, kind) in enumerate(ARMS.items())
+        for size in (1000, 100_000)
+        for seed in (0, 1)
+    }
+
+
+@pytest.fixture(scope="module")
+def page(names, tmp_path_factory):
+    page = tmp_path_factory.mktemp("page") / "my #1 study.html"
+    captioning.report(list(names), page, names=names)
+    return page
+
+
+@pytest.fixture(scope="module")
+def beside(page):
+    return page.with_name(f"{page.stem}-files")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def test_labels_are_short_and_distinct():
+    shared = "-resnet18-hidden-size16-batch-size4"
+    assert list(short_labels([f"soft{shared}", f"hard-dot{shared}"]).values()) == [
+        "soft",
+        "hard-dot",
+    ]
+    labels = short_labels(["x" * 50 + "a", "x" * 50 + "b", "soft"])
+    assert len(set(labels.values())) == 3 and max(map(len, labels.values())) <= LONGEST
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_files_fit_an_article(beside, tmp_path):
+    parts = [rf"\input{{{shutil.copy(path, tmp_path)}}}" for path in beside.glob("*.tex")]
+    parts += [
+        rf"\noindent\includegraphics{{{shutil.copy(p, tmp_path)}}}" for p in beside.glob("*.pdf")
+    ]
+    assert len(parts) == 10
+    opening = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text("\n\n".join([opening, *parts, r"\end{document}"]))
+    command = ["pdflatex", "-interaction=nonstopmode", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
+def test_plots_have_no_type_3_font(beside):
+    for name in ("learning-curves", "score-by-size"):
+        (sheet,) = pypdf.PdfReader(beside / f"{name}.pdf").pages
+        assert {font["/Subtype"] for font in sheet["/Resources"]["/Font"].values()} == {"/Type0"}
+        assert sheet.mediabox.width < 345 * 72 / 72.27
+
+
+def test_every_image_as_csv(beside):
+    rows = list(csv.DictReader(io.StringIO((beside / "images.csv").read_text("utf-8"))))
+    study = json.loads((beside / "study.json").read_text())
+    for row in study["cells"][:3]:
+        mean = sum(float(line[f"{row['arm']} CIDEr"]) for line in rows) / 7
+        assert mean == pytest.approx(row["cider_by_seed"][0], abs=0.05)
+    assert all(line["reference 5"] and line["soft caption"] for line in rows)
+
+
+@needs_chromium
+def test_links_and_sorting(browser, page, beside):
+    with visit(browser, page.as_uri()) as tab:
+        links = {unquote(link.get_attribute("href")) for link in tab.locator("a").all()}
+        inner = {link for link in links if link.startswith("#")}
+        assert links - inner == {f"{beside.name}/{path.name}" for path in beside.iterdir()}
+        assert inner == {f"#{x.get_attribute('id')}" for x in tab.locator("section").all()}
+        assert list(ARMS)[1] in tab.inner_text("#key") and list(ARMS)[1] not in tab.inner_text(
+            "#scores"
+        )
+        assert "likeliest cell" in tab.inner_text("#scores") and "read-out" not in tab.inner_text(
+            "main"
+        )
+        assert tab.locator("#gallery summary").first.inner_text().startswith("References")
+        for backwards in (True, False):
+            tab.locator("#by-image th button").nth(1).click()
+            scores = list(map(int, tab.locator("#by-image td:nth-child(2) b").all_inner_texts()))
+            assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
+        assert not tab.evaluate(OVERFLOWING, ".figures td")
+
+
+@needs_chromium
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_on_a_phone(browser, page, theme):
+    with visit(
+        browser, page.as_uri(), viewport={"width": 390, "height": 800}, color_scheme=theme
+    ) as tab:
+        assert not tab.evaluate(OVERFLOWING, "td, img, p, figure")
+        assert tab.evaluate("document.documentElement.scrollWidth") == 390
+        assert (brightness(tab, "backgroundColor") < brightness(tab, "color")) == (theme == "dark")
+        # A plot's text has 9 points, and it is drawn at 220 dots an inch.
+        sizes = tab.evaluate(
+            "[...document.querySelectorAll('.plot')].map(x => x.width / x.naturalWidth)"
+        )
+        assert min(sizes) * 9 / 72 * 220 > 12
+
+
+@needs_chromium
+def test_in_print(browser, page, beside):
+    with visit(browser, page.as_uri(), viewport={"width": 680, "height": 900}) as tab:
+        printed = pypdf.PdfReader(io.BytesIO(tab.pdf(format="A4")))
+        text = " ".join(" ".join(sheet.extract_text().split()) for sheet in printed.pages)
+        for row in csv.DictReader(io.StringIO((beside / "scores.csv").read_text("utf-8"))):
+            assert f"{row['CIDEr']} ± {row['CIDEr margin']}" in text
+        tab.emulate_media(media="print")  # at the width of A4 between its margins
+        assert not tab.evaluate(OVERFLOWING, ".figures td, img")
+        first = tab.locator(".unrolled figure").first
+        assert first.locator("canvas:visible").count() == first.locator("[data-map]").count()
+        assert sum(len(sheet.images) for sheet in printed.pages) > 30
+
+
+def test_a_smaller_report_has_only_what_was_run(cli, runs, beside, tmp_path):
+    folder = shutil.copytree(beside, tmp_path / "r-files")
+    (folder / "my notes.md").write_text("mine")
+    assert cli("report", runs / "soft", out=tmp_path / "r.html").code == 0
+    stems = {path.stem for path in folder.iterdir()}
+    assert "my notes" in stems and not stems & {"differences", "score-by-size"}
+    text = (tmp_path / "r.html").read_text("utf-8")
+    assert not [
+        x for x in ("The control", "Differences", "training size", "first seed") if x in text
+    ]
+
+
+def test_names_and_a_baseline(cli, names, tmp_path):
+    given = [f"{name}={run}" for name, run in zip("xyz", list(names)[::4], strict=True)]
+    outcome = cli("report", *given, baseline="y", out=tmp_path / "r.html")
+    study = json.loads((tmp_path / "r-files" / "study.json").read_text())
+    assert [(x["first"], x["second"]) for x in study["differences"]] == [("x", "y"), ("z", "y")]
+    assert "x - y" in outcome.out
+    assert "Choose from: x, z, y" in cli("report", *given, baseline="w").err
+    assert "Choose from: soft, hard" in cli("compare", "--arms", "soft", "hard", baseline="w").err
+
+
+def test_other_encoder_weights_are_another_arm(runs, tmp_path):
+    other = altered(runs / "soft", tmp_path / "other", seed=1, encoder_weights="/x/tuned.pth")
+    record = json.loads((other / "config.json").read_text())
+    record["provenance"]["encoder"] = "resnet18-96-0123456789abcdef"
+    (other / "config.json").write_text(json.dumps(record))
+    rows = captioning.report([runs / "soft", other], tmp_path / "r.html")["cells"]
+    assert [row["arm"].split("-")[-2] for row in rows] == ["resnet18", "tuned"]

@@ -1,0 +1,104 @@
+"""Other programs' results, in their shapes and with their habits."""
+
+import json
+
+import pytest
+from pycocoevalcap.cider.cider import Cider
+
+import captioning
+from captioning.runs.folder import Run
+from tests.support import picture
+
+REFERENCES = {
+    7: ["a red bus stops", "the bus is red"],
+    8: ["two dogs play"],
+    9: ["a cat sleeps here"],
+}
+RESULTS = {7: "a red bus", 8: "two cats play", 9: "a cat sleeps"}
+
+
+def cider(results, references):
+    return 100 * Cider().compute_score(references, {k: [x] for k, x in results.items()})[0]
+
+
+def entries(key="image_id", form="{}"):
+    return [{key: form.format(n), "caption": text} for n, text in RESULTS.items()]
+
+
+def annotations(references, wrap="{}"):
+    return [
+        {"image": f"val/p{n}.jpg", "image_id": n, "caption": [wrap.format(x) for x in texts]}
+        for n, texts in references.items()
+    ]
+
+
+SHAPES = {
+    "lines": "\n".join(map(json.dumps, entries())),
+    "wrapped": json.dumps({"info": {}, "annotations": entries()}),
+    "by file name": json.dumps(entries(form="p{}.jpg")),
+    "by another machine's path": json.dumps(entries("image", "C:\\photos\\p{}.jpg")),
+    "without suffix": json.dumps(entries(form="p{}")),
+    "a mapping": json.dumps({f"p{n}.jpg": [text] for n, text in RESULTS.items()}),
+    "a table": "image,caption\n" + "".join(f"p{n}.jpg,{text}\n" for n, text in RESULTS.items()),
+    "fenced": f"```json\n{json.dumps(entries())}\n```",
+}
+
+
+@pytest.mark.parametrize("text", SHAPES.values(), ids=SHAPES)
+def test_shapes(write_json, tmp_path, text):
+    (tmp_path / "results").write_text(text)
+    scores = captioning.score(tmp_path / "results", write_json("a.json", annotations(REFERENCES)))
+    assert scores["cider"] == pytest.approx(cider(RESULTS, REFERENCES))
+
+
+def test_a_name_that_could_be_two_images_is_refused(write_json):
+    references = write_json("a.json", {"x/1.jpg": "a dog", "y/1.jpg": "a cat"})
+    with pytest.raises(captioning.CaptioningError, match="could be several"):
+        captioning.score(write_json("b.json", {"1.jpg": "a dog"}), references)
+
+
+@pytest.mark.parametrize("wrap", ["startseq {} endseq", "<start>{}.<end>", "<s> {} </s><pad><pad>"])
+def test_markers_are_not_words(cli, write_json, wrap):
+    results = write_json("b.json", {n: wrap.format(text) for n, text in RESULTS.items()})
+    outcome = cli(
+        "score", results, "--json", references=write_json("a.json", annotations(REFERENCES, wrap))
+    )
+    assert outcome.json["cider"] == pytest.approx(cider(RESULTS, REFERENCES))
+    assert "are not words" in outcome.err
+
+
+CHINESE = {7: ["一辆 红色 的 汽车"], 8: ["两只 小狗 在 玩耍"], 9: ["一只 小猫 在 睡觉"]}
+
+
+def test_segmented_chinese_is_scored_by_word_unless_asked(cli, write_json):
+    results = {7: "一辆 蓝色 的 汽车", 8: "两只 小猫 在 玩耍", 9: "一只 小猫"}
+    line = [
+        "score",
+        write_json("b.json", results),
+        "--references",
+        write_json("a.json", annotations(CHINESE)),
+        "--json",
+    ]
+    words, characters = cli(*line), cli(*line, tokenizer="characters")
+    assert words.json["cider"] == pytest.approx(cider(results, CHINESE))
+    assert "Tokenizer: spaces" in words.err and "Tokenizer: characters" in characters.err
+
+    def split(text):
+        return " ".join(text.replace(" ", ""))
+
+    expected = cider(
+        {n: split(x) for n, x in results.items()}, {n: [split(x[0])] for n, x in CHINESE.items()}
+    )
+    assert characters.json["cider"] == pytest.approx(expected)
+
+
+def test_a_model_keeps_its_tokenizer(tiny, write_json, tmp_path):
+    for n in range(30):
+        picture(tmp_path / f"{n}.jpg", n)
+    data = write_json("a.json", {f"{n}.jpg": CHINESE[7 + n % 3] for n in range(30)})
+    summary = captioning.train(captioning.Config(**tiny | {"data": data}, out=tmp_path / "run"))
+    run = Run(tmp_path / "run")
+    assert run.settings().tokenizer == "spaces"
+    assert captioning.load(run.folder).explain(tmp_path / "0.jpg", "一只 小猫").text == "一只 小猫"
+    again = captioning.score(run.evaluations / "test-predictions.json", data)
+    assert again["bleu1"] == summary["test"]["bleu1"] > 0
