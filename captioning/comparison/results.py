@@ -69,8 +69,7 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
         key=lambda r: (
             r.parent is None,
             -r.size,
-            r.arm not in ORDER,
-            ORDER.index(r.settings.attention),
+            ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
             r.arm,
             r.settings.seed,
         ),

@@ -160,7 +160,7 @@ def test_names_and_a_baseline(cli, names, tmp_path):
     study = json.loads((tmp_path / "r-files" / "study.json").read_text())
     assert [(x["first"], x["second"]) for x in study["differences"]] == [("x", "y"), ("z", "y")]
     assert "x - y" in outcome.out
-    assert "Choose from: x, z, y" in cli("report", *given, baseline="w").err
+    assert "Choose from: x, y, z" in cli("report", *given, baseline="w").err
     assert "Choose from: soft, hard" in cli("compare", "--arms", "soft", "hard", baseline="w").err
 
 

@@ -146,6 +146,7 @@ def test_finishing_gives_up_on_a_server_that_takes_no_data(tmp_path, monkeypatch
             owner = {"name": "p", "entity": {"name": "e"}}
             run = {"id": "x", "name": "x", "displayName": "x", "project": owner}
             answer = {"upsertBucket": {"bucket": run}, "model": {"bucket": None}}
+            answer["createRunFiles"] = {"runID": "x", "uploadHeaders": [], "files": []}
             self.send_response(200 if self.path == "/graphql" else 503)
             self.end_headers()
             self.wfile.write(json.dumps({"data": answer}).encode())
