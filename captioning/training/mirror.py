@@ -140,5 +140,8 @@ class Mirror:
         try:
             yield
         except Exception as error:
-            log.warning("W&B failed (%s). The run goes on; metrics.jsonl has every row.", str(error) or repr(error))
+            log.warning(
+                "W&B failed (%s). The run goes on; metrics.jsonl has every row.",
+                str(error) or repr(error),
+            )
             self._run = None

@@ -18,6 +18,8 @@ CAPTION = re.compile(r"captions?(text)?\d*")
 TEXT = re.compile(r"(text|txt|comment|sentence|description|alttext|raw|prompt|report)s?\d*")
 SPLIT = re.compile(r"split|set|subset|partition")
 ID = re.compile(r"(image|img|coco)id")
+_NUMBERED = re.compile(r"(?<=\.\w{3})#\d+$")  # as Flickr numbers an image's captions
+_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z_])")  # like SCAN_02, and unlike a row's number
 FLAGS = {"image_column", "caption_column"}
 
 
@@ -59,7 +61,9 @@ def _first(field: Any) -> Any:
 def name_in(field: Any) -> str:
     if isinstance(field := _first(field), dict):
         field = field.get("path") or field.get("url")
-    return field.name if isinstance(field, Packed) else "" if field is None else str(field)
+    if isinstance(field, Packed):
+        return field.name
+    return "" if field is None else _NUMBERED.sub("", str(field))
 
 
 def plain(name: object) -> str:
@@ -100,8 +104,9 @@ def find_columns(
         lambda x: is_image_name(name_in(x))
     )
     spaced = holding(lambda x: not str(x).strip().isascii() or " " in str(x).strip())
-    bare = [index for index in range(len(header)) if index not in (*spaced, split)]  # ids
-    images = [index for index in by_name if index in by_content] or by_content or by_name or bare
+    bare = [index for index in range(len(header)) if index not in (*spaced, split)]
+    ids = [index for index in holding(lambda x: _MIXED.match(str(x))) if index in bare] or bare
+    images = [index for index in by_name if index in by_content] or by_content or by_name or ids
     if source.image_column:
         images = flagged("image", source.image_column)
     if len(images) != 1:
@@ -112,7 +117,8 @@ def find_columns(
         captions = flagged("caption", source.caption_column)
     elif len({plain(header[index]).rstrip("0123456789") for index in captions}) != 1:
         wordy = holding(lambda x: re.search(r"[^\W\d_]", str(captions_in(x))))
-        captions = captions or [index for index in wordy if index not in (*images, split)]
+        others = [index for index in wordy if index not in (*images, split)]
+        captions = captions or [index for index in others if index in spaced] or others
         if len(captions) != 1:
             raise refuse("caption", captions)
     aliases = named(ID, header) + named(re.compile("id"), header)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from captioning import files
 from captioning.config import Split
+from captioning.console import log
 from captioning.data.dataset import Dataset
 from captioning.data.images import SUFFIXES, is_image_name
 from captioning.data.readers.records import Record, collect
@@ -14,11 +15,11 @@ _SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 # Flickr8k-CN has #zhc#0. A spreadsheet may have changed the tab, and added quotation marks.
 _TOKEN = re.compile(
     r'(?P<quote>"?)(?P<name>[^\t"]{1,255}?\.[\w.]{1,12}|[\w-]{1,255})(?:#[a-z]+)?#\d+(?P<closed>"?)'
-    r"(?: *(?P<gap>[\t,;|])| +|$)(?P<caption>.*)"
+    r"(?: *(?P<gap>[\t,;|])|[ \xa0]+|$)(?P<caption>.*)"
 )
 _SPACED = re.compile(
     rf"([^\t,;|\"]{{1,255}}?{_SUFFIX}|(?=[\w./-]*\d)[\w./-]{{1,255}}+(?![^\t,;|]*{_SUFFIX}))"
-    r" +(?![\s,;|])(.*)"
+    r"[ \xa0]+(?![\s,;|])(.*)"
 )
 SPLIT_LISTS: dict[Split, str] = {
     "train": "*trainImages.txt",
@@ -38,11 +39,14 @@ def are_spaced(head: list[str]) -> bool:
 
 
 def read_tokens(path: Path, lines: list[str]) -> Dataset:
+    tabbed = []
+
     def pair(line: str) -> tuple[str, str] | None:
         if not (match := _TOKEN.match(line)):
             return None
         gap = match["gap"] or "\t"
-        caption = match["caption"].strip(f"{gap} ")
+        if "\t" in (caption := match["caption"].strip(f"{gap} ")):
+            tabbed.append(match["name"])
         if match["quote"] and not match["closed"]:  # the whole line is quoted
             caption = f'"{caption}'
         saved_as_csv = match["quote"] or gap != "\t" or '""' in caption
@@ -50,7 +54,14 @@ def read_tokens(path: Path, lines: list[str]) -> Dataset:
             caption = caption[1:-1].replace('""', '"')
         return match["name"], caption
 
-    return _read(Dataset("flickr", path), lines, pair, "it is not name#number and a caption")
+    dataset = _read(Dataset("flickr", path), lines, pair, "it is not name#number and a caption")
+    if tabbed:
+        log.warning(
+            "%s: a second tab was read as a part of the caption, first for %s. If it starts "
+            "another column, remove that.",
+            *(path, tabbed[0]),
+        )
+    return dataset
 
 
 def read_spaced(path: Path, lines: list[str], insist: bool) -> Dataset:

@@ -40,7 +40,7 @@ def rows(path: Path, lines: list[str], delimiter: str, spaced: bool) -> Iterator
             yield (start := start + 1), fields if closed else [x.strip('"') for x in fields]
     if unclosed:
         log.warning(
-            "%s: on %d lines, the first being line %d, a quotation mark is never closed. Each "
+            "%s: on %d of its lines, from line %d, a quotation mark is never closed. Each "
             "was read as a row of its own.",
             *(path, len(unclosed), unclosed[0]),
         )

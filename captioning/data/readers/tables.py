@@ -47,7 +47,7 @@ def read(path: Path, lines: list[str], source: Source) -> Dataset:
     dataset = collect(Dataset("table", path, uses={"delimiter", *columns.FLAGS}), records())
     if rejoined:
         log.warning(
-            "%s: on %d lines, the first being line %d, a %r outside quotes was read as a part "
+            "%s: on %d of its lines, from line %d, a %r outside quotes was read as a part "
             "of the caption.",
             *(path, len(rejoined), rejoined[0], delimiter),
         )
