@@ -1,10 +1,9 @@
-"""Draws the pictures in the docs, from the runs of `experiments.family` and of two COCO models."""
+"""Draws the pictures in the docs."""
 
+import io
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
-import skimage.data
 import tyro
 from PIL import Image
 
@@ -12,20 +11,12 @@ import captioning
 from captioning import files
 from captioning.cli import guarded
 from captioning.data import scenes
+from captioning.result import figure
+from captioning.runs.models import DEMO_FOLDER, DEMOS
 from captioning.viz import overlays
 from experiments.family import EPOCHS, VARIANTS
 
 DOCS = Path(__file__).parents[1] / "docs" / "images"
-
-
-@dataclass(frozen=True)
-class Flags:
-    runs: Path = Path("runs")
-    """The folder of the runs."""
-    data: str = "coco-sample"
-    """The name of the photographs' data, as in the run folders' names."""
-    photo: str = "chelsea"
-    """One of scikit-image's free photographs: astronaut, chelsea or coffee."""
 
 
 def save(name: str, picture: Image.Image, width: int) -> None:
@@ -33,19 +24,19 @@ def save(name: str, picture: Image.Image, width: int) -> None:
     overlays.save(DOCS / name, picture)
 
 
-def main() -> None:
-    flags = tyro.cli(Flags)
-    photo = Image.fromarray(getattr(skimage.data, flags.photo)())
-    figures = []
-    for kind in ("soft", "hard"):
-        caption = captioning.load(flags.runs / f"{flags.data}-{kind}").caption(photo)
-        figures.append(overlays.labelled(caption.overlay(4), f"{kind}: {caption.text}"))
-    save("soft-and-hard.jpg", overlays.grid(figures, 2), 1400)
+def opening(photo: Path = DEMO_FOLDER / "photos" / "photographer.jpg") -> None:
+    """The README's picture, by the demo models."""
+    captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
+    drawn = Image.open(io.BytesIO(figure(captions, "png", (), 6, "attention")))
+    save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
 
+
+def family(runs: Path = Path("runs")) -> None:
+    """Each score and window on one scene, from the runs of `experiments.family`."""
     scene = scenes.ensure(files.cache_folder()) / "scenes" / "1701.png"  # a test image
     for name, suffix in {"additive": "", **{name: f"-{name}" for name in VARIANTS}}.items():
         models = (
-            captioning.load(flags.runs / f"scenes-{kind}{suffix}-epochs{EPOCHS}")
+            captioning.load(runs / f"scenes-{kind}{suffix}-epochs{EPOCHS}")
             for kind in ("soft", "hard")
         )
         save(
@@ -56,4 +47,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(guarded(main))
+    commands = {"opening": opening, "family": family}
+    sys.exit(guarded(lambda: tyro.extras.subcommand_cli_from_dict(commands)))

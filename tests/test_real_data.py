@@ -3,8 +3,10 @@
 These also fetch the published weights of ResNet-18 and DINOv2.
 """
 
+import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from torchvision.transforms.functional import normalize
 import captioning
 from captioning.data.images import load_pixels
 from captioning.model.encoders.encoder import Encoder
+from tests.wheels import installed_from_wheels
 
 DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()
 pytestmark = pytest.mark.skipif(
@@ -96,3 +99,19 @@ def test_dinov2s_published_weights_give_the_features_of_transformers():
     expected = network(normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     cells = expected.last_hidden_state[:, 1:].view(found.shape)
     np.testing.assert_allclose(found, cells, rtol=1e-3, atol=1e-3)
+
+
+def test_a_demo_model_from_a_wheel_in_an_empty_folder(tmp_path):
+    environment = installed_from_wheels(tmp_path)
+    (folder := tmp_path / "empty").mkdir()
+    shutil.copy(tmp_path / "site/captioning/demo/photos/cat.jpg", folder / "photo.jpg")
+    line = [tmp_path / "site/bin/captioning", "caption", "demo-hard", "photo.jpg", "--json"]
+    out = subprocess.check_output([*line, "--overlay", "out"], cwd=folder, env=environment)
+    assert "cat" in json.loads(out)["caption"].split()
+    assert (folder / "out" / "photo-attention.png").exists()
+
+
+def test_a_demo_model_is_fine_tuned(toy, tmp_path):
+    settings = {"init": "demo-soft", "train_images": 16, "epochs": 20, "lr": 2e-3, "wandb": "off"}
+    summary = captioning.train(captioning.Config("soft", data=toy, out=tmp_path, **settings))
+    assert summary["test"]["cider"] > summary["start"]["test"]["cider"]

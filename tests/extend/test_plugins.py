@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -17,8 +16,8 @@ from captioning.training import finishing, loop
 from captioning.training.estimators import ESTIMATORS
 from tests.extend import parts
 from tests.support import flags
+from tests.wheels import ROOT, installed_from_wheels
 
-ROOT = Path(__file__).parents[2]
 GOOD = [parts.Distance, parts.TopDown, parts.Sharper, parts.Learnt, parts.Strips, parts.squares]
 
 
@@ -109,17 +108,7 @@ def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):
 
 def test_the_outside_example_from_wheels(tiny, toy, tmp_path):
     """Both wheels are built and installed, and the checkout is out of reach."""
-    package = tmp_path / "source"
-    shutil.copytree(ROOT / "captioning", package / "captioning")
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, package)
-    example = shutil.copytree(ROOT / "examples" / "sparsemax", tmp_path / "example")
-    for source in (package, example):
-        build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
-        subprocess.run(build, check=True, capture_output=True)
-    install = ["pip", "install", "--no-index", "--no-deps", "--target", tmp_path / "site"]
-    subprocess.run([sys.executable, "-m", *install, *tmp_path.glob("*.whl")], check=True)
-
+    environment = installed_from_wheels(tmp_path, ROOT / "examples" / "sparsemax")
     script = f"""
 import pathlib, signal, captioning, captioning.extend
 from captioning.cli import main
@@ -139,7 +128,6 @@ result = captioning.load(run, trust=True).caption({str(toy / "scenes" / "0001.pn
 assert (result.attention == 0).any() and (result.distribution > 0).all()
 """
     (folder := tmp_path / "empty").mkdir()
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script], check=True, cwd=folder, env=environment)
     assert "<td>sparse</td>" in (folder / "runs" / "toy-compare.html").read_text("utf-8")
 
