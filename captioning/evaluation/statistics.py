@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtri, stdtrit  # quantiles; scipy.stats takes a second to import
 
 from captioning.evaluation.metrics import scores
 
@@ -47,9 +47,10 @@ def measure(tallies: np.ndarray) -> dict[str, Measured]:
 def estimate(runs: Sequence[Measured]) -> Estimate:
     """The mean over seeds. With one run, the margin is the images' alone."""
     values, tail = [run.value for run in runs], (1 + LEVEL) / 2
-    images = stats.norm.ppf(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
-    seeds = stats.t.ppf(tail, len(runs) - 1) * stats.sem(values) if len(runs) > 1 else 0
-    return Estimate(float(np.mean(values)), math.hypot(images, seeds), len(runs))
+    images = ndtri(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
+    count = len(runs)
+    seeds = stdtrit(count - 1, tail) * np.std(values, ddof=1) / math.sqrt(count) if count > 1 else 0
+    return Estimate(float(np.mean(values)), math.hypot(images, seeds), count)
 
 
 def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Estimate:

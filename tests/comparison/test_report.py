@@ -45,7 +45,8 @@ def test_tables_and_plots_are_written_for_papers(page):
 @needs_chromium
 def test_the_page_in_a_browser(page):
     with chromium() as browser, visit(browser, page.as_uri(), offline=True) as tab:
-        soft, hard = tab.locator("article").first.locator("figure").all()
+        card = tab.locator("article").first
+        soft, hard = (card.locator(f'figure[data-hard="{n}"]') for n in (0, 1))
         words, canvas = hard.locator("[data-map]"), hard.locator(".photo canvas")
 
         def read(index):

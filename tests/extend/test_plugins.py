@@ -129,7 +129,7 @@ assert (result.attention == 0).any() and (result.distribution > 0).all()
 """
     (folder := tmp_path / "empty").mkdir()
     subprocess.run([sys.executable, "-c", script], check=True, cwd=folder, env=environment)
-    assert "<td>sparse</td>" in (folder / "runs" / "toy-compare.html").read_text("utf-8")
+    assert ">sparse</td>" in (folder / "runs" / "toy-compare.html").read_text("utf-8")
 
 
 def test_the_public_names():
