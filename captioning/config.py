@@ -225,7 +225,7 @@ USUAL: dict[str, Any] = {
     "entropy_decay": True,
     "temperature": 1.0,
     "reward_epochs": 3,
-    "reward_lr": 5e-5,
+    "reward_lr": 3e-4,
 }
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
