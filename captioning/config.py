@@ -179,7 +179,7 @@ class Config(Source):
     reward_epochs: int | None = None
     """The self-critical stage's passes over the training images: 3."""
     reward_lr: float | None = None
-    """The self-critical stage's highest learning rate: 0.00005."""
+    """The self-critical stage's highest learning rate: 0.0003."""
 
     beam: int = 3
     """Beam width for validation and test, and the model's default afterwards."""
