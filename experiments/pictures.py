@@ -24,10 +24,14 @@ def save(name: str, picture: Image.Image, width: int) -> None:
     overlays.save(DOCS / name, picture)
 
 
-def opening(photo: Path = DEMO_FOLDER / "photos" / "photographer.jpg") -> None:
+def opening() -> None:
     """The README's picture, by the demo models."""
+    photo, words = (
+        DEMO_FOLDER / "photos" / "photographer.jpg",
+        ("man", "taking", "picture", "camera"),
+    )
     captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
-    drawn = Image.open(io.BytesIO(figure(captions, "png", (), 6, "attention")))
+    drawn = Image.open(io.BytesIO(figure(captions, "png", words, 5, "attention")))
     save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
 
 
