@@ -52,7 +52,9 @@ def overview(study: Any) -> Table:
 
 def beside_the_paper(study: Any) -> Table:
     rows = []
-    for row in study["cells"]:
+    for row in sorted(
+        study["cells"], key=lambda row: ("reward" in row["arm"], "hard" in row["arm"])
+    ):
         bleu1, bleu4, cider = (
             findings.interval(row["scores"][name]) for name in ("bleu1", "bleu4", "cider")
         )
