@@ -32,14 +32,17 @@ def size_plot(study: Mapping[str, Any], width: float = plots.COLUMN) -> Figure:
 
 def curves(results: Sequence[Result], labels: Mapping[str, str]) -> Curves:
     """Of the runs at the largest size."""
-    found: Curves = defaultdict(list)
+    found: Curves = {title: [] for title in CURVES.values()}
     for result in (result for result in results if result.size == results[0].size):
         rows = result.run.metrics()
         per_epoch = rows[-1]["step"] / result.summary["epochs"]
+        for row in rows:
+            if "reward" in row:  # its likelihood is of the model's own captions
+                del row["nll"]
         for key, title in CURVES.items():
-            points = [(row["step"] / per_epoch, row[key]) for row in rows if key in row]
-            found[title].append((labels[result.arm], points))
-    return found
+            if points := [(row["step"] / per_epoch, row[key]) for row in rows if key in row]:
+                found[title].append((labels[result.arm], points))
+    return {title: lines for title, lines in found.items() if lines}
 
 
 def has_sizes(results: Sequence[Result]) -> bool:

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import captioning
 from captioning.attention.readouts import Expected, Sample
+from captioning.comparison import charts
+from captioning.comparison.results import read_results
 from captioning.data.batches import Batch, pad
 from captioning.data.dataset import Example
 from captioning.data.vocabulary import Vocabulary
@@ -130,3 +132,5 @@ def test_with_init_it_is_the_only_stage_and_the_better_is_kept(
     assert all(math.isfinite(row["reward"]) for row in rows(tmp_path) if "loss" in row)
     start, kept = (captioning.load(run).decoder.output.weight for run in (runs / "soft", tmp_path))
     assert torch.equal(start, kept) == (stage == "likelihood")
+    results = read_results([tmp_path], {str(tmp_path): "tuned"})
+    assert list(charts.curves(results, {"tuned": "tuned"})) == list(charts.CURVES.values())[1:]
