@@ -19,9 +19,9 @@ SETTLED = "document.querySelector('#models').ariaBusy === 'false'"
 
 def main() -> None:
     models = {name: captioning.load(name) for name in DEMOS}
-    seconds = defaultdict(list)
+    seconds: dict[str, list[float]] = defaultdict(list)
 
-    def timed(name: str, action: Callable[..., None], *arguments: Any) -> None:
+    def timed(name: str, action: Callable[..., object], *arguments: Any) -> None:
         start = time.perf_counter()
         action(*arguments)
         tab.wait_for_function(f"() => {SETTLED}")
