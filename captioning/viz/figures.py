@@ -43,10 +43,10 @@ def render(rows: Sequence[tuple[str, overlays.Drawing]], kind: str, columns: int
         for number, (picture, (word, peak)) in enumerate(zip([photo, *looks], labels, strict=True)):
             x, y = number % columns * across, top - GAP - LINE - number // columns * down
             axes = page.add_axes((x, y - high, wide, high))
-            axes.imshow(picture, interpolation="none", aspect="auto")
+            axes.imshow(picture, aspect="auto")
             axes.set_axis_off()
             write(x, y + GAP, word, *((9,) if number else (6,)))
             write(x + wide - GAP, y - high + GAP, peak, 6, ha="right", color="white")
         top -= math.ceil((len(drawing.words) + 1) / columns) * down + 2 * GAP
-    plots.write(page, content := io.BytesIO(), format=kind, dpi=200, bbox_inches="tight")
+    plots.write(page, content := io.BytesIO(), format=kind, dpi=PIXELS / PANEL, bbox_inches="tight")
     return content.getvalue()
