@@ -81,7 +81,9 @@ def waiting(title: str) -> Iterator[None]:
             ticker.join()
 
 
-def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm[T]":
+def progress(
+    items: Iterable[T], title: str, unit: str, delay: float = 1, **options: Any
+) -> "tqdm[T]":
     """A bar with the time left. It is redrawn rarely where standard error is a file."""
     return tqdm(
         items,
@@ -89,7 +91,7 @@ def progress(items: Iterable[T], title: str, unit: str, **options: Any) -> "tqdm
         unit=unit,
         leave=False,
         dynamic_ncols=True,
-        delay=1,
+        delay=delay,
         mininterval=0.2 if sys.stderr.isatty() else 10,
         maxinterval=60,
         disable=os.environ.get("RANK", "0") != "0"

@@ -122,7 +122,8 @@ class Trainer:
         self.steps = range(first * per_epoch, self.last_epoch * per_epoch)
         if done := state.step - self.steps.start:
             log.info("Resuming %s at step %d of %d.", self.run.folder, state.step, self.steps.stop)
-        with progress(self.steps, "Training", "step", initial=done) as self._bar:
+        # A log line draws the bar even during its delay, and tqdm then fails to wipe it.
+        with progress(self.steps, "Training", "step", delay=0, initial=done) as self._bar:
             while state.epoch < self.last_epoch:
                 if state.epoch - max(state.best_epoch, first) >= self.settings.patience:
                     log.info("Stopping early: no better CIDEr since epoch %d.", state.best_epoch)
