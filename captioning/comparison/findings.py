@@ -24,16 +24,20 @@ def tables(study: Study) -> dict[str, Table]:
     }
 
 
+def headline(study: Study) -> Mapping[str, Any]:
+    """The difference to lead with: soft's from hard, or else the first. Empty if there is none."""
+    pairs = study["differences"]
+    usual = [pair for pair in pairs if (pair["first"], pair["second"]) == ("soft", "hard")]
+    return next(iter(usual or pairs), {})
+
+
 def verdict(study: Study) -> str:
-    """One sentence on the first two arms, or on the first and the baseline."""
+    """One sentence on the headline."""
     if len(study.get(ROWS, ())) == 1:
         (row,) = study[ROWS]
         return f"{row['arm']} has a CIDEr of {interval(row['scores']['cider'])}."
-    if not study["differences"]:
+    if not (pair := headline(study)):
         return "No two arms share a seed and a training size, so there is nothing to compare."
-    pairs = study["differences"]
-    usual = (p for p in pairs if (p["first"], p["second"]) == ("soft", "hard"))
-    pair = next(usual, pairs[0])
     ahead, behind = pair["first"], pair["second"]
     if pair["mean"] < 0:
         ahead, behind = behind, ahead

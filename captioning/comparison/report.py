@@ -82,9 +82,16 @@ def _write_files(
     pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
     for name, figure in pictures.items():
         plots.save(figure, folder / name)
-    if sheet := gallery.sheet(firsts[:2], short):
+    if sheet := gallery.sheet(_featured(firsts, shown), short):
         overlays.save(folder / "side-by-side.png", sheet)
     return [*texts, *pictures, "study.json", *["side-by-side.png"] * bool(sheet)]
+
+
+def _featured(firsts: Sequence[Result], shown: Mapping[str, Any]) -> list[Result]:
+    """The two runs whose maps are drawn: those of the verdict's arms."""
+    pair = findings.headline(shown)
+    named = (pair.get("first"), pair.get("second"))
+    return sorted(firsts, key=lambda result: shown["labels"][result.arm] not in named)[:2]
 
 
 def _page(
@@ -109,7 +116,7 @@ def _page(
             for title, lines in charts.curves(results, short).items()
         },
         sizes=charts.has_sizes(results) and html.plot_uri(charts.size_plot(shown, plots.PHONE)),
-        gallery=gallery.sections(firsts[:2], short),
+        gallery=gallery.sections(_featured(firsts, shown), short),
         arms=[short[result.arm] for result in firsts],
         images=by_image.lines(firsts),
     )

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import captioning
 from captioning.comparison import findings
 from captioning.runs.folder import Run
 from tests.browser import LIT, chromium, needs_chromium, visit
+from tests.support import altered
 
 NASTY = '<script>window.hacked=1</script>"><img src=x> $x_1$'
 
@@ -84,3 +86,12 @@ def test_runs_that_cannot_be_compared_are_refused(cli, runs, page, tmp_path):
     assert "different images" in cli("report", runs / "soft", page.parent / "hard", out=out).err
     assert "is not a run folder" in cli("report", tmp_path, out=out).err
     assert not out.exists()
+
+
+def test_the_gallery_shows_the_arms_of_the_verdict(runs, tmp_path):
+    lone = altered(runs / "hard", tmp_path / "lone", seed=1)
+    names = {str(runs / "soft"): "first", str(lone): "lone", str(runs / "hard"): "third"}
+    study = captioning.report(list(names), tmp_path / "r.html", names=names)
+    assert "first" in study["verdict"] and "third" in study["verdict"]
+    _, gallery, _ = re.split('id="(?:gallery|images)"', (tmp_path / "r.html").read_text())
+    assert "third" in gallery and "lone" not in gallery
