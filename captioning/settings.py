@@ -3,7 +3,7 @@
 They come in parts, so that a function can ask for the part that it uses.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from captioning.config import OPERATIONAL, USUAL, Attention, Config, Source, Tokenizer, WandbMode
@@ -110,9 +110,9 @@ class Settings(
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The settings in which a user's two runs differ: name -> (ours, theirs)."""
-        ours, theirs = asdict(self.as_config()), asdict(other.as_config())
-        names = [name for name in ours if name not in OPERATIONAL and ours[name] != theirs[name]]
-        return {name: (ours[name], theirs[name]) for name in names}
+        names = [field.name for field in fields(Config) if field.name not in OPERATIONAL]
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in names}
+        return {name: (ours, theirs) for name, (ours, theirs) in pairs.items() if ours != theirs}
 
 
 # What fine-tuning takes over from the model that it starts with.
