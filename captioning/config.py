@@ -231,7 +231,7 @@ OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
-    "best": {"all": {"encoder": "dinov2-small"}},
+    "best": {"all": {"encoder": "dinov2-small", "image_size": 336}},
     "paper": {
         "all": {
             "encoder": "vgg19",

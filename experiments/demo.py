@@ -26,6 +26,7 @@ from captioning.runs.folder import Run
 HELD_OUT = 100  # validation images of each data set, by which a run is watched
 LIMIT = 6_000_000  # bytes. It holds the LSTM to this width, and the vocabulary to this size.
 SMALL = {"hidden_size": 256, "max_vocabulary": 3300}
+QUICK = {"image_size": 224}  # a third of the preset's time to encode, which the explorer waits for
 
 
 def pooled(sources: list[str], file: Path) -> None:
@@ -67,8 +68,8 @@ def main(
     pooled(sources, data := runs / "demo" / "demo-photographs.json")
     for kind in kinds:
         run, file = Run(runs / "demo" / kind), out / f"demo-{kind}.safetensors"
-        settings = {"data": data, "out": run.folder, "wandb": "off", "patience": 100, **SMALL}
-        captioning.train(captioning.Config.from_preset("best", kind, **settings))
+        settings = {"data": data, "out": run.folder, "wandb": "off", "patience": 100}
+        captioning.train(captioning.Config.from_preset("best", kind, **settings, **SMALL, **QUICK))
         pack(run, file)
         for source in sources:
             scores = captioning.evaluate(file, data=source, out=run.evaluations)

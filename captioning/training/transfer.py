@@ -7,7 +7,7 @@ import torch
 
 from captioning import plugins
 from captioning.captioner import Captioner
-from captioning.config import USUAL, Config, flag
+from captioning.config import PRESETS, USUAL, Config, flag
 from captioning.console import log
 from captioning.errors import CaptioningError
 from captioning.runs.models import read_model
@@ -15,7 +15,12 @@ from captioning.runs.paths import is_elided
 from captioning.settings import ARCHITECTURE
 
 BY_WORD = ("embedding.weight", "output.weight", "output.bias")
-TOLERATED = USUAL | {"image_size": 224}  # a command line may spell out the defaults
+# A command line may spell out the defaults, or ask for the best recipe.
+TOLERATED = {
+    *USUAL.items(),
+    ("image_size", 224),
+    ("image_size", PRESETS["best"]["all"]["image_size"]),
+}
 
 
 def with_parents_architecture(config: Config) -> Config:
@@ -40,7 +45,7 @@ def without_overruled(config: Config) -> Config:
                 f"{config.init} has {flag(name)} {getattr(kept, name)}, and fine-tuning keeps a "
                 "model's architecture"
             )
-            if asked != TOLERATED.get(name):
+            if (name, asked) not in TOLERATED:
                 raise CaptioningError(f"{reason}. Leave out {flag(name)} {asked}.")
             log.warning("%s %s does nothing here: %s.", flag(name), asked, reason)
             config = config.opened([name])

@@ -16,7 +16,7 @@ from captioning.attention.windows import WINDOWS
 from captioning.cli.train import config_from
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import finishing, loop, planning
+from captioning.training import finishing, loop, planning, transfer
 from captioning.training.optimizer import build_optimizer
 from tests.support import picture, rows, small_model, snapshot
 
@@ -228,6 +228,12 @@ def test_fine_tuning_grows_the_vocabulary_and_keeps_shared_words(cli, runs, own_
         "Leave out --score dot"
         in cli("train", "hard", **settings, score="dot", out=tmp_path / "no").err
     )
+
+
+def test_the_best_preset_fine_tunes_a_demo_model_at_that_models_size(caplog):
+    config = captioning.Config.from_preset("best", "soft", init="demo-soft")
+    kept = transfer.with_parents_architecture(transfer.without_overruled(config))
+    assert kept.image_size == 224 and "--image-size 336 does nothing here" in caplog.text
 
 
 def test_evaluating_on_other_data(cli, runs, toy, own_data, tmp_path):
