@@ -50,7 +50,7 @@ def overview(study: Any) -> Table:
     return Table(["model", "CIDEr", "BLEU-4", *titles], rows)
 
 
-def beside_the_paper(study: Any) -> Table:
+def flickr(study: Any, paper: bool) -> Table:
     rows = []
     for row in sorted(
         study["cells"], key=lambda row: ("reward" in row["arm"], "hard" in row["arm"])
@@ -58,8 +58,9 @@ def beside_the_paper(study: Any) -> Table:
         bleu1, bleu4, cider = (
             findings.interval(row["scores"][name]) for name in ("bleu1", "bleu4", "cider")
         )
-        rows.append([f"{row['arm']}, here", bleu1, bleu4, findings.number(row, "meteor", 1), cider])
-    rows += [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in PAPER.items()]
+        rows.append([row["arm"], bleu1, bleu4, findings.number(row, "meteor", 1), cider])
+    if paper:
+        rows += [[f"{arm}, Xu et al.", *scores, "n/a"] for arm, scores in PAPER.items()]
     return Table(["model", "BLEU-1", "BLEU-4", "METEOR", "CIDEr"], rows)
 
 
@@ -67,7 +68,8 @@ def tables() -> dict[str, Table]:
     content = {
         "family": family(result("scenes")),
         "variance": variance.table(result("variance")),
-        "flickr-scores": beside_the_paper(result("flickr8k")),
+        "flickr-scores": flickr(result("flickr8k"), paper=True),
+        "flickr-reward": flickr(result("flickr8k-reward"), paper=False),
         "decoders": decoders.table(result("held-out")),
     }
     for name in ("coco-sample", "coco-sample-dinov2"):
