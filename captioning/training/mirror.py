@@ -121,7 +121,8 @@ class Mirror:
                         "W&B's upload took too long. To end it: wandb sync %s", quoted(folder)
                     )
                 if self._offline:
-                    sittings = sorted(folder.parent.glob(f"offline-run-*-{run.id}")) or [folder]
+                    # wandb adds a number to the name of a sitting begun in the same second.
+                    sittings = sorted(folder.parent.glob(f"offline-run-*-{run.id}*")) or [folder]
                     command = " ".join(map(quoted, sittings))
                     log.info("W&B logged offline. To upload: wandb sync %s", command)
         self._run = None
