@@ -45,13 +45,15 @@ def report(
     study |= {"verdict": findings.verdict(study), "labels": short}
     shown = labels.relabelled(study, short)
     tables = findings.tables(shown) | {"key": labels.key(short)}
+    firsts = leaders(results, study["baseline"])
+    featured = _featured(firsts, shown)
 
     folder = page.with_name(f"{page.stem}-files")
-    written = _write_files(folder, results, study, shown, tables)
+    written = _write_files(folder, results, firsts, featured, study, shown, tables)
     for stale in {f"{name}.{suffix}" for name in OCCASIONAL for suffix in SUFFIXES} - {*written}:
         (folder / stale).unlink(missing_ok=True)
     links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
-    files.write_text(page, _page(results, shown, tables, links))
+    files.write_text(page, _page(results, firsts, featured, shown, tables, links))
     main = [tables[name].text() for name in ("scores", "differences", "key") if tables[name].rows]
     return study | {"text": "\n\n".join([*main, findings.method(shown), findings.verdict(shown)])}
 
@@ -59,12 +61,14 @@ def report(
 def _write_files(
     folder: Path,
     results: Sequence[Result],
+    firsts: Sequence[Result],
+    featured: Sequence[Result],
     study: Mapping[str, Any],
     shown: Mapping[str, Any],
     tables: Mapping[str, Table],
 ) -> list[str]:
     """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
-    short, firsts = study["labels"], leaders(results, study["baseline"])
+    short = study["labels"]
     exact = {**tables, **findings.tables(study), "scores": findings.scores(study, plain=False)}
     texts = {"images.csv": by_image.table(firsts, {arm: arm for arm in short}).csv()}
     for name, table in tables.items():
@@ -82,7 +86,7 @@ def _write_files(
     pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
     for name, figure in pictures.items():
         plots.save(figure, folder / name)
-    if sheet := gallery.sheet(_featured(firsts, shown), short):
+    if sheet := gallery.sheet(featured, short):
         overlays.save(folder / "side-by-side.png", sheet)
     return [*texts, *pictures, "study.json", *["side-by-side.png"] * bool(sheet)]
 
@@ -96,13 +100,13 @@ def _featured(firsts: Sequence[Result], shown: Mapping[str, Any]) -> list[Result
 
 def _page(
     results: Sequence[Result],
+    firsts: Sequence[Result],
+    featured: Sequence[Result],
     shown: Mapping[str, Any],
     tables: Mapping[str, Table],
     links: Mapping[str, str],
 ) -> str:
-    short = shown["labels"]
-    base = next((arm for arm, label in short.items() if label == shown["baseline"]), None)
-    firsts, palette = leaders(results, base), charts.palette(shown)
+    short, palette = shown["labels"], charts.palette(shown)
     return html.render(
         data=shown["data"],
         verdict=findings.verdict(shown),
@@ -116,7 +120,7 @@ def _page(
             for title, lines in charts.curves(results, short).items()
         },
         sizes=charts.has_sizes(results) and html.plot_uri(charts.size_plot(shown, plots.PHONE)),
-        gallery=gallery.sections(_featured(firsts, shown), short),
+        gallery=gallery.sections(featured, short),
         arms=[short[result.arm] for result in firsts],
         images=by_image.lines(firsts),
     )
