@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from captioning.captioner import Captioner, load
     from captioning.comparison.report import report
-    from captioning.config import Config
-    from captioning.errors import CaptioningError
-    from captioning.evaluation.assessment import evaluate
-    from captioning.evaluation.results import score
-    from captioning.result import Caption
+    from captioning.config.options import Config
+    from captioning.evaluation.scoring import score
+    from captioning.evaluation.splits import evaluate
+    from captioning.inference.caption import Caption
+    from captioning.inference.captioner import Captioner, load
+    from captioning.system.errors import CaptioningError
     from captioning.training.pipeline import resume, train
 
 __version__ = "0.2.0"
@@ -32,15 +32,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Caption": "result",
-    "Captioner": "captioner",
-    "CaptioningError": "errors",
-    "Config": "config",
-    "evaluate": "evaluation.assessment",
-    "load": "captioner",
+    "Caption": "inference.caption",
+    "Captioner": "inference.captioner",
+    "CaptioningError": "system.errors",
+    "Config": "config.options",
+    "evaluate": "evaluation.splits",
+    "load": "inference.captioner",
     "report": "comparison.report",
     "resume": "training.pipeline",
-    "score": "evaluation.results",
+    "score": "evaluation.scoring",
     "train": "training.pipeline",
 }
 

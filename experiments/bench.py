@@ -20,20 +20,20 @@ import numpy as np
 import torch
 import tyro
 
-from captioning.attention.readouts import Expected
 from captioning.cli import guarded
-from captioning.config import PrecisionName
+from captioning.config.options import PrecisionName
+from captioning.config.settings import Settings
 from captioning.data import tokenizers
-from captioning.devices import Precision, autocast, choose_device, choose_precision
+from captioning.data.vocabulary import END
 from captioning.evaluation.metrics import summarise
-from captioning.evaluation.results import prepare_references
+from captioning.evaluation.scoring import prepare_references
+from captioning.model.attention.readouts import Expected
 from captioning.model.decoder import Decoder
-from captioning.model.search import beam_search
-from captioning.settings import Settings
-from captioning.tokens import END
+from captioning.model.generate import beam_search
+from captioning.system.devices import Precision, autocast, choose_device, choose_precision
 from experiments import whole_job, workload
+from experiments.plain_weights import plain_copy
 from experiments.timing import Work, interleaved, matmul_rate, speed_up
-from experiments.twins import twin_of
 from experiments.workload import CAPTIONS, GRIDS, IMAGES, settings
 
 
@@ -116,7 +116,7 @@ def search(
     xu, votes = (workload.new_decoder(x, grid, device).eval() for x in (chosen, settings()))
     for decoder in (xu, votes):
         workload.teach_to_stop(decoder)
-    plain, features = twin_of(xu, chosen).eval(), workload.features(images, grid, device)
+    plain, features = plain_copy(xu, chosen).eval(), workload.features(images, grid, device)
     lengths = {}
 
     def ours(name: str, decoder: Decoder, _: int) -> None:

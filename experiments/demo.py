@@ -14,14 +14,14 @@ from typing import Literal
 import tyro
 
 import captioning
-from captioning import files
 from captioning.cli import guarded
-from captioning.cli.printing import score_line
-from captioning.config import Source
+from captioning.cli.evaluate import score_line
+from captioning.config.options import Source
 from captioning.data.dataset import shuffled
 from captioning.data.sources import load_dataset
-from captioning.runs import formats, models, paths
+from captioning.runs import formats, models
 from captioning.runs.folder import Run
+from captioning.system import files
 
 HELD_OUT = 100  # validation images of each data set, by which a run is watched
 LIMIT = 6_000_000  # bytes. It holds the LSTM to this width, and the vocabulary to this size.
@@ -51,7 +51,7 @@ def pack(run: Run, file: Path) -> None:
     last = formats.read_tensors(run.checkpoint_file, "checkpoint")[0]
     tensors |= {k: last[f"objective.{k}"].half() for k in tensors if k.startswith("decoder.")}
     kept = {name: header[name] for name in ("words", "encoder")}
-    shared = paths.shareable(replace(settings, wandb="auto"), remember=False)
+    shared = models.shareable(replace(settings, wandb="auto"), remember=False)
     formats.write_tensors(file, "model", tensors, kept | shared)
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")

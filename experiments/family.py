@@ -2,9 +2,9 @@
 
 import sys
 
-from captioning.attention.scores import SCORES
-from captioning.attention.windows import WINDOWS
 from captioning.cli import main
+from captioning.model.attention.scores import SCORES
+from captioning.model.attention.windows import WINDOWS
 
 EPOCHS = 4  # half the default, since there are twenty runs
 VARIANTS = {

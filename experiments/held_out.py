@@ -11,11 +11,11 @@ from pathlib import Path
 
 import tyro
 
-from captioning import files
 from captioning.cli import guarded
-from captioning.config import Source
+from captioning.config.options import Source
 from captioning.data.dataset import shuffled
 from captioning.data.sources import load_dataset
+from captioning.system import files
 
 
 def main(data: str, out: Path, /, images: int = 600) -> None:

@@ -8,11 +8,11 @@ import tyro
 from PIL import Image
 
 import captioning
-from captioning import files
 from captioning.cli import guarded
 from captioning.data import scenes
-from captioning.result import figure
+from captioning.inference.caption import figure
 from captioning.runs.models import DEMO_FOLDER, DEMOS
+from captioning.system import files
 from captioning.viz import overlays
 from experiments.family import EPOCHS, VARIANTS
 

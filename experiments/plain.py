@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.settings import Settings
-from captioning.tokens import END, PAD, START, UNKNOWN
+from captioning.config.settings import Settings
+from captioning.data.vocabulary import END, PAD, START, UNKNOWN
 
 State = tuple[Tensor, Tensor]
 

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from captioning import files
 from captioning.comparison import findings
+from captioning.system import files
 from captioning.viz.tables import Table
 from experiments import decoders, variance
 

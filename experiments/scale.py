@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from captioning.config import Source
+from captioning.config.options import Source
 from captioning.data.sources import load_dataset
 from captioning.runs.folder import Run
 from experiments import workload

@@ -13,15 +13,14 @@ import numpy as np
 import tyro
 
 import captioning
-from captioning import files
 from captioning.cli import guarded
-from captioning.config import Source
-from captioning.data.features import FeatureCache
+from captioning.config.options import Source
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
-from captioning.describing import Request
+from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.grounding import Box, Boxes
-from captioning.steering import Steering
+from captioning.inference.request import Request, Steering
+from captioning.system import files
 
 
 def area(box: Box) -> float:

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from captioning.devices import Precision
 from captioning.model.products import product
+from captioning.system.devices import Precision
 
 Work = Callable[[int], object]  # takes the round's number
 

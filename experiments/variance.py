@@ -14,16 +14,17 @@ from typing import Any
 import torch
 import tyro
 
-from captioning import Captioner, CaptioningError, files, load
+from captioning import Captioner, CaptioningError, load
 from captioning.cli import guarded
-from captioning.console import progress
-from captioning.data.batches import Batch, Batches
-from captioning.data.features import FeatureCache
+from captioning.config.settings import Settings
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
+from captioning.encoders.cache import FeatureCache
 from captioning.runs.folder import Run
 from captioning.runs.naming import data_name
-from captioning.settings import Settings
+from captioning.system import files
+from captioning.system.console import progress
+from captioning.training.batches import Batch, Batches
 from captioning.training.estimators import find_estimator
 from captioning.training.objective import Objective
 from captioning.viz import plots

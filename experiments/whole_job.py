@@ -13,10 +13,10 @@ import torch
 import torchvision
 from PIL import Image
 
-from captioning.captioner import Captioner
 from captioning.data.vocabulary import Vocabulary
-from captioning.devices import Precision
+from captioning.inference.captioner import Captioner
 from captioning.model.building import build_encoder
+from captioning.system.devices import Precision
 from experiments import workload
 from experiments.timing import Work, interleaved, seconds, speed_up
 

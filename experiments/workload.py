@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from captioning.config import Config
-from captioning.data.batches import Batch, pad
+from captioning.config.options import Config
+from captioning.config.settings import Settings
+from captioning.data.vocabulary import END, PAD, SPECIALS
+from captioning.encoders.backbone import root
+from captioning.encoders.encoder import Grid
 from captioning.model.building import build_decoder
-from captioning.model.encoders.backbone import root
-from captioning.model.encoders.encoder import Grid
 from captioning.model.layers import LoopLinear
+from captioning.model.packing import pad
 from captioning.model.votes import Votes
 from captioning.model.xu import Xu
-from captioning.settings import Settings
-from captioning.tokens import END, PAD, SPECIALS
-from captioning.training.loop import backpropagate
+from captioning.training.batches import Batch
+from captioning.training.defaults import Amount, resolve
+from captioning.training.loop import backpropagate, build_optimizer
 from captioning.training.objective import Objective
-from captioning.training.optimizer import build_optimizer
-from captioning.training.resolving import Amount, resolve
-from experiments.twins import twin_of
+from experiments.plain_weights import plain_copy
 
 WORDS, IMAGES, CAPTIONS = 9490, 16, 5
 GRIDS = {"7x7": Grid(7, 7, 2048, root), "14x14": Grid(14, 14, 512, root)}
@@ -78,7 +78,7 @@ def our_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Ba
 
 
 def plain_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
-    model = twin_of(new_decoder(config, grid, device), config)
+    model = plain_copy(new_decoder(config, grid, device), config)
     decay = config.weight_decay
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, weight_decay=decay)
 

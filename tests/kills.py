@@ -19,8 +19,8 @@ import torch
 import torchvision
 
 from captioning import Config
-from captioning.console import log
-from captioning.data import features
+from captioning.encoders import cache
+from captioning.system.console import log
 from captioning.training.pipeline import train
 from tests.coco_server import serving
 from tests.support import rows
@@ -73,7 +73,7 @@ def outcome(folder):
 def main(count=20):
     torch.set_num_threads(1)
     log.setLevel("WARNING")
-    features.SHARD_IMAGES = 16
+    cache.SHARD_IMAGES = 16
     rng, killed, same = random.Random(0), 0, 0
     with tempfile.TemporaryDirectory() as name, serving(train=70, val=12, delay=0.1) as server:
         os.environ |= {"CAPTIONING_COCO_URL": server.url, "CAPTIONING_METEOR": "0"}

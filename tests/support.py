@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from captioning.config import Config
-from captioning.data.batches import Batch, pad
+from captioning.config.options import Config
+from captioning.data.vocabulary import END, PAD
+from captioning.encoders.backbone import root
+from captioning.encoders.encoder import Grid
 from captioning.model.building import build_decoder
-from captioning.model.encoders.backbone import root
-from captioning.model.encoders.encoder import Grid
-from captioning.model.forcing import Forcing
-from captioning.tokens import END, PAD
-from captioning.training.resolving import Amount, resolve
+from captioning.model.packing import pad
+from captioning.model.teacher_forcing import Forcing
+from captioning.training.batches import Batch
+from captioning.training.defaults import Amount, resolve
 
 DECODERS = ["votes", "xu"]
 

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import normalize
 
 import captioning
 from captioning.data.images import load_pixels
-from captioning.model.encoders.encoder import Encoder
+from captioning.encoders.encoder import Encoder
 from tests.wheels import installed_from_wheels
 
 DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()

@@ -1,4 +1,4 @@
-"""The `captioning` command. Each subcommand is a module that imports torch only when it runs."""
+"""The `captioning` command. Each subcommand imports torch only when it runs."""
 
 import importlib
 import io
@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 from captioning import __version__
-from captioning.console import reporting, say
-from captioning.errors import CaptioningError
-from captioning.memory import needing_memory
-from captioning.process import Terminated, terminate, tune
+from captioning.system.console import reporting, say
+from captioning.system.errors import CaptioningError, needing_memory
+from captioning.system.process import Terminated, terminate, tune
 
 COMMANDS = {
     "train": "train a captioner, score it on the test split, and draw its attention",
@@ -27,6 +26,8 @@ COMMANDS = {
     "compare": "train several arms and seeds, and report on them",
     "report": "compare runs in one HTML page",
 }
+# A command is `run_<name>` in the module of its own name, or in the one given here.
+MODULES = {"resume": "train", "explain": "caption", "score": "evaluate", "report": "compare"}
 LESS = "Close other programs, or ask for less: a smaller --beam or --top, or fewer models."
 USAGE = "\n".join(
     [
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in COMMANDS:
         print(f"Error: there is no command {command!r}.\n\n{USAGE}", file=sys.stderr)
         return 2
-    return guarded(lambda: importlib.import_module(f"captioning.cli.{command}").main(arguments))
+    module = f"captioning.cli.{MODULES.get(command, command)}"
+    return guarded(lambda: getattr(importlib.import_module(module), f"run_{command}")(arguments))
 
 
 def guarded(work: Callable[[], int | None]) -> int:

@@ -1,19 +1,31 @@
+"""`captioning caption` and `captioning explain`, with their text, JSON and CSV output."""
+
+import hashlib
+import io
+import itertools
 import json
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from tyro.conf import Positional
 
-from captioning.cli.flags import ModelFlags, parse
-from captioning.console import progress, say
-from captioning.errors import CaptioningError
+from captioning.cli.flags import ModelFlags, Opening, parse
+from captioning.inference.caption import Caption, MapName
+from captioning.system import files
+from captioning.system.console import progress, say
+from captioning.system.errors import CaptioningError
+from captioning.viz import overlays
+from captioning.viz.tables import csv_line
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ModelFlags):
+class CaptionFlags(ModelFlags):
     """Caption photographs. A bad file is named and passed over, and the exit code is then 1."""
 
     photos: Positional[list[Path]]
@@ -33,13 +45,13 @@ class Flags(ModelFlags):
     region: str | None = None
     """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
     details: bool = False
-    """With --json, add each word's probability, rivals and maps."""
+    """With --json, add each word's probability, alternatives and maps."""
     csv: bool = False
     """Print a table alone, with a row for each photograph."""
 
 
-def main(arguments: Sequence[str]) -> int:
-    flags = parse(Flags, "caption", arguments)
+def run_caption(arguments: Sequence[str]) -> int:
+    flags = parse(CaptionFlags, "caption", arguments)
     if flags.json and flags.csv:
         raise CaptioningError("--json and --csv each take the whole output. Give one of them.")
     if flags.details and not flags.json:
@@ -49,8 +61,6 @@ def main(arguments: Sequence[str]) -> int:
     from captioning.data.images import photos_at
 
     photos = [photo for path in flags.photos for photo in photos_at(path)]
-    from captioning.cli import caption_output as output
-    from captioning.cli.caption_overlays import Overlays
 
     results = flags.open(flags.model).caption_many(
         photos,
@@ -61,26 +71,167 @@ def main(arguments: Sequence[str]) -> int:
         prefix=flags.prefix,
         region=flags.region,
     )
-    overlays = Overlays(flags.overlay, flags.model, flags.map, flags.gif) if flags.overlay else None
+    drawn = (
+        OverlayFiles(flags.overlay, flags.model, flags.map, flags.gif) if flags.overlay else None
+    )
     failed = False
     if flags.csv:
-        output.start_csv()
+        start_csv()
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
         for photo, result in zip(photos, bar, strict=True):
             if sys.stderr.isatty():
                 bar.clear()  # it is drawn again below the result
-            line = output.record(photo, result, bool(flags.top), flags.details)
+            line = record(photo, result, bool(flags.top), flags.details)
             if flags.json or flags.csv:
-                say(json.dumps(line) if flags.json else output.as_csv(line))
+                say(json.dumps(line) if flags.json else as_csv(line))
             if isinstance(result, CaptioningError):
                 failed = True
                 say(f"Error: {result}", aside=True)
                 continue
             if not (flags.json or flags.csv):
-                say(output.as_text(line))
-                say(output.doubts(result), aside=True)
-            if overlays:
-                overlays.draw(photo, result)
-    if overlays and (written := overlays.written):
+                say(as_text(line))
+                say(warnings(result), aside=True)
+            if drawn:
+                drawn.draw(photo, result)
+    if drawn and (written := drawn.written):
         say(f"Overlays: {written[0] if len(written) == 1 else flags.overlay}", aside=True)
     return int(failed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainFlags(Opening):
+    """Lead a model through your caption: where it looks, and how likely it finds each word."""
+
+    model: Positional[str]
+    """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    photo: Positional[Path]
+    """The photograph."""
+    text: Positional[str]
+    """The caption, in quotes."""
+    readout: str | None = None
+    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
+    region: str | None = None
+    """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    json: bool = False
+    """Print JSON alone, with the maps."""
+
+
+def run_explain(arguments: Sequence[str]) -> None:
+    flags = parse(ExplainFlags, "explain", arguments)
+    from captioning.viz.tables import Table
+
+    model = flags.open(flags.model)
+    result = model.explain(flags.photo, flags.text, readout=flags.readout, region=flags.region)
+    if flags.json:
+        say(json.dumps(record(flags.photo, result, details=True)))
+        return
+    rows = []
+    for word, log_prob, weights, alternatives in zip(
+        result.words, result.word_log_probs, result.distribution, result.alternatives, strict=True
+    ):
+        row, column = divmod(int(weights.argmax()), weights.shape[1])
+        rows.append(
+            [
+                f"{word} (unknown)" if word in result.unknown else word,
+                f"{math.exp(log_prob):.1%}",
+                f"row {row + 1}, column {column + 1} ({weights.max():.0%})",
+                ", ".join(f"{name} {chance:.0%}" for name, chance in alternatives[:3]),
+            ]
+        )
+    say(Table(["word", "probability", "looks most at", "likeliest there"], rows).text())
+    say(f"\nLog-probability {result.log_prob:.2f}, confidence {result.confidence:.2f}")
+
+
+COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error")
+
+
+def record(
+    photo: Path, result: Caption | CaptioningError, top: bool = False, details: bool = False
+) -> dict[str, Any]:
+    if isinstance(result, CaptioningError):
+        return {"image": str(photo), "error": str(result)}
+    line: dict[str, Any] = {"image": str(photo), "caption": result.text}
+    line |= {name: getattr(result, name) for name in ("confidence", "unfamiliar", "repeats")}
+    if top:
+        line["top"] = [
+            {"caption": c.text, "log_prob": c.log_prob, "score": c.score} for c in result.top
+        ]
+    return line | result.details() if details else line
+
+
+def start_csv() -> None:
+    """In UTF-8, whatever the system's own encoding is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    print(",".join(COLUMNS))
+
+
+def as_csv(line: dict[str, Any]) -> str:
+    def field(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.3f}"
+        return json.dumps(value) if isinstance(value, bool) else value or ""
+
+    return csv_line([field(line.get(name)) for name in COLUMNS])
+
+
+def as_text(line: dict[str, Any]) -> str:
+    ranked = (f"  {entry['score']:7.2f}  {entry['caption']}" for entry in line.get("top", ()))
+    return "\n".join([f"{line['image']}: {line['caption']}", *ranked])
+
+
+def warnings(result: Caption) -> str:
+    notes = [f"  confidence {result.confidence:.2f}"]
+    if result.unfamiliar:
+        notes.append("Warning: this picture is unlike those that the model was trained on")
+    if result.repeats:
+        notes.append("Warning: the caption repeats itself; --no-repeat 3 forbids that")
+    return ". ".join(notes)
+
+
+MARK = "show-attend-tell model"  # in a PNG's text, with a hash of where the model is
+
+
+class OverlayFiles:
+    """The files of `--overlay`. None overwrites another photograph's or another model's."""
+
+    def __init__(self, folder: Path, model: str, map: MapName, gif: bool) -> None:
+        from captioning.runs import models
+
+        self.folder, self.map, self.gif = folder, map, gif
+        self.written: list[Path] = []
+        self._label = files.fit_name(models.labels([model])[0])[:20]
+        self._mark = hashlib.sha256(bytes(models.model_file(model).resolve())).hexdigest()[:16]
+        self._taken: set[str] = set()
+
+    def draw(self, photo: Path, result: Caption) -> None:
+        path = self._free(f"{files.fit_name(photo.stem)}-{self.map}")
+        (text := PngInfo()).add_text(MARK, self._mark)
+        overlays.save(path, result.overlay(map=self.map), pnginfo=text)
+        if self.gif:
+            result.save_gif(path.with_suffix(".gif"), map=self.map)
+        self.written.append(path)
+
+    def _free(self, name: str) -> Path:
+        """a/1.jpg and b/1.jpg get a number, also where the disk ignores case.
+
+        Where another model has drawn this photograph, this one's name is added.
+        """
+        if self._is_anothers(self.folder / f"{name}.png"):
+            name += f"-{self._label}"
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        paths = (self.folder / f"{stem}.png" for stem in itertools.chain([name], numbered))
+        path = next(
+            path
+            for path in paths
+            if path.name.casefold() not in self._taken and not self._is_anothers(path)
+        )
+        self._taken.add(path.name.casefold())
+        return path
+
+    def _is_anothers(self, path: Path) -> bool:
+        try:
+            with Image.open(path) as picture:
+                return picture.info.get(MARK, self._mark) != self._mark
+        except OSError:
+            return False

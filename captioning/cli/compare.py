@@ -1,3 +1,6 @@
+"""`captioning compare` and `captioning report`."""
+
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -6,17 +9,19 @@ from pathlib import Path
 from typing import get_args
 
 import tyro
+from tyro.conf import Positional
 
+from captioning.cli.flags import parse
 from captioning.cli.train import config_from
-from captioning.config import Attention, Config
-from captioning.console import log, say
-from captioning.errors import CaptioningError
+from captioning.config.options import Attention, Config
+from captioning.system.console import log, say
+from captioning.system.errors import CaptioningError
 
 KINDS = get_args(Attention)
 
 
 @dataclass(frozen=True)
-class Flags:
+class CompareFlags:
     """Train what is missing, seed by seed, and report on it all.
 
     Any other flag of `captioning train`, such as --data or --epochs, goes to every run.
@@ -63,9 +68,9 @@ def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
     return arms
 
 
-def main(arguments: Sequence[str]) -> None:
+def run_compare(arguments: Sequence[str]) -> None:
     flags, common = tyro.cli(
-        Flags, args=arguments, return_unknown_args=True, prog="captioning compare"
+        CompareFlags, args=arguments, return_unknown_args=True, prog="captioning compare"
     )
     if flags.jobs is not None and flags.jobs < 1:
         raise CaptioningError(f"--jobs cannot be {flags.jobs}. Give a number of at least 1.")
@@ -101,3 +106,30 @@ def main(arguments: Sequence[str]) -> None:
         raise stopped.cause from None
     say(f"{study['text']}\n\nReport: {page}")
     say(f"Tables, plots and overlays: {page.with_name(page.stem)}-files")
+
+
+@dataclass(frozen=True)
+class ReportFlags:
+    """Compare finished runs on one data set. Runs that differ in the seed alone are pooled."""
+
+    runs: Positional[list[str]]
+    """Run folders. NAME=RUN names its arm, and runs with one name are pooled."""
+    out: str = "report.html"
+    """The page. Its tables and plots also go into a folder beside it, for papers."""
+    baseline: str | None = None
+    """Compare every other arm with this one: its name, or a run's folder."""
+
+
+def run_report(arguments: Sequence[str]) -> None:
+    flags = parse(ReportFlags, "report", arguments)
+    from captioning.comparison.report import report
+
+    runs, names = [], {}
+    for given in flags.runs:
+        name, named, run = given.partition("=")
+        if named and not os.path.exists(given):
+            names[given := os.path.expanduser(run)] = name
+        runs.append(given)
+    say(report(runs, flags.out, names=names, baseline=flags.baseline)["text"])
+    say(f"\nReport: {flags.out}")
+    say(f"Tables and plots for a paper: {os.path.splitext(flags.out)[0]}-files")

@@ -1,3 +1,5 @@
+"""`captioning data`."""
+
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -5,14 +7,14 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.config import Source
-from captioning.console import say
+from captioning.config.options import Source
+from captioning.system.console import say
 
 SHOWN = 20  # skipped items in the text form
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Source):
+class DataFlags(Source):
     """Show what is read from a data set, what is skipped and why. Nothing is trained."""
 
     data: Positional[str] = "scenes"
@@ -21,15 +23,15 @@ class Flags(Source):
     """Print JSON alone, with every skipped item."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    flags = parse(Flags, "data", arguments)
+def run_data(arguments: Sequence[str]) -> None:
+    flags = parse(DataFlags, "data", arguments)
     from captioning.data import tokenizers
     from captioning.data.dataset import Skip
     from captioning.data.screening import inspect, listed
-    from captioning.data.sources import load_dataset, warn_of_idle_settings
+    from captioning.data.sources import load_dataset, warn_of_unused_settings
 
     dataset = load_dataset(flags)
-    warn_of_idle_settings(flags, dataset)
+    warn_of_unused_settings(flags, dataset)
     tokenizers.announce(dataset.captions(), tokenizers.suited_to(dataset.captions()))
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
     broken = [result for result in inspect(here) if isinstance(result, Skip)]

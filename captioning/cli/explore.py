@@ -1,3 +1,5 @@
+"""`captioning explore`."""
+
 import sys
 import webbrowser
 from collections.abc import Sequence
@@ -6,11 +8,11 @@ from dataclasses import dataclass, field
 from tyro.conf import Positional
 
 from captioning.cli.flags import Opening, parse
-from captioning.console import log, say
+from captioning.system.console import log, say
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Opening):
+class ExploreFlags(Opening):
     """Serve a page on which to caption, steer and force models, side by side."""
 
     models: Positional[list[str]] = field(default_factory=list)
@@ -21,8 +23,8 @@ class Flags(Opening):
     """The address to listen on. With 0.0.0.0, whoever can reach this machine can use the page."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    flags = parse(Flags, "explore", arguments)
+def run_explore(arguments: Sequence[str]) -> None:
+    flags = parse(ExploreFlags, "explore", arguments)
     log.info("Loading the models.")
     from captioning.explorer.server import listen
     from captioning.explorer.session import Session

@@ -1,3 +1,5 @@
+"""`captioning export`."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -5,11 +7,11 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.console import quoted, say
+from captioning.system.console import quoted, say
 
 
 @dataclass(frozen=True)
-class Flags:
+class ExportFlags:
     """Write a model and its card into a folder, ready for the Hugging Face Hub."""
 
     run: Positional[str]
@@ -18,9 +20,9 @@ class Flags:
     """The folder to write. It will hold no path of this machine."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    flags = parse(Flags, "export", arguments)
-    from captioning.runs.exporting import export
+def run_export(arguments: Sequence[str]) -> None:
+    flags = parse(ExportFlags, "export", arguments)
+    from captioning.runs.export import export
 
     export(flags.run, flags.folder)
     say(f"Model and card: {flags.folder}")

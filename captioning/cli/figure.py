@@ -1,3 +1,5 @@
+"""`captioning figure`."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -5,14 +7,14 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from captioning import files
 from captioning.cli.flags import Opening, parse
-from captioning.console import say
-from captioning.errors import CaptioningError
+from captioning.system import files
+from captioning.system.console import say
+from captioning.system.errors import CaptioningError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Opening):
+class FigureFlags(Opening):
     """Draw attention for a paper or a slide, with a row for each model."""
 
     models: Positional[list[str]]
@@ -33,11 +35,11 @@ class Flags(Opening):
     """Panels on a line."""
 
 
-def main(arguments: Sequence[str]) -> None:
-    flags = parse(Flags, "figure", arguments)
+def run_figure(arguments: Sequence[str]) -> None:
+    flags = parse(FigureFlags, "figure", arguments)
     if not (models := list(dict.fromkeys(flags.models))):
         raise CaptioningError("Give one or more models, such as: demo-soft demo-hard.")
-    from captioning.result import figure
+    from captioning.inference.caption import figure
     from captioning.runs.models import labels
 
     captions = {}

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from captioning.config import PrecisionName
+from captioning.config.options import PrecisionName
 
 if TYPE_CHECKING:
-    from captioning.captioner import Captioner
+    from captioning.inference.captioner import Captioner
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Opening:
     """Where the encoder's weights file is now, if the model was trained with a local one."""
 
     def open(self, model: str) -> "Captioner":
-        from captioning.captioner import load
+        from captioning.inference.captioner import load
 
         return load(model, **{field.name: getattr(self, field.name) for field in fields(Opening)})
 

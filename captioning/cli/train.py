@@ -1,3 +1,5 @@
+"""`captioning train` and `captioning resume`."""
+
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -7,12 +9,12 @@ from typing import Any
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.config import Attention, Config, PresetName
-from captioning.console import quoted, say, waiting
+from captioning.config.options import Attention, Config, PresetName, WandbMode
+from captioning.system.console import quoted, say, waiting
 
 
 @dataclass(frozen=True)
-class Flags(Config):
+class TrainFlags(Config):
     """Train a captioner, score it on the test split, and draw its attention.
 
     A setting left at None is chosen to suit the data. The same line again continues the run.
@@ -25,14 +27,14 @@ class Flags(Config):
 
 
 def config_from(arguments: Sequence[str]) -> Config:
-    asked = parse(Flags, "train", arguments)
-    preset = Flags(**asdict(Config.from_preset(asked.preset, asked.attention)))
-    settings = asdict(parse(Flags, "train", arguments, default=preset))
+    asked = parse(TrainFlags, "train", arguments)
+    preset = TrainFlags(**asdict(Config.from_preset(asked.preset, asked.attention)))
+    settings = asdict(parse(TrainFlags, "train", arguments, default=preset))
     del settings["preset"]
     return Config(**settings)
 
 
-def main(arguments: Sequence[str]) -> None:
+def run_train(arguments: Sequence[str]) -> None:
     config = config_from(arguments)
     with waiting("Starting PyTorch"):
         from captioning.training.pipeline import train
@@ -41,9 +43,9 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def show(summary: Mapping[str, Any]) -> None:
-    from captioning.cli.printing import evaluation, stages
-    from captioning.plugins import is_plugin
+    from captioning.cli.evaluate import evaluation, stages
     from captioning.runs.folder import Run
+    from captioning.system.plugins import is_plugin
 
     if os.environ.get("RANK", "0") == "0":
         run = quoted(summary["run"])
@@ -54,3 +56,31 @@ def show(summary: Mapping[str, Any]) -> None:
         say(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         say(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
         say("          captioning compare, with the same --data, for soft beside hard")
+
+
+@dataclass(frozen=True)
+class ResumeFlags:
+    """Continue a run that was stopped, with the settings that it was started with."""
+
+    run: Positional[str]
+    """The run folder."""
+    data: str | None = None
+    """Where the run's data is now, if it has moved. It must be the same data."""
+    images: str | None = None
+    """Where its photographs are now."""
+    device: str | None = None
+    """Another device than the run's."""
+    cache: str | None = None
+    """Another cache folder than the run's."""
+    wandb: WandbMode | None = None
+    """Another W&B mode than the run's."""
+    trust: bool = False
+    """Import the plug-ins that the run names, which runs their code."""
+
+
+def run_resume(arguments: Sequence[str]) -> None:
+    flags = parse(ResumeFlags, "resume", arguments)
+    with waiting("Starting PyTorch"):
+        from captioning.training.pipeline import resume
+
+    show(resume(**asdict(flags)))

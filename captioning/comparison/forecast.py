@@ -9,18 +9,18 @@ from dataclasses import replace
 import torch
 
 from captioning.comparison.jobs import Job
-from captioning.config import Config
-from captioning.data.batches import Batch, pad
+from captioning.config.options import Config
 from captioning.data.sources import load_dataset
-from captioning.data.vocabulary import Vocabulary
-from captioning.devices import choose_device, choose_precision
+from captioning.data.vocabulary import PAD, Vocabulary
+from captioning.encoders.encoder import Encoder, Grid
 from captioning.model.building import build_decoder
-from captioning.model.encoders.encoder import Encoder, Grid
-from captioning.tokens import PAD
+from captioning.model.packing import pad
+from captioning.system.devices import choose_device, choose_precision
+from captioning.training.batches import Batch
+from captioning.training.defaults import Amount, resolve
+from captioning.training.fine_tuning import with_parents_architecture
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
-from captioning.training.resolving import Amount, resolve
-from captioning.training.transfer import with_parents_architecture
 
 OVERHEAD = 1.2  # the optimiser, validation and saving
 REWARD_COST = 3  # of a self-critical step, in plain ones

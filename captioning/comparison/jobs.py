@@ -6,13 +6,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config import Config, Source
+from captioning.config.options import Config, Source
 from captioning.data.sources import load_dataset
-from captioning.errors import CaptioningError
 from captioning.runs import naming
 from captioning.runs.folder import Run
+from captioning.system.errors import CaptioningError
 from captioning.training import planning
-from captioning.training.resolving import as_first_released
+from captioning.training.defaults import as_first_released
 
 
 class Job(NamedTuple):
@@ -44,10 +44,10 @@ def plan(
                 )
                 config = replace(arm, seed=arm.seed + seed, train_images=count, out=None)
                 folder = out / naming.default_folder(config).name
-                if twin := jobs.get(folder):  # some settings, such as paths, name no folder
-                    if replace(twin.config, out=None) == config:
+                if same := jobs.get(folder):  # some settings, such as paths, name no folder
+                    if replace(same.config, out=None) == config:
                         raise CaptioningError(
-                            f"The arms {name} and {twin.arm} are the same. Leave one out."
+                            f"The arms {name} and {same.arm} are the same. Leave one out."
                         )
                     folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
                 jobs[folder] = Job(name, replace(config, out=str(folder)), Run(folder))
@@ -58,14 +58,14 @@ def plan(
 
 def _tidied(arms: Mapping[str, Config]) -> dict[str, Config]:
     """A flag for all arms is worth a warning only if none of them uses it."""
-    idle = {name: planning.idle_in(arm) for name, arm in arms.items()}
+    unused = {name: planning.unused_in(arm) for name, arm in arms.items()}
     tidy = {}
     for name, arm in arms.items():
         used_by_another = {
             setting
-            for setting in idle[name]
+            for setting in unused[name]
             for other, config in arms.items()
-            if setting not in idle[other] and getattr(config, setting) == getattr(arm, setting)
+            if setting not in unused[other] and getattr(config, setting) == getattr(arm, setting)
         }
         tidy[name] = planning.tidied(arm, quiet=used_by_another)
     return tidy

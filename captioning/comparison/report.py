@@ -1,19 +1,22 @@
 """The report: one HTML page, and beside it the same tables and plots as files for a paper."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from captioning import files
-from captioning.comparison import by_image, charts, findings, gallery, labels
+from matplotlib.figure import Figure
+
+from captioning.comparison import findings, gallery
 from captioning.comparison.results import Result, find_arm, leaders, read_results
-from captioning.comparison.study import ROWS, summarise
-from captioning.console import reporting
-from captioning.errors import CaptioningError
+from captioning.comparison.study import ROWS, key, relabelled, short_labels, summarise
 from captioning.runs.formats import write_record
-from captioning.viz import html, latex, overlays, plots
-from captioning.viz.tables import Table
+from captioning.system import files
+from captioning.system.console import reporting
+from captioning.system.errors import CaptioningError
+from captioning.viz import html, overlays, plots
+from captioning.viz.tables import Table, latex_table
 
 # The files that only some studies have, and that an earlier report may have left.
 OCCASIONAL = (
@@ -40,11 +43,11 @@ def report(
     if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
         raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
     results = read_results([runs] if isinstance(runs, str | Path) else runs, names or {})
-    short = labels.short_labels(result.arm for result in results)
+    short = short_labels(result.arm for result in results)
     study = summarise(results, baseline and find_arm(baseline, results, short))
     study |= {"verdict": findings.verdict(study), "labels": short}
-    shown = labels.relabelled(study, short)
-    tables = findings.tables(shown) | {"key": labels.key(short)}
+    shown = relabelled(study, short)
+    tables = findings.tables(shown) | {"key": key(short)}
     firsts = leaders(results, study["baseline"])
     featured = _featured(firsts, shown)
 
@@ -70,19 +73,19 @@ def _write_files(
     """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
     short = study["labels"]
     exact = {**tables, **findings.tables(study), "scores": findings.scores(study, plain=False)}
-    texts = {"images.csv": by_image.table(firsts, {arm: arm for arm in short}).csv()}
+    texts = {"images.csv": gallery.table(firsts, {arm: arm for arm in short}).csv()}
     for name, table in tables.items():
         if table.rows:
             texts[f"{name}.csv"], texts[f"{name}.md"] = exact[name].csv(), table.markdown()
-            texts[f"{name}.tex"] = latex.table(table, findings.SETUP)
+            texts[f"{name}.tex"] = latex_table(table, findings.SETUP)
     for name, text in texts.items():
         files.write_text(folder / name, text)
     write_record(folder / "study.json", study)
 
-    curves = charts.curves(results, short)
-    figures = {"learning-curves": plots.learning_curves(curves, charts.palette(shown))}
-    if charts.has_sizes(results):
-        figures["score-by-size"] = charts.size_plot(shown)
+    lines = curves(results, short)
+    figures = {"learning-curves": plots.learning_curves(lines, palette(shown))}
+    if has_sizes(results):
+        figures["score-by-size"] = size_plot(shown)
     pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
     for name, figure in pictures.items():
         plots.save(figure, folder / name)
@@ -106,7 +109,7 @@ def _page(
     tables: Mapping[str, Table],
     links: Mapping[str, str],
 ) -> str:
-    short, palette = shown["labels"], charts.palette(shown)
+    short, colours = shown["labels"], palette(shown)
     return html.render(
         data=shown["data"],
         verdict=findings.verdict(shown),
@@ -116,11 +119,51 @@ def _page(
         tables=tables,
         links=links,
         curves={
-            title: html.plot_uri(plots.learning_curves({title: lines}, palette, plots.PHONE))
-            for title, lines in charts.curves(results, short).items()
+            title: html.plot_uri(plots.learning_curves({title: lines}, colours, plots.PHONE))
+            for title, lines in curves(results, short).items()
         },
-        sizes=charts.has_sizes(results) and html.plot_uri(charts.size_plot(shown, plots.PHONE)),
+        sizes=has_sizes(results) and html.plot_uri(size_plot(shown, plots.PHONE)),
         gallery=gallery.sections(featured, short),
         arms=[short[result.arm] for result in firsts],
-        images=by_image.lines(firsts),
+        images=gallery.lines(firsts),
     )
+
+
+CURVES = {
+    "nll": "training loss per token",
+    "val_cider": "validation CIDEr",
+    "entropy": "attention entropy, nats",
+}
+Curves = dict[str, list[tuple[str, plots.Curve]]]
+
+
+def palette(study: Mapping[str, Any]) -> dict[str, str]:
+    return plots.colours(row["arm"] for row in study[ROWS])
+
+
+def size_plot(study: Mapping[str, Any], width: float = plots.COLUMN) -> Figure:
+    points = defaultdict(list)
+    for row in study[ROWS]:
+        cider = row["scores"]["cider"]
+        points[row["arm"]].append((row["train_images"], cider["mean"], cider["margin"]))
+    return plots.score_by_size(points, palette(study), width)
+
+
+def curves(results: Sequence[Result], labels: Mapping[str, str]) -> Curves:
+    """Of the runs at the largest size."""
+    found: Curves = {title: [] for title in CURVES.values()}
+    for result in (result for result in results if result.size == results[0].size):
+        rows = result.run.metrics()
+        per_epoch = rows[-1]["step"] / result.summary["epochs"]
+        for row in rows:
+            if "reward" in row:  # its likelihood is of the model's own captions
+                del row["nll"]
+        for name, title in CURVES.items():
+            if points := [(row["step"] / per_epoch, row[name]) for row in rows if name in row]:
+                found[title].append((labels[result.arm], points))
+    return {title: lines for title, lines in found.items() if lines}
+
+
+def has_sizes(results: Sequence[Result]) -> bool:
+    parents = [result.parent for result in results]  # whose size is of other data
+    return len({result.size for result in results if result not in parents}) > 1

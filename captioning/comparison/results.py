@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from captioning.console import log
-from captioning.data.features import content_hash
-from captioning.errors import CaptioningError
+from captioning.config.settings import Settings
 from captioning.evaluation import statistics
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record
-from captioning.settings import Settings
+from captioning.system.console import log
+from captioning.system.errors import CaptioningError
+from captioning.system.files import content_hash
+from captioning.training.defaults import Amount
 from captioning.training.planning import arm_of
-from captioning.training.resolving import Amount
 
 ORDER = ("soft", "hard", "none", "random")
 
@@ -152,9 +152,9 @@ def _check_comparable(results: Sequence[Result]) -> None:
                 "images or references, so their scores cannot be compared. Report them apart."
             )
         if (
-            twin := seen.setdefault((result.arm, result.size, result.settings.seed), result)
+            same := seen.setdefault((result.arm, result.size, result.settings.seed), result)
         ) is not result:
             raise CaptioningError(
-                f"{result.run.folder} and {twin.run.folder} have the same settings and seed, and "
+                f"{result.run.folder} and {same.run.folder} have the same settings and seed, and "
                 "counting both would hide noise. Leave one out."
             )

@@ -1,19 +1,30 @@
-"""Training a comparison's runs, and reporting on them."""
+"""Training a comparison's runs, in turn or in worker processes, and reporting on them."""
 
+import logging
+import multiprocessing
 import os
+import signal
+import sys
+from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from captioning.comparison import findings, workers
+import torch
+
+from captioning.comparison import findings
 from captioning.comparison.jobs import Job
 from captioning.comparison.report import report
-from captioning.console import log
-from captioning.errors import CaptioningError
 from captioning.runs import naming
-from captioning.training.mirror import Mirror
-from captioning.training.pipeline import train
+from captioning.system import process
+from captioning.system.console import log, reporting
+from captioning.system.devices import choose_device
+from captioning.system.errors import CaptioningError
+from captioning.training.pipeline import encode, train
+from captioning.training.tracking import WandbRun
 
 
 class Stopped(Exception):
@@ -39,8 +50,8 @@ def compare(
             if job not in waiting:
                 train(job.config)  # on a finished run, this only checks its settings and data
                 done.append(job)
-        count = workers.how_many(waiting, side_by_side)
-        with closing(workers.train_all(waiting, count) if count > 1 else _in_turn(waiting)) as ends:
+        count = how_many(waiting, side_by_side)
+        with closing(train_all(waiting, count) if count > 1 else _in_turn(waiting)) as ends:
             for job in ends:
                 done.append(job)
                 left = {other.config.seed for other in jobs if other not in done}
@@ -51,9 +62,9 @@ def compare(
             raise Stopped(_conclude(done, page, baseline), cause) from cause
         raise
     study = _conclude(jobs, page, baseline)
-    mirror = Mirror(jobs[0].config.wandb, page.parent, name=page.stem, job_type="summary")
-    mirror.log_table("scores", *findings.scores(study, plain=False))
-    mirror.close()
+    wandb_run = WandbRun(jobs[0].config.wandb, page.parent, name=page.stem, job_type="summary")
+    wandb_run.log_table("scores", *findings.scores(study, plain=False))
+    wandb_run.close()
     return study
 
 
@@ -69,3 +80,63 @@ def _conclude(jobs: Sequence[Job], page: Path, baseline: str | None) -> dict[str
     return report(
         list(names), page, names=names, baseline=baseline if baseline in names.values() else None
     )
+
+
+MOST = 4  # unless asked for: each needs a gigabyte or two
+
+
+def how_many(jobs: Sequence[Job], asked: int | None) -> int:
+    if "WORLD_SIZE" in os.environ:  # torchrun has already shared the cores out
+        return 1
+    on_cpu = all(choose_device(name).type == "cpu" for name in {job.config.device for job in jobs})
+    return min(asked or (min(torch.get_num_threads(), MOST) if on_cpu else 1), len(jobs))
+
+
+def train_all(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
+    """Yields each job as it ends. Closing the generator stops the others, which save first."""
+    encode([job.config for job in jobs])  # once, on all the cores
+    waiting, share = deque(jobs), max(torch.get_num_threads() // count, 1)
+    running: dict[int, tuple[BaseProcess, Job]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < count:
+                job = waiting.popleft()
+                log.info("Run %d of %d: %s", len(jobs) - len(waiting), len(jobs), job.run.folder)
+                # A run goes on bit for bit only with the threads that it began with.
+                threads = job.run.provenance()["threads"] if job.state == "to resume" else share
+                context = multiprocessing.get_context("spawn")
+                (child := context.Process(target=_work, args=(job, threads))).start()
+                running[child.sentinel] = child, job
+            ended = wait(list(running))[0]
+            worker, job = running.pop(next(key for key in running if key == ended))
+            worker.join()
+            if worker.exitcode:
+                raise CaptioningError(
+                    f"{job.run.folder} did not finish (exit code {worker.exitcode}). If no cause "
+                    "is given above, memory may have run out: try --jobs 1."
+                )
+            yield job
+    finally:
+        for worker, _ in running.values():
+            worker.terminate()
+        for worker, _ in running.values():
+            worker.join()
+
+
+def _work(job: Job, threads: int) -> None:
+    def signed(record: logging.LogRecord) -> bool:
+        record.msg, record.args = f"[{job.arm}, seed {job.config.seed}] {record.getMessage()}", ()
+        return True
+
+    process.tune()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
+    signal.signal(signal.SIGTERM, process.terminate)
+    torch.set_num_threads(threads)
+    log.addFilter(signed)
+    try:
+        with reporting(always=True):
+            train(job.config)
+    except (CaptioningError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGTERM)

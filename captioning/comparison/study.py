@@ -1,15 +1,17 @@
-"""Runs pooled into arms, and reduced to one small JSON-ready summary."""
+"""Runs pooled into arms and reduced to a JSON-ready summary, with short labels for the arms."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from captioning.comparison.results import Result
+from captioning.comparison.results import ORDER, Result
 from captioning.evaluation import statistics
 from captioning.runs.naming import data_name
+from captioning.system.console import printable
+from captioning.viz.tables import Table
 
 ROWS = "cells"  # the released key of a study's rows, one for each arm and size
 GROUNDING = ("mass", "uniform", "peak", "centre", "swap")
@@ -87,3 +89,37 @@ def _difference(pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
     )
     names = {"first": first[0].arm, "second": second[0].arm, "train_images": first[0].size}
     return names | found._asdict() | {"clear": found.clear}
+
+
+LONGEST = 24
+
+
+def short_labels(arms: Iterable[str]) -> dict[str, str]:
+    """A long name loses the settings that all arms share. If that is not enough, it is cut."""
+    words = {arm: arm.split("-") for arm in arms}
+    shared = set.intersection(*map(set, words.values())) - set(ORDER)
+    labels: dict[str, str] = {}
+    for number, arm in enumerate(words, 1):
+        label = arm if len(arm) <= LONGEST else "-".join(w for w in words[arm] if w not in shared)
+        label = " ".join(printable(label).split())
+        if not 0 < len(label) <= LONGEST or label in {*labels.values(), *(words.keys() - {arm})}:
+            label = f"{(label or printable(arm))[: LONGEST - 6].rstrip(' -')}… ({number})"
+        labels[arm] = label
+    return labels
+
+
+def relabelled(study: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        **study,
+        "baseline": labels.get(study["baseline"]),
+        ROWS: [row | {"arm": labels[row["arm"]]} for row in study[ROWS]],
+        "differences": [
+            pair | {side: labels[pair[side]] for side in ("first", "second")}
+            for pair in study["differences"]
+        ],
+    }
+
+
+def key(labels: Mapping[str, str]) -> Table:
+    rows = [[label, printable(arm)] for arm, label in labels.items() if label != arm]
+    return Table(["label", "stands for"], rows)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config import Split
+from captioning.config.options import Split
 from captioning.data.tokenizers import has_words, unmarked
-from captioning.errors import CaptioningError
+from captioning.system.errors import CaptioningError
 
 ImageId = int | str
 

@@ -13,10 +13,10 @@ import requests
 from filelock import FileLock
 from tqdm import tqdm
 
-from captioning import files
-from captioning.console import log, progress
-from captioning.errors import CaptioningError
-from captioning.threads import prefetch
+from captioning.system import files
+from captioning.system.console import log, progress
+from captioning.system.errors import CaptioningError
+from captioning.system.process import prefetch
 
 # images.cocodataset.org names this bucket too, but its certificate does not.
 COCO_URL = "https://s3.amazonaws.com/images.cocodataset.org"

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from captioning.errors import CaptioningError
+from captioning.system.errors import CaptioningError
 
 MAX_PIXELS = 250_000_000  # phones write 200 million
 SUFFIXES = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from captioning.data.dataset import Dataset, Example, Skip
 from captioning.data.images import find_images
-from captioning.errors import CaptioningError
+from captioning.system.errors import CaptioningError
 
 # Beside the annotations' folder, only these are searched: other neighbours may be other data.
 IMAGE_FOLDER = re.compile(
@@ -33,7 +33,7 @@ def locate(dataset: Dataset, images: Path | None) -> None:
         if not images and dataset.origin.is_file():
             roots += sorted(p for p in home.parent.glob("*") if IMAGE_FOLDER.fullmatch(p.name))
         _search(dataset, lost, roots)
-    _merge_twins(dataset)
+    _merge_duplicates(dataset)
 
 
 def _parts(name: object) -> list[str]:
@@ -66,14 +66,14 @@ def _search(dataset: Dataset, lost: list[Example], roots: list[Path]) -> None:
             dataset.skipped.append(Skip(example.name, reason))
 
 
-def _merge_twins(dataset: Dataset) -> None:
+def _merge_duplicates(dataset: Dataset) -> None:
     first: dict[object, Example] = {}
     for example in dataset.examples:
-        twin = first.setdefault(example.path or id(example), example)
-        if twin is not example and twin.split != example.split:
-            dataset.skipped.append(Skip(example.name, f"it is already in the {twin.split} split"))
-        elif twin is not example:
-            twin.captions += example.captions
+        same = first.setdefault(example.path or id(example), example)
+        if same is not example and same.split != example.split:
+            dataset.skipped.append(Skip(example.name, f"it is already in the {same.split} split"))
+        elif same is not example:
+            same.captions += example.captions
     dataset.examples = list(first.values())
     if len({str(example.id) for example in dataset.examples}) < len(dataset.examples):
         dataset.instances = []  # each split numbers its images afresh, so go by their names

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from captioning import files
-from captioning.console import progress
+from captioning.system import files
+from captioning.system.console import progress
 
 VERSION = 1  # raise this whenever the pictures or the captions change
 SIDE = 224

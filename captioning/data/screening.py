@@ -5,14 +5,14 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning import distributed
-from captioning.console import log, progress
 from captioning.data import download
 from captioning.data.dataset import Dataset, Example, Skip
-from captioning.data.features import content_hash
 from captioning.data.images import UnreadableImage, load_image
-from captioning.errors import CaptioningError
-from captioning.threads import prefetch
+from captioning.system import distributed
+from captioning.system.console import log, progress
+from captioning.system.errors import CaptioningError
+from captioning.system.files import content_hash
+from captioning.system.process import prefetch
 
 MAX_BAD_SHARE = 0.25  # beyond it, something is wrong with the data as a whole
 

@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-from captioning import files, hub
-from captioning.config import Source, flag
-from captioning.console import log
+from captioning.config.options import Source, flag
 from captioning.data import download, scenes
 from captioning.data.dataset import Dataset
+from captioning.data.formats import read_file
+from captioning.data.formats.folders import read_folder
 from captioning.data.locate import locate
-from captioning.data.readers import read_file
-from captioning.data.readers.folders import read_folder
-from captioning.errors import CaptioningError
+from captioning.system import files, hub
+from captioning.system.console import log
+from captioning.system.errors import CaptioningError
 
 COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
 COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
@@ -38,7 +38,7 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
     return dataset
 
 
-def warn_of_idle_settings(source: Source, dataset: Dataset) -> None:
+def warn_of_unused_settings(source: Source, dataset: Dataset) -> None:
     for name in ("images", "image_column", "caption_column", "delimiter", "encoding"):
         if getattr(source, name) and name not in dataset.uses:
             log.warning(

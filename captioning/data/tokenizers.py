@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 import regex
 
-from captioning.config import Tokenizer
-from captioning.console import log
+from captioning.config.options import Tokenizer
+from captioning.system.console import log
 
 # Scripts that are written without spaces. Each character comes with its marks.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]\p{M}*"

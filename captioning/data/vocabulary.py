@@ -1,12 +1,14 @@
-"""Words as ids."""
+"""Words as ids, and the four tokens that are not words."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from captioning.config import Tokenizer
-from captioning.console import log
+from captioning.config.options import Tokenizer
 from captioning.data.tokenizers import tokenize
-from captioning.tokens import END, SPECIALS, UNKNOWN
+from captioning.system.console import log
+
+PAD, START, END, UNKNOWN = range(4)
+SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
 
 
 class Vocabulary:

@@ -5,18 +5,18 @@ from typing import TypeVar
 
 import torch
 
-from captioning import distributed
-from captioning.attention.readouts import find_readout
-from captioning.captioner import SEARCH_ROWS, Captioner
-from captioning.console import progress
-from captioning.data.batches import pad
-from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo
-from captioning.describing import Request
+from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.grounding import Attended
-from captioning.model.forcing import Forcing
-from captioning.result import Caption
-from captioning.threads import in_chunks
+from captioning.inference.caption import Caption
+from captioning.inference.captioner import SEARCH_ROWS, Captioner
+from captioning.inference.request import Request
+from captioning.model.attention.readouts import find_readout
+from captioning.model.packing import pad
+from captioning.model.teacher_forcing import Forcing
+from captioning.system import distributed
+from captioning.system.console import progress
+from captioning.system.process import in_chunks
 
 T = TypeVar("T")
 

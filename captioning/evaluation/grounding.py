@@ -1,7 +1,8 @@
-"""Whether attention is on the object that a word names, and whether that object is there."""
+"""Whether attention is on the object that a word names, and whether it moves with the words."""
 
 import contextlib
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools.coco import COCO
 
-from captioning import files
 from captioning.data.dataset import ImageId
-from captioning.errors import CaptioningError
 from captioning.evaluation.metrics import Words
 from captioning.evaluation.object_words import ObjectWords
+from captioning.system import files
+from captioning.system.errors import CaptioningError
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
 FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one is the centre
@@ -120,3 +121,36 @@ def cover(boxes: Sequence[Box], rows: int, columns: int) -> tuple[np.ndarray, np
         inside |= np.outer((top <= y) & (y <= bottom), (left <= x) & (x <= right))
     cells = inside.reshape(rows, FINE, columns, FINE)
     return cells.mean((1, 3)), cells[:, FINE // 2, :, FINE // 2]
+
+
+TIE = 1e-6  # masses this close differ by rounding alone
+
+
+def movement(captions: Sequence[np.ndarray]) -> dict[str, float]:
+    """From what each word read, (words, rows, columns). A mixture counts as its heaviest cell.
+
+    Returns the mean number of different cells in a caption, and the share, x100, with only one.
+    """
+    counts = np.array([len({weights.argmax() for weights in maps}) for maps in captions])
+    return {"cells_read": float(counts.mean()), "one_cell": float(100 * (counts == 1).mean())}
+
+
+def swap_test(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
+    """How often two objects of one caption are better served by their own maps than swapped.
+
+    With maps A and B and boxes a and b: is ``A.a + B.b > A.b + B.a``? A tie counts a half, so a
+    map that never moves scores 0.5. A kind of object counts once, at its first mention.
+    """
+    margins = []
+    for image, words, maps in captions:
+        there = boxes.objects.get(image, {})
+        named: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for position, category in boxes.names.find(words):
+            if category in there and category not in named:
+                named[category] = maps[position], cover(there[category], *maps.shape[1:])[0]
+        for (first_map, first_box), (second_map, second_box) in itertools.combinations(
+            named.values(), 2
+        ):
+            margins.append(((first_map - second_map) * (first_box - second_box)).sum())
+    outcomes = [0.5 if abs(margin) < TIE else float(margin > 0) for margin in margins]
+    return {"pairs": len(outcomes), "swap": float(np.mean(outcomes)) if outcomes else None}

@@ -18,7 +18,7 @@ LEVEL = 0.95
 RESAMPLES = 1000
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     mean: float
     margin: float  # half the interval's width
     seeds: int
@@ -44,16 +44,16 @@ def measure(tallies: np.ndarray) -> dict[str, Measured]:
     return {name: Measured(float(whole[name]), resampled[name]) for name in whole}
 
 
-def estimate(runs: Sequence[Measured]) -> Estimate:
+def estimate(runs: Sequence[Measured]) -> Interval:
     """The mean over seeds. With one run, the margin is the images' alone."""
     values, tail = [run.value for run in runs], (1 + LEVEL) / 2
     images = ndtri(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
     count = len(runs)
     seeds = stdtrit(count - 1, tail) * np.std(values, ddof=1) / math.sqrt(count) if count > 1 else 0
-    return Estimate(float(np.mean(values)), math.hypot(images, seeds), count)
+    return Interval(float(np.mean(values)), math.hypot(images, seeds), count)
 
 
-def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Estimate:
+def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Interval:
     """`first` minus `second`, seed by seed and image by image."""
     pairs = zip(first, second, strict=True)
     return estimate([Measured(a.value - b.value, a.resampled - b.resampled) for a, b in pairs])

@@ -14,10 +14,10 @@ from flask import request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import BaseWSGIServer, make_server, select_address_family
 
-from captioning.errors import CaptioningError
 from captioning.explorer.session import SIDE, Forgotten, Session
-from captioning.result import Caption, figure
+from captioning.inference.caption import Caption, figure
 from captioning.runs.models import DEMO_FOLDER
+from captioning.system.errors import CaptioningError
 from captioning.viz import html
 
 PORT = 8765

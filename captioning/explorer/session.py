@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from captioning.captioner import Captioner
 from captioning.data.images import load_image, load_pixels
-from captioning.describing import Request
-from captioning.errors import CaptioningError
-from captioning.result import Caption
-from captioning.steering import Steering
+from captioning.inference.caption import Caption
+from captioning.inference.captioner import Captioner
+from captioning.inference.request import Request, Steering
+from captioning.system.errors import CaptioningError
 
 KEPT = 32  # photographs, in memory alone
 SIDE = 720  # of a photograph as it is shown

@@ -2,12 +2,12 @@
 
 import torch
 
-from captioning.devices import Precision
+from captioning.config.settings import DecoderSettings, EncoderSettings
+from captioning.encoders.encoder import Encoder, Grid
 from captioning.model.decoder import Decoder
-from captioning.model.encoders.encoder import Encoder, Grid
 from captioning.model.votes import Votes
 from captioning.model.xu import Xu
-from captioning.settings import DecoderSettings, EncoderSettings
+from captioning.system.devices import Precision
 
 DECODERS: dict[str, type[Decoder]] = {"votes": Votes, "xu": Xu}
 

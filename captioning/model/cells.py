@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from captioning.devices import for_products
-from captioning.model.encoders.encoder import Grid
+from captioning.encoders.encoder import Grid
 from captioning.model.layers import Dropout
 from captioning.model.products import Linear
+from captioning.system.devices import for_products
 
 
 class Cells(nn.Module):

@@ -15,17 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.attention.intra import IntraAttention
-from captioning.attention.readouts import Readout
-from captioning.attention.scores import Sizes, Uniform, find_score
-from captioning.attention.windows import find_window
-from captioning.devices import for_products
+from captioning.config.settings import DecoderSettings
+from captioning.encoders.encoder import Grid
+from captioning.model.attention.readouts import Readout
+from captioning.model.attention.scores import IntraAttention, Sizes, Uniform, find_score
+from captioning.model.attention.windows import find_window
 from captioning.model.cells import Cells, RawCells
-from captioning.model.encoders.encoder import Grid
 from captioning.model.layers import Dropout
 from captioning.model.output import Output
 from captioning.model.packing import Packing
-from captioning.settings import DecoderSettings
+from captioning.system.devices import for_products
 
 HIDDEN = -1e7  # far below a window's OUTSIDE, so that a hidden cell loses even to those
 

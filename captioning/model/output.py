@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from captioning.devices import for_products, full_precision
 from captioning.model.products import Linear, linear, product
+from captioning.system.devices import for_products, full_precision
 
 CPU_BLOCK = 1 << 18  # logits for each thread at a time, so that they stay in its cache
 

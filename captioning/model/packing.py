@@ -2,12 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from captioning.devices import autocasting
-from captioning.tokens import PAD, START
+from captioning.data.vocabulary import PAD, START
+from captioning.system.devices import autocasting
+
+
+def pad(captions: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> Tensor:
+    """Each image's captions, as one (B, N, T) tensor."""
+    longest = max(len(caption) for image in captions for caption in image)
+    tokens = np.full((len(captions), max(map(len, captions)), longest), PAD)
+    for b, image in enumerate(captions):
+        for n, caption in enumerate(image):
+            tokens[b, n, : len(caption)] = caption
+    return torch.from_numpy(tokens)
 
 
 class Packing:

@@ -30,7 +30,7 @@ class Trace(NamedTuple):
         return self
 
 
-class Ballot(NamedTuple):
+class CellLogProbs(NamedTuple):
     """Captions under `votes`, with what each cell makes of each word. Zero outside the mask."""
 
     tokens: Tensor  # (B, N, T)

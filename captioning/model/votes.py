@@ -12,14 +12,14 @@ Xu et al. As L_o is linear, the cells are read before it, and it runs once on th
 
 from torch import Tensor, nn
 
-from captioning.attention.readouts import Readout
+from captioning.config.settings import DecoderSettings
+from captioning.encoders.encoder import Grid
+from captioning.model.attention.readouts import Readout
 from captioning.model.decoder import Decoder, Glance, Memory, State, Word
-from captioning.model.encoders.encoder import Grid
 from captioning.model.layers import LoopLinear
 from captioning.model.output import Output
 from captioning.model.packing import Packing
 from captioning.model.products import Linear
-from captioning.settings import DecoderSettings
 
 
 class Votes(Decoder):

@@ -1,17 +1,23 @@
-"""The run folder."""
+"""The run folder, and the record of what produced it."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+import json
+import platform
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
-from captioning import files
-from captioning.errors import CaptioningError
+from captioning import __version__
+from captioning.config.settings import Settings
 from captioning.runs.formats import parse_settings, read_record, write_record
-from captioning.settings import Settings
+from captioning.system import distributed, files
+from captioning.system.errors import CaptioningError
 
 
 @dataclass(frozen=True)
@@ -101,3 +107,32 @@ class Run:
             for leftover in self.folder.rglob(".partial-*"):
                 leftover.unlink()
             yield
+
+
+def provenance(records: Iterable[object], encoder: str, device: torch.device) -> dict[str, Any]:
+    """`records` are the data, in any form that JSON takes. `encoder` is its identity."""
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(record).encode())
+    return {
+        "data": digest.hexdigest()[:16],
+        "encoder": encoder,
+        "commit": _commit(),
+        "versions": {
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "captioning": __version__,
+        },
+        "device": str(device),
+        "threads": torch.get_num_threads(),
+        "processes": distributed.size(),
+    }
+
+
+def _commit() -> str | None:
+    """Of this package's own checkout, if it runs from one."""
+    git = ["git", "--git-dir", str(Path(__file__).parents[2] / ".git"), "rev-parse", "HEAD"]
+    try:
+        return subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

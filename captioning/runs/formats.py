@@ -12,9 +12,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from captioning import files
-from captioning.errors import CaptioningError
-from captioning.settings import Settings
+from captioning.config.settings import Settings
+from captioning.system import files
+from captioning.system.errors import CaptioningError
 
 FORMAT_VERSION = 2
 MARK = "show-attend-tell"  # the key of our header in a safetensors file

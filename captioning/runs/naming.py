@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from captioning.config import OPERATIONAL, PRESETS, USUAL, Config, PresetName
+from captioning.config.options import OPERATIONAL, PRESETS, USUAL, Config, PresetName
 
 BY_VALUE = {
     *("score", "window", "readout", "estimator", "encoder", "decoder"),

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, its optimiser and its learning-rate schedule."""
 
 import math
 import time
@@ -10,27 +10,53 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from captioning import distributed
-from captioning.attention.readouts import find_readout
-from captioning.captioner import Captioner
-from captioning.console import log, progress
-from captioning.data.batches import Batch, Batches
-from captioning.data.features import FeatureCache
+from captioning.config.settings import OptimizerSettings
 from captioning.data.screening import Photo
-from captioning.devices import Precision, autocast
-from captioning.errors import CaptioningError
+from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.decoding import decode
+from captioning.evaluation.grounding import movement
 from captioning.evaluation.metrics import summarise
-from captioning.evaluation.movement import movement
-from captioning.evaluation.results import prepare_references
+from captioning.evaluation.scoring import prepare_references
+from captioning.inference.captioner import Captioner
+from captioning.model.attention.readouts import find_readout
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import checkpoint
+from captioning.system import distributed
+from captioning.system.console import log, progress
+from captioning.system.devices import Precision, autocast
+from captioning.system.errors import CaptioningError
+from captioning.system.process import held_signals
+from captioning.training import resume
+from captioning.training.batches import Batch, Batches
 from captioning.training.objective import Objective
-from captioning.training.optimizer import build_optimizer, learning_rate
-from captioning.training.reward import Cider, SelfCritical
-from captioning.training.signals import held_signals
+from captioning.training.self_critical import Cider, SelfCritical
 from captioning.training.tracking import Tracker
+
+WARM_UP = 0.1  # of the steps
+
+
+def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """Only matrices decay. A norm's gain, a bias or a sharpness has no reason to be near zero.
+
+    RMSProp is Adam without momentum. torch's own would add the decay to the gradient.
+    """
+    decayed = [p for p in module.parameters() if p.ndim > 1 or settings.decay_everything]
+    spared = [p for p in module.parameters() if p.ndim <= 1 and not settings.decay_everything]
+    groups = [
+        {"params": decayed, "weight_decay": settings.weight_decay},
+        {"params": spared, "weight_decay": 0.0},
+    ]
+    betas = (0.0, 0.99) if settings.optimizer == "rmsprop" else (0.9, 0.999)
+    return torch.optim.AdamW(groups, settings.lr, betas, fused=True)
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    if settings.schedule == "constant":
+        return settings.lr
+    warming = (step + 1) / math.ceil(WARM_UP * steps)
+    cooling = max(0, step / steps - WARM_UP) / (1 - WARM_UP)
+    return settings.lr * min(warming, (1 + math.cos(math.pi * cooling)) / 2)
+
 
 LOG_EVERY = 10  # steps
 PICTURES = 4  # validation overlays sent to W&B each epoch
@@ -40,12 +66,12 @@ def across_ranks(objective: Objective) -> nn.Module:
     if distributed.size() == 1:
         return objective
     settings = objective.settings
-    # A control has no use for the query, and a plug-in may leave any parameter idle.
-    idle = settings.attention in ("none", "random") or any(
+    # A control has no use for the query, and a plug-in may leave any parameter unused.
+    unused = settings.attention in ("none", "random") or any(
         not type(part).__module__.startswith(("captioning.", "torch."))
         for part in (objective.readout, *objective.modules())
     )
-    return DistributedDataParallel(objective, find_unused_parameters=idle)
+    return DistributedDataParallel(objective, find_unused_parameters=unused)
 
 
 def backpropagate(
@@ -80,7 +106,7 @@ class Trainer:
         self.references = prepare_references(texts, self.settings.tokenizer)
         self.objective = Objective(model.decoder, self.settings).to(batches.device)
         self.optimizer = build_optimizer(self.objective, self.settings)
-        self.state = checkpoint.restore(run.checkpoint_file, self.objective, self.optimizer)
+        self.state = resume.restore(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
         self.last_epoch = self.settings.reward_epochs  # of the stage, once one has begun
         self.tracker = Tracker(run, self.settings, self.state)
@@ -215,5 +241,5 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        checkpoint.save(self.run.checkpoint_file, self.objective, self.optimizer, self.state)
-        self.tracker.mirror.commit()
+        resume.save(self.run.checkpoint_file, self.objective, self.optimizer, self.state)
+        self.tracker.wandb.commit()

@@ -1,23 +1,51 @@
-"""What is minimised: a word loss, an estimator, and terms on the attention itself.
+"""Which captions a step learns from, and what each of their words costs.
 
-Soft and hard attention are one decoder under different objectives.
+A word loss knows nothing of how cells are chosen, and so goes with any estimator.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from captioning import distributed
-from captioning.attention.readouts import find_readout
-from captioning.data.batches import Batch
+from captioning.config.settings import LossSettings
+from captioning.model.attention.readouts import find_readout
 from captioning.model.decoder import Decoder
-from captioning.model.forcing import Forcing
+from captioning.model.teacher_forcing import Forcing
 from captioning.model.trace import Trace
-from captioning.settings import LossSettings
-from captioning.training.estimators import find_estimator
-from captioning.training.estimators.base import Estimate
-from captioning.training.word_losses import Likelihood, WordLoss
+from captioning.system import distributed
+from captioning.training.batches import Batch
+from captioning.training.estimators import Estimate, find_estimator
+
+
+class Targets(NamedTuple):
+    tokens: Tensor  # (B, N, T), on the CPU
+    weights: Tensor  # (B, N): how much each caption is to be made likelier
+    sums: Mapping[str, Tensor] = MappingProxyType({})  # to log
+
+
+class WordLoss(Protocol):
+    def targets(self, decoder: Decoder, batch: Batch) -> Targets: ...
+
+    def cost(self, trace: Trace) -> Tensor:
+        """(B, N, T), before the captions' weights."""
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The references' negative log-likelihood, with `smoothing` of it spread over all words."""
+
+    smoothing: float
+
+    def targets(self, decoder: Decoder, batch: Batch) -> Targets:
+        ones = torch.ones(batch.tokens.shape[:2], device=batch.features.device)
+        return Targets(batch.tokens, ones)
+
+    def cost(self, trace: Trace) -> Tensor:
+        return -(1 - self.smoothing) * trace.log_prob - self.smoothing * trace.mean_log_prob
 
 
 class Loss(NamedTuple):

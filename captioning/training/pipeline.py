@@ -8,28 +8,27 @@ from typing import Any
 
 import torch
 
-from captioning import devices, distributed, files, plugins
-from captioning.captioner import Captioner, load, short_hash
-from captioning.config import Config, Source, WandbMode
-from captioning.console import log, quoted, reporting, waiting
+from captioning.config.options import Config, Source, WandbMode
+from captioning.config.settings import EncoderSettings, Settings
 from captioning.data import tokenizers
-from captioning.data.batches import Batches
-from captioning.data.features import FeatureCache
 from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import load_dataset, warn_of_idle_settings
+from captioning.data.sources import load_dataset, warn_of_unused_settings
 from captioning.data.vocabulary import Vocabulary
-from captioning.errors import CaptioningError
-from captioning.memory import needing_memory
-from captioning.model import familiarity
+from captioning.encoders.cache import FeatureCache
+from captioning.encoders.encoder import Encoder
+from captioning.inference import novelty
+from captioning.inference.captioner import Captioner, load, short_hash
 from captioning.model.building import build_encoder
-from captioning.model.encoders.encoder import Encoder
-from captioning.runs.folder import Run
-from captioning.runs.provenance import provenance
-from captioning.settings import EncoderSettings, Settings
-from captioning.training import continuity, mirror, planning, transfer
-from captioning.training.finishing import finish
+from captioning.runs.folder import Run, provenance
+from captioning.system import devices, distributed, files, plugins
+from captioning.system.console import log, quoted, reporting, waiting
+from captioning.system.errors import CaptioningError, needing_memory
+from captioning.training import fine_tuning, planning, tracking
+from captioning.training.batches import Batches
+from captioning.training.defaults import Amount, resolve
+from captioning.training.final_evaluation import finish
 from captioning.training.loop import Trainer
-from captioning.training.resolving import Amount, resolve
+from captioning.training.resume import settled, start_or_check
 
 SPLITS = ("train", "val", "test")
 SAMPLE = 1500  # training images, from which a model learns what is familiar
@@ -43,7 +42,7 @@ def train(config: Config) -> dict[str, Any]:
     """
     config = planning.tidied(planning.begun_earlier(config) or config)
     folder = planning.folder_of(config)
-    if not config.out and (sweep_id := mirror.sweep_run_id()):
+    if not config.out and (sweep_id := tracking.sweep_run_id()):
         folder = folder.with_name(f"{folder.name}-{sweep_id}")
     return _launch(Run(folder), config)
 
@@ -78,7 +77,7 @@ def encode(configs: Iterable[Config]) -> None:
     done = set()
     for config in configs:
         run, device = Run(planning.folder_of(config)), devices.choose_device(config.device)
-        config = transfer.with_parents_architecture(config)
+        config = fine_tuning.with_parents_architecture(config)
         precision = devices.choose_precision("auto", device)
         if run.config_file.exists():
             precision = run.settings().precision
@@ -97,7 +96,7 @@ def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
     if not run.config_file.exists() and (run.folder.is_file() or any(run.folder.glob("[!.]*"))):
         raise CaptioningError(f"{run.folder} is in use, and is not a run. Give another --out.")
     device = devices.choose_device(config.device)
-    config = transfer.with_parents_architecture(config)
+    config = fine_tuning.with_parents_architecture(config)
     with distributed.process_group(device), needing_memory(planning.what_to_lower(config)):
         return _train(run, config, device, moved)
 
@@ -105,9 +104,9 @@ def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
 def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[str, Any]:
     with waiting(f"Reading {config.data}"):
         dataset = load_dataset(config, config.train_images)
-    warn_of_idle_settings(config, dataset)
+    warn_of_unused_settings(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
-    settings = continuity.settled(run, config, Amount.of(dataset), automatic, moved)
+    settings = settled(run, config, Amount.of(dataset), automatic, moved)
     tokenizers.announce(dataset.captions(), settings.tokenizer)
     with waiting(f"Loading {settings.encoder}"):
         parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
@@ -126,7 +125,7 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
             stack.enter_context(run.locked())
             records = ([e.id, e.split, e.captions, key] for e, _, key in photos)
             arm = planning.arm_of(settings, Amount.of(dataset), automatic)
-            continuity.start_or_check(
+            start_or_check(
                 run, settings, provenance(records, encoder.identity, device) | {"arm": arm}, moved
             )
         if distributed.from_main(run.finished):
@@ -134,9 +133,9 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
         _introduce(model, splits)
         try:
             cache.fill({photo.key: photo.path for photo in photos})
-            _get_familiar(model, cache, splits["train"])
+            _fit_novelty_detector(model, cache, splits["train"])
             trainer = Trainer(run, model, batches, cache, splits)
-            stack.push(lambda kind, *_: trainer.tracker.mirror.close(failed=kind is not None))
+            stack.push(lambda kind, *_: trainer.tracker.wandb.close(failed=kind is not None))
             trainer.fit()
             return finish(trainer, dataset, splits, parent)
         except KeyboardInterrupt:
@@ -192,18 +191,18 @@ def _model_and_batches(
     # Otherwise the first epoch goes on learning which words are common.
     model.decoder.output.bias.data.copy_(batches.log_frequencies(len(vocabulary)))
     if parent:
-        transfer.inherit(model, parent)
+        fine_tuning.inherit(model, parent)
     return model, batches
 
 
-def _get_familiar(model: Captioner, cache: FeatureCache, photos: Sequence[Photo]) -> None:
-    if len(keys := sorted(photo.key for photo in photos)[:SAMPLE]) >= familiarity.FEWEST:
+def _fit_novelty_detector(model: Captioner, cache: FeatureCache, photos: Sequence[Photo]) -> None:
+    if len(keys := sorted(photo.key for photo in photos)[:SAMPLE]) >= novelty.FEWEST:
         # Filled in place: small results, kept between large freed ones, would split up the heap.
         summaries = torch.empty(len(keys), model.encoder.grid.depth)
         for summary, key in zip(summaries.split(1), keys, strict=True):
             features = torch.from_numpy(cache.read([key]))
-            summary.copy_(familiarity.summarise(features, model.encoder.grid))
-        model.familiar.append(familiarity.Familiar.fit(summaries))
+            summary.copy_(novelty.summarise(features, model.encoder.grid))
+        model.novelty_detectors.append(novelty.NoveltyDetector.fit(summaries))
 
 
 def _already_finished(run: Run) -> dict[str, Any]:

@@ -6,34 +6,40 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from captioning.config import Config, flag
-from captioning.console import log
+from captioning.config.options import Config, flag
+from captioning.config.settings import Settings
 from captioning.data.sources import is_named
-from captioning.devices import Precision
-from captioning.errors import CaptioningError
 from captioning.runs import models, naming
 from captioning.runs.folder import Run
-from captioning.settings import Settings
-from captioning.training import transfer
-from captioning.training.estimators.base import Estimator
-from captioning.training.idle import OF_HARD, idle_settings
-from captioning.training.resolving import Amount, as_first_released, check, resolve
+from captioning.system.console import log
+from captioning.system.devices import Precision
+from captioning.system.errors import CaptioningError
+from captioning.training import fine_tuning
+from captioning.training.defaults import (
+    OF_HARD,
+    Amount,
+    as_first_released,
+    check,
+    resolve,
+    unused_settings,
+)
+from captioning.training.estimators import Estimator
 
-ANY_AMOUNT = Amount(1, 1)  # which settings are idle does not depend on it
+ANY_AMOUNT = Amount(1, 1)  # which settings are unused does not depend on it
 
 
-def idle_in(config: Config) -> dict[str, str]:
+def unused_in(config: Config) -> dict[str, str]:
     """The settings that were given and would do nothing, each with the reason."""
-    settings = resolve(transfer.with_parents_architecture(config), ANY_AMOUNT)
+    settings = resolve(fine_tuning.with_parents_architecture(config), ANY_AMOUNT)
     check(settings)
-    idle = idle_settings(settings).items()
-    return {name: why for name, why in idle if getattr(config, name) != getattr(Config, name)}
+    unused = unused_settings(settings).items()
+    return {name: why for name, why in unused if getattr(config, name) != getattr(Config, name)}
 
 
 def tidied(config: Config, quiet: Container[str] = ()) -> Config:
-    """With absolute paths, so that a run works from any folder, and with nothing that is idle.
+    """With absolute paths, so that a run works from any folder, and with nothing that is unused.
 
-    It warns of each idle setting that is not in `quiet`.
+    It warns of each unused setting that is not in `quiet`.
     """
     names = ["images", "encoder_weights", "cache"]
     if config.init and models.is_path(config.init):
@@ -42,12 +48,12 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
         names.append("data")
     paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
     absolute: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
-    config = transfer.without_overruled(replace(config, **absolute))
-    for name, reason in (idle := idle_in(config)).items():
+    config = fine_tuning.without_overruled(replace(config, **absolute))
+    for name, reason in (unused := unused_in(config)).items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)
     usual = resolve(config.opened(["image_size"]), ANY_AMOUNT).image_size
-    return config.opened([*idle, "image_size"] if config.image_size == usual else idle)
+    return config.opened([*unused, "image_size"] if config.image_size == usual else unused)
 
 
 def moved(config: Config, data: str | Path | None, images: str | Path | None) -> Config:
@@ -91,18 +97,18 @@ def begun_earlier(config: Config) -> Config | None:
 
 def label_of(own: Config, whole: Config) -> str:
     """An arm's name, from those of its `own` settings that do something in its `whole` config."""
-    return naming.settings_name(own.opened(idle_in(whole)))
+    return naming.settings_name(own.opened(unused_in(whole)))
 
 
 def arm_of(
     settings: Settings, amount: Amount, precision: Precision, first_release: bool = False
 ) -> str:
     """Named by what departs from the defaults for that `amount`, whatever the seed and the size."""
-    idle = idle_settings(settings)
+    unused = unused_settings(settings)
 
     def same_run(trial: Config) -> bool:
         found = resolve(as_first_released(trial) if first_release else trial, amount, precision)
-        return found.differences(settings).keys() <= idle.keys()
+        return found.differences(settings).keys() <= unused.keys()
 
     config = settings.as_config()
     for field in fields(Config):

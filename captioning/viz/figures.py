@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from PIL import ImageOps
 
-from captioning.console import printable
-from captioning.errors import CaptioningError
+from captioning.system.console import printable
+from captioning.system.errors import CaptioningError
 from captioning.viz import fonts, overlays, plots
 
 FORMATS = ("pdf", "svg", "png")

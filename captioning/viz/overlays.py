@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
-from captioning import files
-from captioning.console import printable
-from captioning.errors import CaptioningError
+from captioning.system import files
+from captioning.system.console import printable
+from captioning.system.errors import CaptioningError
 from captioning.viz.fonts import font_for
 
 PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side

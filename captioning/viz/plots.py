@@ -12,7 +12,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from captioning import files
+from captioning.system import files
 from captioning.viz import fonts
 
 # Okabe and Ito's, which colour-blind readers can tell apart.

@@ -12,11 +12,12 @@ import torch
 from PIL import Image
 
 import captioning
-from captioning import files
 from captioning.cli import COMMANDS
-from captioning.data.features import FeatureCache, content_hash
 from captioning.data.images import load_pixels
+from captioning.encoders.cache import FeatureCache
 from captioning.runs import formats
+from captioning.system import files
+from captioning.system.files import content_hash
 from tests.support import picture
 
 

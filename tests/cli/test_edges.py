@@ -15,8 +15,8 @@ import torch
 from PIL import Image, PngImagePlugin
 
 import captioning
-from captioning import console
 from captioning.cli import main
+from captioning.system import console
 from captioning.training import loop
 from tests.support import picture, rows
 

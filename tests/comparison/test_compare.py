@@ -10,13 +10,13 @@ from captioning import CaptioningError
 from captioning.cli import compare
 from captioning.comparison import jobs, running
 from captioning.runs.folder import Run
-from captioning.training import finishing, pipeline
+from captioning.training import final_evaluation, pipeline
 from tests.support import flags, launch, snapshot
 
 
 @pytest.fixture
 def study(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(finishing, "OVERLAYS", 0)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     monkeypatch.setenv("WANDB_RUN_GROUP", "tests")  # so that it is put back afterwards
     return lambda *words: compare.main([*flags(tiny | {"epochs": 1, "out": tmp_path}), *words])
 

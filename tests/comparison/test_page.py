@@ -11,7 +11,7 @@ import pypdf
 import pytest
 
 import captioning
-from captioning.comparison.labels import LONGEST, short_labels
+from captioning.comparison.study import LONGEST, short_labels
 from tests.browser import OVERFLOWING, brightness, chromium, needs_chromium, visit
 from tests.support import altered
 

@@ -80,9 +80,9 @@ def test_the_verdict(mean, clear, words):
 
 
 def test_runs_that_cannot_be_compared_are_refused(cli, runs, page, tmp_path):
-    twin = shutil.copytree(runs / "soft", tmp_path / "twin")
+    same = shutil.copytree(runs / "soft", tmp_path / "same")
     out = tmp_path / "out.html"
-    assert "same settings and seed" in cli("report", runs / "soft", twin, out=out).err
+    assert "same settings and seed" in cli("report", runs / "soft", same, out=out).err
     assert "different images" in cli("report", runs / "soft", page.parent / "hard", out=out).err
     assert "is not a run folder" in cli("report", tmp_path, out=out).err
     assert not out.exists()

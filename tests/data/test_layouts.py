@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from captioning import CaptioningError, files
+from captioning import CaptioningError
+from captioning.system import files
 from tests.data.test_readers import PAIRS, TRUTH, coco, load, read, table
 
 

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from captioning import CaptioningError, files
-from captioning.config import Source
+from captioning import CaptioningError
+from captioning.config.options import Source
 from captioning.data.sources import load_dataset
+from captioning.system import files
 from tests.support import picture
 
 TRUTH = {

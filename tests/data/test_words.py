@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from captioning.data.tokenizers import detokenize, has_words, tokenize
-from captioning.data.vocabulary import Vocabulary
-from captioning.tokens import END, SPECIALS, UNKNOWN
+from captioning.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary
 
 
 @pytest.mark.parametrize(

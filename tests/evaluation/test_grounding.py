@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 
-from captioning.evaluation.grounding import Attended, Boxes, grounding, hallucination
-from captioning.evaluation.movement import movement, swap_test
+from captioning.evaluation.grounding import (
+    Attended,
+    Boxes,
+    grounding,
+    hallucination,
+    movement,
+    swap_test,
+)
 from captioning.runs.folder import Run
 
 

@@ -3,9 +3,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import captioning
-from captioning.data.batches import Batch
 from captioning.model import products
 from captioning.runs.folder import Run
+from captioning.training.batches import Batch
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
 from experiments import publish, variance, workload

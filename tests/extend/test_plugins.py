@@ -9,10 +9,10 @@ import pytest
 
 import captioning
 from captioning import CaptioningError, extend
-from captioning.attention.readouts import READOUTS
-from captioning.attention.scores import SCORES
-from captioning.attention.windows import WINDOWS
-from captioning.training import finishing, loop
+from captioning.model.attention.readouts import READOUTS
+from captioning.model.attention.scores import SCORES
+from captioning.model.attention.windows import WINDOWS
+from captioning.training import final_evaluation, loop
 from captioning.training.estimators import ESTIMATORS
 from tests.extend import parts
 from tests.support import flags
@@ -49,7 +49,7 @@ def here(tmp_path, monkeypatch):
     """A working folder with mine.py in it."""
     shutil.copy(parts.__file__, tmp_path / "mine.py")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(finishing, "OVERLAYS", 1)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     yield tmp_path
     sys.modules.pop("mine", None)
 

@@ -5,18 +5,17 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from captioning.attention import readouts
-from captioning.attention.readouts import Expected, Sample
-from captioning.attention.scores import SCORES
-from captioning.attention.windows import WINDOWS
-from captioning.config import USUAL
+from captioning.config.options import USUAL
+from captioning.data.vocabulary import END, PAD, START, UNKNOWN
+from captioning.model.attention import readouts
+from captioning.model.attention.readouts import Expected, Sample
+from captioning.model.attention.scores import SCORES
+from captioning.model.attention.windows import WINDOWS
 from captioning.model.decoder import State
-from captioning.model.sampling import sample_captions
-from captioning.model.search import beam_search
-from captioning.tokens import END, PAD, START, UNKNOWN
+from captioning.model.generate import beam_search, sample_captions
 from captioning.training.estimators import ESTIMATORS
 from captioning.training.objective import Objective
-from experiments.twins import in_plain_names, twin_of
+from experiments.plain_weights import in_plain_names, plain_copy
 from tests.support import DECODERS, batch_of, gradient, small_batch, small_model, teacher_force
 
 expected, sample = Expected(), Sample()
@@ -29,7 +28,7 @@ def each_decoder(request, monkeypatch):
 
 def test_loss_and_gradients_equal_the_plain_form():
     config, decoder = small_model()
-    plain, (features, tokens) = twin_of(decoder, config), small_batch()
+    plain, (features, tokens) = plain_copy(decoder, config), small_batch()
     ours = Objective(decoder, config)(batch_of(features, tokens)).total / (tokens != PAD).sum()
     theirs = plain.loss(features.repeat_interleave(3, 0), tokens.flatten(0, 1))
     assert_close(ours, theirs)
@@ -46,7 +45,7 @@ def test_captions_equal_the_plain_form(beam):
     decoder.output.weight.data *= 8
     features = torch.rand(30, 4, 6, dtype=torch.float64) ** 4
     found = beam_search(decoder, features, expected, beam, 6, config.length_penalty).tokens[:, 0]
-    plain = twin_of(decoder, config)
+    plain = plain_copy(decoder, config)
     assert [row[row != PAD].tolist() for row in found] == [
         plain.beam_search(x, beam) for x in features
     ]

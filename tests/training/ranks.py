@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 import captioning
-from captioning import distributed
-from captioning.attention import readouts
-from captioning.data.batches import Batch
+from captioning.data.vocabulary import PAD
 from captioning.evaluation import decoding
-from captioning.tokens import PAD
+from captioning.model.attention import readouts
+from captioning.system import distributed
+from captioning.training.batches import Batch
 from captioning.training.loop import across_ranks, backpropagate
 from captioning.training.objective import Objective
 from tests.support import small_batch, small_model

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioning.attention import readouts
-from captioning.tokens import END
+from captioning.data.vocabulary import END
+from captioning.model.attention import readouts
 from captioning.training.objective import Objective
 from tests.support import batch_of, gradient, small_batch, small_model, teacher_force
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import captioning
-from captioning.training import finishing, loop
+from captioning.training import final_evaluation, loop
 from tests.support import flags, launch, rows
 
 
@@ -22,7 +22,7 @@ class Crash(BaseException):
 
 
 def test_a_crash_at_any_write_loses_nothing(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(finishing, "OVERLAYS", 1)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     settings = tiny | {"estimator": "paper", "train_images": 8, "checkpoint_seconds": 0}
     rename, written, fatal = Path.replace, [], None
 

@@ -11,13 +11,13 @@ from PIL import Image
 
 import captioning
 from captioning import Config
-from captioning.attention.scores import SCORES
-from captioning.attention.windows import WINDOWS
 from captioning.cli.train import config_from
+from captioning.model.attention.scores import SCORES
+from captioning.model.attention.windows import WINDOWS
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import finishing, loop, planning, transfer
-from captioning.training.optimizer import build_optimizer
+from captioning.training import final_evaluation, fine_tuning, loop, planning
+from captioning.training.loop import build_optimizer
 from tests.support import picture, rows, small_model, snapshot
 
 
@@ -66,7 +66,7 @@ def test_score_agrees_with_the_runs_own_scores(runs, toy):
     ids=str,
 )
 def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(finishing, "OVERLAYS", 1)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     captioning.train(
         Config(kind, **tiny | {"epochs": 1} | settings, train_images=8, out=str(tmp_path))
     )
@@ -232,7 +232,7 @@ def test_fine_tuning_grows_the_vocabulary_and_keeps_shared_words(cli, runs, own_
 
 def test_the_best_preset_fine_tunes_a_demo_model_at_that_models_size(caplog):
     config = captioning.Config.from_preset("best", "soft", init="demo-soft")
-    kept = transfer.with_parents_architecture(transfer.without_overruled(config))
+    kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config))
     assert kept.image_size == 224 and "--image-size 336 does nothing here" in caplog.text
 
 

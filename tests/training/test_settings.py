@@ -11,13 +11,13 @@ import pytest
 import captioning
 from captioning import CaptioningError, Config
 from captioning.cli.train import config_from
+from captioning.config.settings import Settings
 from captioning.runs.folder import Run
-from captioning.settings import Settings
-from captioning.training import finishing, planning
+from captioning.training import final_evaluation, planning
 
 
 @pytest.mark.parametrize(
-    ("line", "idle", "reason"),
+    ("line", "unused", "reason"),
     [
         ("hard", "--focus 0.1", "it is for soft attention"),
         ("soft", "--estimator gumbel", "it is for hard attention"),
@@ -32,17 +32,17 @@ from captioning.training import finishing, planning
         ("soft", "--intra-heads 2", "it needs --intra"),
     ],
 )
-def test_an_idle_setting_warns_and_names_nothing(line, idle, reason, caplog):
+def test_an_idle_setting_warns_and_names_nothing(line, unused, reason, caplog):
     without = planning.tidied(config_from(line.split()))
     assert not caplog.messages
-    assert planning.tidied(config_from(f"{line} {idle}".split())) == without
+    assert planning.tidied(config_from(f"{line} {unused}".split())) == without
     (warning,) = caplog.messages
-    assert warning.startswith(f"{idle.split()[0]} does nothing") and reason in warning
+    assert warning.startswith(f"{unused.split()[0]} does nothing") and reason in warning
 
 
 @pytest.mark.parametrize("kind", ["soft", "hard", "none", "random"])
 def test_a_preset_has_no_idle_setting(kind):
-    assert not planning.idle_in(Config.from_preset("paper", kind))
+    assert not planning.unused_in(Config.from_preset("paper", kind))
 
 
 def test_a_reading_flag_that_the_format_ignores_warns(cli, toy, tmp_path):
@@ -52,7 +52,7 @@ def test_a_reading_flag_that_the_format_ignores_warns(cli, toy, tmp_path):
 
 
 def test_fine_tuning_says_that_it_keeps_the_architecture(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(finishing, "OVERLAYS", 0)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     small = tiny | {"epochs": 1, "train_images": 4}
     assert cli("train", "soft", **small, score="dot", intra=True, out=tmp_path / "dot").code == 0
     asked = {"init": tmp_path / "dot", "score": "additive", "intra": False}
@@ -62,7 +62,7 @@ def test_fine_tuning_says_that_it_keeps_the_architecture(cli, tiny, tmp_path, mo
 
 
 def test_paths_and_numpy_numbers_are_taken(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(finishing, "OVERLAYS", 0)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     paths = {name: Path(tiny[name]) for name in ("data", "encoder_weights")}
     numbers = {"epochs": np.int64(1), "lr": np.float32(0.5), "train_images": 4.0}
     captioning.train(Config(**tiny | paths | numbers, out=tmp_path / "run", cache=tmp_path / "c"))
@@ -84,7 +84,7 @@ def test_every_setting_is_resolved():
 
 def test_an_unreadable_photograph_does_not_rename_the_arm(toy, weights, tmp_path, monkeypatch):
     """Without it, an epoch has a step less, and the default number of epochs is another."""
-    monkeypatch.setattr(finishing, "OVERLAYS", 0)
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     data = shutil.copytree(toy, tmp_path / "data")
     (data / "scenes" / "0003.png").write_bytes(b"")
     settings = {"encoder": "resnet18", "image_size": 32, "hidden_size": 4, "patience": 1}

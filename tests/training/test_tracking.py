@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import wandb
 
-from captioning.training import loop, mirror
+from captioning.training import loop, tracking
 from tests.support import rows
 
 
@@ -109,7 +109,7 @@ def test_the_mode_follows_wandbs_own_settings(monkeypatch, tmp_path, home, varia
         (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         path.chmod(0o644)
-    assert mirror.choose_mode("auto") == mode
+    assert tracking.choose_mode("auto") == mode
 
 
 def test_the_callers_run_is_left_alone(cli, tiny, tmp_path):
@@ -158,8 +158,8 @@ def test_finishing_gives_up_on_a_server_that_takes_no_data(tmp_path, monkeypatch
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setattr(mirror, "FINISH_SECONDS", 0.5)
-        run = mirror.Mirror("online", tmp_path)
+        monkeypatch.setattr(tracking, "FINISH_SECONDS", 0.5)
+        run = tracking.WandbRun("online", tmp_path)
         run.log({"step": 1}, 0)
         run.close()
         server.shutdown()

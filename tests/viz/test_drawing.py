@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from captioning.viz import fonts, latex, overlays, plots
+from captioning.viz import fonts, overlays, plots, tables
 from captioning.viz.tables import Table
 
 GREY = Image.new("RGB", (420, 140), (150, 150, 150))
@@ -57,7 +57,9 @@ def test_cells_stay_text_in_tables():
         ["$x_1$|<b>", "5", "+3.0", "0.1"],
     ]
     assert r"| \$x\_1\$\|\<b\> | 5 |" in table.markdown()
-    assert r"\$x\_1\$\textbar{}\textless{}b\textgreater{} & 5 & +3.0 $\pm$" in latex.table(table)
+    assert r"\$x\_1\$\textbar{}\textless{}b\textgreater{} & 5 & +3.0 $\pm$" in tables.latex_table(
+        table
+    )
 
 
 def test_a_flat_map_is_dim_and_each_has_its_number():

@@ -1,0 +1,93 @@
+"""The base class of an encoder's network, and how its weights are fetched and read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from captioning.system.console import log
+from captioning.system.errors import CaptioningError
+
+
+class Backbone(nn.Module):
+    """Maps pictures (B, 3, S, S) to cells (B, D, rows, columns). It is built with no arguments."""
+
+    image_size = 224  # unless --image-size is given
+    mean, deviation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+    signed: bool | None = None  # whether a feature can be negative; at None, a trial tells
+
+    def load(self, file: Path | None) -> list[str]:
+        """Take the weights of --encoder-weights. Returns the names of any that were left over."""
+        return assign(self, read(file), file) if file else []
+
+    def preprocess(self, images: Tensor) -> Tensor:
+        """From RGB between 0 and 1, (B, 3, S, S), to what `forward` takes."""
+        mean, deviation = (images.new_tensor(x)[:, None, None] for x in (self.mean, self.deviation))
+        return (images - mean) / deviation
+
+    def normalise(self, cells: Tensor) -> Tensor:
+        """Evens out cached cells (B, L, D), on their way into the decoder."""
+        return layer_norm(cells) if self.signed else root(cells)
+
+
+def layer_norm(cells: Tensor) -> Tensor:
+    return F.layer_norm(cells, cells.shape[-1:])
+
+
+def root(cells: Tensor) -> Tensor:
+    """The square root at unit RMS, for the sparse features that follow a ReLU."""
+    scale = 1 / (cells.mean(-1, keepdim=True) + 1e-6)
+    return (cells * scale + 1e-30).sqrt()  # the constant keeps the derivative at zero finite
+
+
+FILE = "model.safetensors"
+REMEDY = "Give --encoder-weights a .safetensors or .pth file of the network that --encoder names."
+
+
+def fetch(repository: str) -> Path:
+    import huggingface_hub
+
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, FILE), str):
+        return Path(cached)
+    log.info("Fetching the encoder's weights from huggingface.co/%s", repository)
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, FILE))
+    except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
+        raise unreachable(repository, error) from error
+
+
+def unreachable(repository: str, error: Exception) -> CaptioningError:
+    cause = str(error).strip().partition("\n")[0]
+    return CaptioningError(
+        f"The pretrained weights of {repository} could not be fetched from huggingface.co "
+        f"({cause}). Check the connection, or get them another way and pass the file with "
+        "--encoder-weights."
+    )
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except FileNotFoundError as error:
+        raise CaptioningError(f"{path} does not exist. {REMEDY}") from error
+    except Exception as error:  # on a foreign file, torch.load raises nearly anything
+        raise CaptioningError(f"{path} is damaged, or holds no weights. {REMEDY}") from error
+
+
+def assign(network: nn.Module, found: Mapping[str, Tensor], origin: Path) -> list[str]:
+    """Fill `network`, which may be on the meta device. Returns the names that it had no use for."""
+    state = {}
+    for key, blank in network.state_dict().items():
+        if key.endswith("num_batches_tracked"):  # older files lack this unused counter
+            state[key] = torch.tensor(0)
+        elif key in found and getattr(found[key], "shape", None) == blank.shape:
+            state[key] = found[key].to(blank.dtype)
+        else:
+            raise CaptioningError(f"{origin} does not fit the encoder: see its {key}. {REMEDY}")
+    network.load_state_dict(state, assign=True)
+    return [key for key in found if key not in state]

@@ -1,0 +1,221 @@
+"""Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from captioning.config.options import PrecisionName, Source
+from captioning.data import tokenizers
+from captioning.data.dataset import Dataset
+from captioning.data.screening import Photo, usable_photos
+from captioning.data.sources import load_dataset, warn_of_unused_settings
+from captioning.encoders.cache import FeatureCache
+from captioning.evaluation import metrics
+from captioning.evaluation.decoding import attend_to_references, decode
+from captioning.evaluation.grounding import (
+    Attended,
+    Boxes,
+    grounding,
+    hallucination,
+    movement,
+    swap_test,
+)
+from captioning.evaluation.scoring import all_scores, prepare_references
+from captioning.inference.caption import Caption
+from captioning.inference.captioner import Captioner, load, short_hash
+from captioning.runs.folder import Run
+from captioning.runs.formats import write_record
+from captioning.runs.models import is_elided, is_path, model_file
+from captioning.runs.naming import data_name, safe
+from captioning.system import distributed, files
+from captioning.system.console import log, reporting
+from captioning.system.errors import CaptioningError
+
+MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
+
+
+class Assessment(NamedTuple):
+    scores: dict[str, Any]
+    captions: list[Caption]
+
+
+@reporting()
+def evaluate(
+    model: str | Path,
+    split: Literal["val", "test", "all"] = "test",
+    *,
+    data: str | Path | None = None,
+    beam: int | None = None,
+    readout: str | None = None,
+    device: str = "auto",
+    encoder_weights: str | Path | None = None,
+    precision: PrecisionName | None = None,
+    trust: bool = False,
+    out: str | Path | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Score a run or model file on its own data, or on other `data`.
+
+    Predictions go to the folder `out`, by default eval/ beside the model, or under runs/ for
+    a model that is given by name. `reading` takes the
+    settings of `Config` that say how data is read, such as `images` and `cache`.
+    """
+    captioner = load(
+        model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
+    )
+    beam, readout = captioner.decoding(beam, readout)
+    home = Run(model_file(model).parent if is_path(model) else Path("runs", safe(str(model))))
+    in_a_run = Path(model).is_dir() and home.config_file.exists()
+    own = home.settings() if in_a_run else captioner.settings
+    Source.reading("evaluate", **reading)
+    if not data and is_elided(own.data):
+        raise CaptioningError(f"{model} does not say where its data is. Give --data.")
+    given = {name: value for name, value in reading.items() if value}
+    source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
+
+    words = [data_name(source.data)] if data else []
+    if source.images and "images" in given:
+        words.append(data_name(source.images))
+    words.append(split)
+    if beam != own.beam:
+        words.append(f"beam{beam}")
+    if readout != own.readout:
+        words.append(safe(readout))
+    if precision and captioner.encoder.precision != own.precision:
+        words.append(captioner.encoder.precision)
+    stem = _beside_the_record(Path(out or home.evaluations) / "-".join(words))
+    with distributed.process_group(captioner.encoder.device):
+        dataset = load_dataset(source)
+        warn_of_unused_settings(Source(data=source.data, **given), dataset)
+        tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
+        features = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
+        if not (photos := usable_photos(dataset, [split], features)):
+            raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
+        if seen := sum(short_hash(photo.key) in captioner.seen for photo in photos):
+            log.warning(
+                "%d of these %d images are training images of this model, which flatters it.",
+                seen,
+                len(photos),
+            )
+        features.fill({photo.key: photo.path for photo in photos})
+        return assess(captioner, dataset, photos, features, stem, split, beam, readout).scores
+
+
+def _beside_the_record(stem: Path) -> Path:
+    """A finished run's own test files are what reports read, and are never written over."""
+    run = Run(stem.parent.resolve().parent)
+    if run.finished and stem.resolve() == run.evaluations / "test":
+        return stem.with_name("test-again")
+    return stem
+
+
+def assess(
+    model: Captioner,
+    dataset: Dataset,
+    photos: Sequence[Photo],
+    cache: FeatureCache,
+    stem: Path,
+    split: str,
+    beam: int,
+    readout: str,
+) -> Assessment:
+    """Decode, save the predictions as `stem`-predictions.json, and only then score them."""
+    captions = decode(model, photos, cache, beam, readout)
+    known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.example.captions]
+    led: list[Attended] = []
+    if dataset.instances and known:
+        led = attend_to_references(model, [photo for photo, _ in known], cache, readout)
+    scores: dict[str, Any] = {
+        "split": split,
+        "images": len(known or photos),
+        "beam": beam,
+        "readout": readout,
+    }
+    if distributed.is_main():
+        predictions = [
+            {"image_id": p.example.id, "caption": c.text}
+            for p, c in zip(photos, captions, strict=True)
+        ]
+        files.write_json(file := stem.with_name(f"{stem.name}-predictions.json"), predictions)
+        log.info("Predictions: %s", file)
+        if len(known) < len(photos):
+            log.warning(
+                "%d of %d images have no references, so they are not scored.",
+                len(photos) - len(known),
+                len(photos),
+            )
+        if known:
+            scores |= _score(dataset, known, led, stem)
+        scores |= movement([caption.attention for caption in captions])
+        scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
+        write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
+    return Assessment(distributed.from_main(scores), captions)
+
+
+def _score(
+    dataset: Dataset, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
+) -> dict[str, Any]:
+    texts = [photo.example.captions for photo, _ in known]
+    references = prepare_references(texts, known[0][1].tokenizer)
+    corpus, tallies = all_scores([caption.words for _, caption in known], references)
+    details = [
+        {
+            "image_id": photo.example.id,
+            "name": Path(photo.example.name).name,
+            "path": str(photo.path),
+            "references": photo.example.captions,
+            "words": caption.words,
+            "tally": tally.tolist(),
+            "attention": [
+                (255 * m / m.max()).round().astype(int).tolist() for m in caption.attention
+            ],
+        }
+        for (photo, caption), tally in zip(known, tallies, strict=True)
+    ]
+    write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
+    try:
+        boxes = Boxes(dataset.instances, [photo.example.id for photo, _ in known])
+    except CaptioningError as error:
+        log.warning("Grounding is left out: %s", error)
+        return corpus
+    written = [Attended(p.example.id, c.words, c.distribution) for p, c in known]
+    return corpus | _against_boxes(boxes, written, led, references, tallies)
+
+
+def _against_boxes(
+    boxes: Boxes,
+    written: list[Attended],
+    led: list[Attended],
+    references: metrics.References,
+    tallies: np.ndarray,
+) -> dict[str, Any]:
+    def measure(rows: list[int]) -> dict[str, Any]:
+        images = [written[row].image for row in rows]
+        words = [written[row].words for row in rows]
+        chosen = set(images)
+        kinds = {
+            "generated": [written[row] for row in rows],
+            "references": [caption for caption in led if caption.image in chosen],
+        }
+        return hallucination(boxes, images, words, [references.words[row] for row in rows]) | {
+            "grounding": {k: grounding(boxes, c) | swap_test(boxes, c) for k, c in kinds.items()}
+        }
+
+    counts = {
+        row: boxes.count(c.image) for row, c in enumerate(written) if c.image in boxes.objects
+    }
+    if not counts:
+        return {}
+    result = measure(list(counts))
+    if max(counts.values()) > MAX_OBJECTS:
+        del result["objects_right"]  # nobody names every object in a photograph
+        return result
+    groups = {n: [row for row in counts if counts[row] == n] for n in sorted(set(counts.values()))}
+    result["by_objects"] = {
+        str(n): {"images": len(rows), **metrics.summarise(tallies[rows]), **measure(rows)}
+        for n, rows in groups.items()
+    }
+    return result

@@ -1,0 +1,21 @@
+"""What a plug-in's author imports. docs/extending.md shows how each is used."""
+
+from captioning.encoders.backbone import Backbone
+from captioning.model.attention.readouts import Pick, Readout
+from captioning.model.attention.scores import Score, Sizes
+from captioning.model.attention.windows import Window
+from captioning.training.checks import check
+from captioning.training.estimators import Estimate, Estimator, Reinforce
+
+__all__ = [
+    "Backbone",
+    "Estimate",
+    "Estimator",
+    "Pick",
+    "Readout",
+    "Reinforce",
+    "Score",
+    "Sizes",
+    "Window",
+    "check",
+]

@@ -1,0 +1,1 @@
+"""From a model file and a photograph to words and attention maps."""

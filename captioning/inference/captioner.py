@@ -1,0 +1,242 @@
+"""The object that turns photographs into words and attention maps."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from captioning.config.options import PrecisionName, check_range
+from captioning.config.settings import Settings
+from captioning.data.images import UnreadableImage, load_pixels, photos_at
+from captioning.data.vocabulary import Vocabulary
+from captioning.encoders.encoder import Encoder
+from captioning.inference import novelty
+from captioning.inference.caption import Caption
+from captioning.inference.request import Request, Steering, describe
+from captioning.model.attention.readouts import find_readout
+from captioning.model.building import build_decoder, build_encoder
+from captioning.runs import formats, models
+from captioning.runs.models import read_model
+from captioning.system import devices, plugins
+from captioning.system.console import log, reporting
+from captioning.system.errors import CaptioningError
+from captioning.system.process import prefetch
+
+Picture = str | Path | Image.Image
+SEARCH_ROWS = 384  # hypotheses in one batch of beam search
+
+
+class Captioner:
+    """A trained model. Get one from `captioning.load`."""
+
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder, seen: Iterable[int] = ()
+    ) -> None:
+        self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
+        self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
+        self.decoder.to(encoder.device).eval()
+        self.seen = set(seen)  # short hashes of the photographs that it was trained on
+        self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
+
+    def caption(
+        self,
+        photo: Picture,
+        *,
+        beam: int | None = None,
+        readout: str | None = None,
+        top: int = 1,
+        no_repeat: int | None = None,
+        prefix: str | None = None,
+        region: Sequence[float] | str | None = None,
+    ) -> Caption:
+        """Caption a path or a PIL image. `beam` and `readout` default to the model's own.
+
+        With `no_repeat`, no phrase of that many words comes twice. The caption starts with
+        `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
+        """
+        return self._one(photo, self._request(beam, readout, top, no_repeat, prefix, region))
+
+    def caption_many(
+        self,
+        photos: Iterable[Picture] | Picture,
+        *,
+        beam: int | None = None,
+        readout: str | None = None,
+        top: int = 1,
+        no_repeat: int | None = None,
+        prefix: str | None = None,
+        region: Sequence[float] | str | None = None,
+    ) -> Iterator[Caption | CaptioningError]:
+        """Captions in order, a batch at a time. A bad photograph yields its error, unraised.
+
+        In place of several photographs it takes one, or a folder of them.
+        """
+        if isinstance(photos, str | os.PathLike):
+            photos = photos_at(Path(photos))
+        elif isinstance(photos, Image.Image):
+            photos = [photos]
+        return self._many(photos, self._request(beam, readout, top, no_repeat, prefix, region))
+
+    def explain(
+        self,
+        photo: Picture,
+        text: str,
+        *,
+        readout: str | None = None,
+        region: Sequence[float] | str | None = None,
+    ) -> Caption:
+        """Where the model looks for each word of `text`, and how likely it finds them."""
+        return self._one(photo, self._request(1, readout, 1, None, text, region, whole=True))
+
+    @reporting()
+    def _request(
+        self,
+        beam: int | None,
+        readout: str | None,
+        top: int,
+        no_repeat: int | None,
+        text: str | None,
+        region: Any,
+        whole: bool = False,
+    ) -> Request:
+        beam, readout = self.decoding(beam, readout)
+        check_range("top", top)
+        if no_repeat is not None:
+            check_range("no_repeat", no_repeat)
+        if top > beam:
+            log.warning(
+                "--top %d widens the beam from %d to %d, which may change the best caption.",
+                *(top, beam, top),
+            )
+        steering = Steering.of(self.vocabulary, text, region, whole)
+        if unknown := self.vocabulary.unknown(steering.words):
+            log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
+        return Request(max(beam, top), readout, top, no_repeat, steering)
+
+    def _one(self, photo: Picture, request: Request) -> Caption:
+        (result,) = self._many([photo], request)
+        if isinstance(result, CaptioningError):
+            raise result
+        return result
+
+    def _many(
+        self, photos: Iterable[Picture], request: Request
+    ) -> Iterator[Caption | CaptioningError]:
+        sources = (p if isinstance(p, Image.Image) else Path(p) for p in photos)
+        loaded = prefetch(self._pixels, sources, threads=2)
+        size = min(64, max(1, SEARCH_ROWS // request.beam))
+        while batch := list(itertools.islice(loaded, size)):
+            captions: Iterator[Caption] = iter(())
+            if good := [item for item in batch if isinstance(item, tuple)]:
+                images, pixels = zip(*good, strict=True)
+                captions = iter(self.describe(self.encoder(np.stack(pixels)), images, request))
+            yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
+
+    def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
+        """The caller's choices, checked, or else the model's own."""
+        check_range("beam", beam := self.settings.beam if beam is None else beam)
+        find_readout(readout := readout or self.settings.readout)
+        return beam, readout
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The decoder as it captions: no dropout, no gradient, and the encoder's precision."""
+        self.decoder.eval()
+        with torch.no_grad(), devices.autocast(self.encoder.device, self.encoder.precision):
+            yield
+
+    def describe(
+        self, features: np.ndarray, images: Sequence[Any], request: Request
+    ) -> list[Caption]:
+        """Caption images that are already encoded, (B, ..., D)."""
+        grids = torch.from_numpy(features).view(-1, *self.encoder.shape).to(self.encoder.device)
+        with self.running():
+            found = describe(self.decoder, self.vocabulary, self.settings, grids, images, request)
+        known = [] if request.brief else self.novelty_detectors
+        doubts = novelty.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
+        ranked = (
+            [replace(caption, unfamiliar=doubt) for caption in captions]
+            for captions, doubt in zip(found, doubts, strict=True)
+        )
+        return [replace(captions[0], top=captions) for captions in ranked]
+
+    def save(self, path: Path) -> None:
+        tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
+        tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
+        tensors |= novelty.to_tensors(self.novelty_detectors)
+        header = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
+        formats.write_tensors(path, "model", tensors, models.shareable(self.settings) | header)
+
+    def take_weights(self, tensors: dict[str, Tensor]) -> None:
+        """From the tensors that `save` wrote."""
+        own = {
+            name.removeprefix("decoder."): x
+            for name, x in tensors.items()
+            if name.startswith("decoder.")
+        }
+        self.decoder.load_state_dict(own)
+
+    def _pixels(
+        self, photo: Path | Image.Image
+    ) -> tuple[Path | Image.Image, np.ndarray] | UnreadableImage:
+        try:
+            return photo, load_pixels(photo, self.encoder.size)
+        except UnreadableImage as error:
+            return error.with_traceback(None)
+
+
+def short_hash(key: str) -> int:
+    return int(key[:15], 16)
+
+
+@reporting()
+def load(
+    path: str | Path,
+    *,
+    device: str = "auto",
+    encoder_weights: str | Path | None = None,
+    precision: PrecisionName | None = None,
+    trust: bool = False,
+) -> Captioner:
+    """Open a run folder, a model file, "demo-soft", "demo-hard" or "hf://owner/name".
+
+    `encoder_weights` says where a local weights file is now, if the model was trained with one.
+    `precision` is by default the model's own, or fp32 where the device lacks bf16.
+    `trust` allows importing the plug-ins that the model names.
+    """
+    settings, tensors, header = read_model(path)
+    plugins.require_trust(path, settings.parts, trust)
+    if encoder_weights:
+        settings = replace(settings, encoder_weights=str(Path(encoder_weights).absolute()))
+    if models.is_elided(settings.encoder_weights):
+        raise CaptioningError(
+            f"{path} was trained with the encoder's weights in {settings.encoder_weights}. Put "
+            "that file beside it, or give it as --encoder-weights."
+        )
+    place = devices.choose_device(device)
+    precision = precision or ("auto" if settings.precision == "bf16" else "fp32")
+    encoder = build_encoder(settings, place, devices.choose_precision(precision, place))
+    if encoder.digest != header.get("encoder"):
+        raise CaptioningError(
+            f"{path} was trained on other {settings.encoder} weights than these. Give the file "
+            "that it was trained with as --encoder-weights."
+        )
+    try:
+        vocabulary = Vocabulary(header["words"], settings.tokenizer)
+        model = Captioner(settings, vocabulary, encoder, tensors["seen"].tolist())
+        model.take_weights(tensors)
+        model.novelty_detectors = novelty.from_tensors(tensors)
+    except (KeyError, TypeError, RuntimeError) as error:
+        remedy = "Copy the file again."
+        if any(map(plugins.is_plugin, settings.parts)):
+            remedy = "Install the version of its plug-ins that it was trained with."
+        raise CaptioningError(f"{path} is damaged, or does not fit ({error}). {remedy}") from error
+    return model

@@ -1,0 +1,166 @@
+"""From a request to `Caption`s: forced words, a region, the search, and each word's details."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captioning.config.options import MAX_WORDS
+from captioning.config.settings import Settings
+from captioning.data.dataset import MAX_CAPTION_CHARACTERS
+from captioning.data.vocabulary import END, Vocabulary
+from captioning.inference.caption import Caption
+from captioning.model.attention.readouts import find_readout
+from captioning.model.decoder import Decoder
+from captioning.model.generate import beam_search, penalised_log_prob, rivals
+from captioning.model.teacher_forcing import Forcing
+from captioning.model.trace import Trace
+from captioning.model.votes import Votes
+from captioning.system.errors import CaptioningError
+
+Region = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
+
+
+@dataclass(frozen=True)
+class Steering:
+    words: Sequence[str] = ()
+    whole: bool = False  # the caption ends after them
+    region: Region | None = None
+
+    @classmethod
+    def of(
+        cls, vocabulary: Vocabulary, text: str | None, region: Any = None, whole: bool = False
+    ) -> "Steering":
+        """From what a user gave, which is checked."""
+        if not isinstance(text := text or "", str):
+            raise CaptioningError(f"A caption cannot be {text!r}. Give its words as one string.")
+        words = vocabulary.split(text[:MAX_CAPTION_CHARACTERS])
+        if len(words) > MAX_WORDS or len(text) > MAX_CAPTION_CHARACTERS:
+            raise CaptioningError(
+                f"The text is over the limit of {MAX_WORDS} words, or of "
+                f"{MAX_CAPTION_CHARACTERS:,} characters. Shorten it."
+            )
+        if whole and not words:
+            raise CaptioningError(f'{text!r} has no words. Give a caption, such as "a dog runs".')
+        return cls(words, whole, None if region is None else _checked(region))
+
+    def tokens(self, vocabulary: Vocabulary) -> list[int]:
+        known = vocabulary.encode(self.words, len(self.words))
+        return [*known, END] if self.whole else known
+
+    def visible(self, rows: int, columns: int) -> Tensor | None:
+        """(L,): the cells that the region covers at least half as well as it covers any."""
+        if self.region is None:
+            return None
+        left, top, right, bottom = self.region
+        covered = torch.outer(_overlap(top, bottom, rows), _overlap(left, right, columns))
+        return (covered >= covered.max() / 2).flatten()
+
+
+def _overlap(start: float, stop: float, cells: int) -> Tensor:
+    return (torch.arange(cells + 1, dtype=torch.float64) / cells).clamp(start, stop).diff()
+
+
+def _checked(region: Any) -> Region:
+    try:
+        left, top, right, bottom = map(
+            float, region.split(",") if isinstance(region, str) else region
+        )
+        if 0 <= left < right <= 1 and 0 <= top < bottom <= 1:
+            return left, top, right, bottom
+    except (TypeError, ValueError):
+        pass
+    raise CaptioningError(
+        f"The region cannot be {region!r}. Give its left, top, right and bottom as shares of the "
+        "photograph, from 0 to 1: the lower left quarter is 0,0.5,0.5,1."
+    )
+
+
+ALTERNATIVES = 5  # for each word
+ROOM = 10  # words that may follow a prefix, however long it is
+
+
+@dataclass(frozen=True)
+class Request:
+    beam: int
+    readout: str
+    top: int = 1
+    no_repeat: int | None = None
+    steering: Steering = field(default_factory=Steering)
+    brief: bool = False  # leave out what scoring has no use for
+
+
+def describe(
+    decoder: Decoder,
+    vocabulary: Vocabulary,
+    settings: Settings,
+    features: Tensor,
+    images: Sequence[Any],
+    request: Request,
+) -> list[list[Caption]]:
+    """Each image's best captions, from its features (B, rows, columns, D)."""
+    grid, cells, given = features.shape[1:3], features.flatten(1, 2), request.steering.words
+    visible = request.steering.visible(*grid)
+    found = beam_search(
+        decoder,
+        cells,
+        find_readout(request.readout),
+        request.beam,
+        max(settings.max_words, len(given) + ROOM if given else 0),
+        settings.length_penalty,
+        request.no_repeat,
+        request.steering.tokens(vocabulary),
+        visible,
+    )
+    found = Trace(*(x[:, : request.top] for x in found))
+    trace = Trace(*(x.cpu() for x in found))
+    ranking, alpha = penalised_log_prob(trace, settings.length_penalty), trace.log_alpha.exp()
+    if not request.brief:
+        memory = decoder.prepare(cells, visible)
+        tokens, chances = (x.tolist() for x in rivals(decoder, memory, found, ALTERNATIVES))
+        posterior = _posterior(decoder, cells, trace.tokens, visible)
+
+    def caption(b: int, n: int) -> Caption:
+        words = [*given, *vocabulary.decode(trace.tokens[b, n, len(given) :].tolist())]
+
+        def maps(x: Tensor) -> np.ndarray:
+            return x[b, n, : len(words)].unflatten(1, grid).numpy().copy()
+
+        result = Caption(
+            words,
+            trace.log_prob[b, n].sum().item(),
+            ranking[b, n].item(),
+            maps(trace.weights),
+            maps(alpha),
+            request.readout,
+            images[b],
+            word_log_probs=trace.log_prob[b, n, : len(words)].numpy().copy(),
+            tokenizer=vocabulary.tokenizer,
+        )
+        if request.brief:
+            return result
+        names = ([vocabulary.words[token] for token in row] for row in tokens[b][n][: len(words)])
+        return replace(
+            result,
+            posterior=None if posterior is None else maps(posterior),
+            alternatives=[
+                list(zip(*pair, strict=True)) for pair in zip(names, chances[b][n], strict=False)
+            ],
+            unknown=vocabulary.unknown(given),
+        )
+
+    counts = trace.mask.any(-1).sum(-1).tolist()
+    return [[caption(b, n) for n in range(count)] for b, count in enumerate(counts)]
+
+
+def _posterior(
+    decoder: Decoder, cells: Tensor, tokens: Tensor, visible: Tensor | None
+) -> Tensor | None:
+    """A few images at a time, as each needs a row of logits for every cell."""
+    if not isinstance(decoder, Votes):
+        return None
+    parts = zip(cells.split(8), tokens.split(8), strict=True)
+    return torch.cat([Forcing(decoder, *part, visible).ballot().posterior.cpu() for part in parts])

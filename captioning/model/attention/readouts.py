@@ -1,0 +1,87 @@
+"""What is taken from an attention distribution. The caller chooses; there are no parameters."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from captioning.system import plugins
+
+
+@dataclass(frozen=True)
+class Pick:
+    weights: Tensor  # (B, N, L)
+    log_prob: Tensor  # (B, N), of the cell that was picked; zero for a mixture
+    cell: Tensor | None = None  # (B, N), where the weights are one-hot
+
+    @classmethod
+    def mixture(cls, weights: Tensor) -> "Pick":
+        """A weighted mean of the cells."""
+        return cls(weights, weights.new_zeros(weights.shape[:-1]))
+
+    @classmethod
+    def one_cell(cls, cell: Tensor, log_alpha: Tensor) -> "Pick":
+        """The cell (B, N), out of the distribution `log_alpha`."""
+        weights = torch.zeros_like(log_alpha).scatter_(-1, cell[..., None], 1.0)
+        return cls(weights, log_alpha.gather(-1, cell[..., None])[..., 0], cell)
+
+    def read(self, values: Tensor) -> Tensor:
+        """(B, L, D) -> (B, N, D)."""
+        if self.cell is None:
+            return self.weights @ values
+        return values.gather(1, self.cell[..., None].expand(-1, -1, values.shape[-1]))
+
+
+class Readout:
+    """Maps log-probabilities (B, N, L), and each word's position (B, N), to a `Pick`."""
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        raise NotImplementedError
+
+
+class Expected(Readout):
+    """Soft attention: ``sum_i alpha_i a_i``."""
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        return Pick.mixture(log_alpha.exp())
+
+
+class Argmax(Readout):
+    """The likeliest cell."""
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        return Pick.one_cell(log_alpha.argmax(-1), log_alpha)
+
+
+class Sample(Readout):
+    """Hard attention: ``a_s`` with ``s ~ alpha``."""
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        return Pick.one_cell(draw(log_alpha, 1)[..., 0], log_alpha)
+
+
+@dataclass(frozen=True)
+class StraightThrough(Readout):
+    """A sampled cell going forward, and a relaxed sample's gradient (Jang et al. 2017)."""
+
+    temperature: float
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        weights = F.gumbel_softmax(log_alpha, self.temperature, hard=True)
+        return Pick(weights, (weights.detach() * log_alpha).sum(-1))
+
+
+def draw(log_alpha: Tensor, count: int) -> Tensor:
+    """(..., L) -> (..., count) independent cells, by inverting the cumulative distribution."""
+    cumulative = log_alpha.detach().exp().cumsum(-1)
+    uniform = torch.rand_like(cumulative[..., :1].expand(*log_alpha.shape[:-1], count))
+    cells = torch.searchsorted(cumulative, (1 - uniform) * cumulative[..., -1:])
+    return cells.clamp(max=log_alpha.shape[-1] - 1)  # a NaN is left for the loss to report
+
+
+READOUTS: dict[str, type[Readout]] = {"expected": Expected, "argmax": Argmax, "sample": Sample}
+
+
+def find_readout(name: str) -> Readout:
+    return plugins.find("--readout", name, READOUTS, Readout)()

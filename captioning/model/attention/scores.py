@@ -1,0 +1,167 @@
+"""How well each cell answers a query, and attention among the cells themselves."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from captioning.model.attention.additive import additive_score, factor
+from captioning.system import plugins
+
+
+@dataclass(frozen=True)
+class Sizes:
+    query: int  # H
+    value: int  # D, which equals H once the cells are projected
+    inner: int  # of a score with a hidden layer: --attention-size
+    cells: int  # L
+
+
+class Score(nn.Module):
+    """Maps a query (B, N, H) and the keys of its image to logits (B, N, L)."""
+
+    uses: tuple[str, ...] = ("attention_size",)  # the settings that make a difference to it
+    same_width = False  # whether it needs cells as wide as the query
+    cell_gain = 1.0  # the size that the projected cells' features start at
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+
+    def keys(self, values: Tensor) -> Tensor:
+        """Whatever depends on the cells (B, L, D) alone. It is computed once per image."""
+        return values
+
+
+class Additive(Score):
+    """``v . tanh(W h + U a)`` (Bahdanau et al. 2015), the score of Xu et al."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.query, sizes.inner, bias=False)
+        self.u = nn.Linear(sizes.value, sizes.inner)
+        self.v = nn.Parameter(torch.randn(sizes.inner) / math.sqrt(sizes.inner))
+
+    def keys(self, values: Tensor) -> Tensor:
+        return factor(self.u(values), self.v.dtype)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return additive_score(factor(self.w(query), self.v.dtype), keys, self.v)
+
+
+class Dot(Score):
+    """``h . a`` (Luong et al. 2015)."""
+
+    uses, same_width = (), True
+    cell_gain = 0.1  # nothing else scales the logits, and a saturated softmax stops learning
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT
+
+
+class ScaledDot(Score):
+    """``h . a / sqrt(H)`` (Vaswani et al. 2017)."""
+
+    uses, same_width = (), True
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT / math.sqrt(query.shape[-1])
+
+
+class General(Score):
+    """``h . W a`` (Luong et al. 2015): dot, on keys of its own.
+
+    The parameter is ``H W``. Adam moves every entry by about the learning rate, and on ``W``
+    itself a few such steps saturate the softmax.
+    """
+
+    uses = ()
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.value, sizes.query, bias=False)
+        nn.init.normal_(self.w.weight, std=math.sqrt(sizes.query / sizes.value))  # logits near 1
+
+    def keys(self, values: Tensor) -> Tensor:
+        return self.w(values) / self.w.out_features
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT
+
+
+class Cosine(Score):
+    """``k cos(h, a)`` (Graves et al. 2014). With k fixed at 1 the map would be nearly flat."""
+
+    uses, same_width = (), True
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.log_k = nn.Parameter(torch.tensor(math.log(10.0)))
+
+    def keys(self, values: Tensor) -> Tensor:
+        return F.normalize(values, dim=-1)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return self.log_k.exp() * (F.normalize(query, dim=-1) @ keys.mT)
+
+
+class Location(Score):
+    """``W h`` (Luong et al. 2015): blind to what the cells hold, and tied to one grid."""
+
+    uses = ()
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.w = nn.Linear(sizes.query, sizes.cells, bias=False)
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return self.w(query)
+
+
+class Uniform(Score):
+    """No preference. Its mean is the no-attention control, and its sample the random-cell one."""
+
+    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query.new_zeros(*query.shape[:2], keys.shape[1])
+
+
+SCORES: dict[str, type[Score]] = {
+    "additive": Additive,
+    "dot": Dot,
+    "scaled-dot": ScaledDot,
+    "general": General,
+    "cosine": Cosine,
+    "location": Location,
+}
+
+
+def find_score(name: str, flag: str = "--score") -> type[Score]:
+    return plugins.find(flag, name, SCORES, Score)
+
+
+class IntraAttention(nn.Module):
+    """With the scaled dot score, a Transformer encoder layer (Vaswani et al. 2017).
+
+    Each head has its own queries, keys and values. The heads share the score's parameters.
+    """
+
+    def __init__(self, score: type[Score], width: int, heads: int, cells: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.score = score(Sizes(width // heads, width // heads, width // heads, cells))
+        self.split = nn.Linear(width, 3 * width)
+        self.merge = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, cells: Tensor, veil: Tensor | float = 0) -> Tensor:
+        """(B, L, H) -> (B, L, H). `veil` (1, 1, L) is added to the scores."""
+        parts = self.split(cells).unflatten(-1, (3, self.heads, -1))
+        query, key, value = parts.permute(2, 0, 3, 1, 4).flatten(1, 2)  # (B heads, L, H / heads)
+        heard = (self.score(query, self.score.keys(key)) + veil).softmax(-1) @ value
+        heard = heard.unflatten(0, (-1, self.heads)).transpose(1, 2).flatten(2)
+        cells = self.first_norm(cells + self.merge(heard))
+        return self.second_norm(cells + self.feed_forward(cells))

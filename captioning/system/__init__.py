@@ -1,0 +1,1 @@
+"""Devices, ranks, files, progress and errors. Nothing here knows about captioning."""

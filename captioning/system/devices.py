@@ -1,0 +1,91 @@
+"""Where the work is done, and in what precision."""
+
+import functools
+import os
+import warnings
+from typing import Literal
+
+import torch
+
+from captioning.system.console import log
+from captioning.system.errors import CaptioningError
+
+Precision = Literal["fp32", "bf16"]
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The named device, or the best that works. Under `torchrun` each process gets its own GPU."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, number = (present[0] if name == "auto" else name).partition(":")
+    if kind == "cuda" and not number and counts[kind]:
+        number = os.environ.get("LOCAL_RANK", "0")
+    if kind == "cuda" and 0 < counts[kind] < processes:
+        raise CaptioningError(
+            f"torchrun started {processes} processes here, and each needs a GPU of its own. Give "
+            f"it --nproc-per-node {counts[kind]}, or train with --device cpu."
+        )
+    if not (number := number or "0").isdecimal() or int(number) >= counts.get(kind, 0):
+        raise CaptioningError(
+            f"There is no device {kind}:{number} here. Give --device one of: {', '.join(present)}."
+        )
+    device = torch.device(kind, int(number)) if kind == "cuda" else torch.device(kind)
+    if not (fault := _fault(device)):
+        return device
+    if name != "auto":
+        raise CaptioningError(f"--device {name} cannot be used: {fault}. Give --device cpu.")
+    log.warning("Using the CPU, as %s cannot be used: %s.", device, fault)
+    return torch.device("cpu")
+
+
+def _fault(device: torch.device) -> str | None:
+    """A GPU is counted even if its driver is too old, or this torch has no code for it."""
+    if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        return "torchrun's processes cannot exchange gradients on it"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return str(error).strip().splitlines()[0].rstrip(".")
+    return None
+
+
+def choose_precision(name: str, device: torch.device) -> Precision:
+    if name not in ("auto", "fp32", "bf16"):
+        raise CaptioningError(f"--precision cannot be {name!r}. Choose from: auto, fp32, bf16.")
+    if name == "bf16" and not has_bf16(device):
+        log.warning("This %s has no bf16 of its own, and emulating it is slow.", device.type)
+    return "bf16" if name == "bf16" or (name == "auto" and has_bf16(device)) else "fp32"
+
+
+@functools.cache
+def has_bf16(device: torch.device) -> bool:
+    """Natively: a GPU from Ampere on, or a processor with AVX-512 BF16 or AMX."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()  # every processor with AMX has this too
+    )
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    """Under bf16, matrix products take and give bf16. The weights stay in fp32."""
+    enabled = precision == "bf16"
+    return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
+
+
+def autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def for_products(x: torch.Tensor) -> torch.Tensor:
+    """`x` in the type that autocast, if it is on, would give it for a matrix product."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if autocasting(x.device) else x
+
+
+def full_precision(x: torch.Tensor) -> torch.autocast:
+    """Turns autocast off where `x` is."""
+    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)

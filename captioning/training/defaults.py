@@ -1,0 +1,159 @@
+"""From the user's `Config` to a run's `Settings`: defaults, conflicts and unused settings."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from captioning.config.options import USUAL, Config, Tokenizer, flag
+from captioning.config.settings import Settings
+from captioning.data.dataset import Dataset
+from captioning.data.tokenizers import suited_to
+from captioning.encoders.networks import usual_grid, usual_size
+from captioning.model.attention.readouts import find_readout
+from captioning.model.attention.scores import Score, find_score
+from captioning.model.attention.windows import Window, find_window
+from captioning.system.devices import Precision
+from captioning.system.errors import CaptioningError
+from captioning.training.estimators import Estimator, find_estimator
+
+READOUTS = {"soft": "expected", "hard": "argmax", "none": "expected", "random": "sample"}
+
+
+class Amount(NamedTuple):
+    """Of training data."""
+
+    images: int
+    captions: int
+    tokenizer: Tokenizer = "characters"  # the one that suits them
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Amount":
+        examples = dataset.split("train")
+        captions = sum(len(example.captions) for example in examples)
+        return cls(max(len(examples), 1), captions, suited_to(dataset.captions()))
+
+
+def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Settings:
+    """Makes the choices that `config` leaves open. `precision` is what `auto` comes to."""
+    given = {name: value for name, value in asdict(config).items() if value is not None}
+    toy = config.data == "scenes"
+    encoder = config.encoder or ("resnet18" if toy else "resnet50")
+    size = config.image_size or usual_size(encoder)
+    hidden = config.hidden_size or (128 if toy else 256 if amount.images < 20_000 else 512)
+    steps = math.ceil(amount.images / config.batch_size)
+    votes = (config.decoder or USUAL["decoder"]) == "votes"
+    estimator = config.estimator or ("vimco" if votes else "leave-one-out")
+    chosen: dict[str, Any] = USUAL | {
+        "encoder": encoder,
+        "image_size": size,
+        "grid": usual_grid(encoder, size),
+        "readout": READOUTS[config.attention],
+        "hidden_size": hidden,
+        "embedding_size": hidden,
+        "attention_size": max(hidden // 2, 1),
+        "tokenizer": amount.tokenizer,
+        "min_count": 4 if amount.captions >= 1000 else 1,
+        "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
+        # At the default rate, the weights then forget in about four epochs at any size.
+        "weight_decay": 0.05 if toy or config.init else round(min(max(80 / steps, 0.05), 1), 2),
+        "captions_per_image": 2 if toy else 5,
+        "dropout": 0.1 if toy else 0.3,
+        "cell_dropout": 0.1 if toy else 0.4,
+        "estimator": estimator,
+        "samples": 1,
+        "reinforce_weight": 1.0,
+        "entropy_weight": 0.02,
+        "discount": 0.0 if votes else 0.5,  # under votes, a cell changes no later word
+        "expected_share": 0.0,
+        "anneal": 0.0,
+    }
+    if config.attention == "hard":
+        chosen |= find_estimator(estimator).defaults
+    values = asdict(config) | chosen | given
+    del values["trust"]
+    if config.precision == "auto":
+        values["precision"] = precision
+    return Settings(**values)
+
+
+def as_first_released(config: Config) -> Config:
+    """With the defaults of format version 1, where they have changed since."""
+    config = replace(config, tokenizer=config.tokenizer or "v1")
+    if config.init:
+        return config
+    encoder = config.encoder or ("resnet18" if config.data == "scenes" else "resnet50")
+    decoder, size = config.decoder or "xu", config.image_size or 224
+    return replace(config, encoder=encoder, decoder=decoder, image_size=size)
+
+
+def check(settings: Settings) -> None:
+    """Refuses settings that do not go together."""
+    control = settings.attention in ("none", "random")
+    if not control:
+        find_window(settings.window)
+        if find_score(settings.score).same_width and not settings.project_cells:
+            raise CaptioningError(
+                f"--score {settings.score} needs cells as wide as the state. Add --project-cells."
+            )
+    find_readout(settings.readout)
+    if settings.attention == "soft" and settings.readout in ("argmax", "sample"):
+        raise CaptioningError(
+            f"--readout {settings.readout} passes no gradient to the attention. Train hard, or "
+            "give it to `captioning evaluate` afterwards."
+        )
+    if settings.intra and not settings.project_cells:
+        raise CaptioningError("--intra works on projected cells. Add --project-cells.")
+    if settings.intra and settings.hidden_size % settings.intra_heads:
+        raise CaptioningError(
+            f"--intra-heads {settings.intra_heads} does not divide the hidden size, "
+            f"{settings.hidden_size}. Change one of them."
+        )
+    if settings.attention == "hard":
+        estimator = find_estimator(settings.estimator)
+        named = f"{flag('estimator')} {settings.estimator}"
+        if estimator.needs_votes and settings.decoder != "votes":
+            raise CaptioningError(
+                f"{named} tries many cells for each word, which only --decoder votes can do. "
+                "Choose that decoder, or another estimator."
+            )
+        if settings.samples < estimator.least_samples:
+            raise CaptioningError(
+                f"{named} compares its samples with each other, so --samples {settings.samples} "
+                f"is too few. Give {estimator.least_samples} or more, or choose another estimator."
+            )
+
+
+OF_HARD = ("estimator", "entropy_weight", "entropy_decay", "expected_share", "anneal")
+OF_LOOKING = ("score", "window", "readout", "doubly_stochastic", *Score.uses, *Window.uses)
+
+
+def unused_settings(settings: Settings) -> dict[str, str]:
+    """Each one's name, and the reason."""
+    unused: dict[str, str] = {}
+
+    def unless_used(names: tuple[str, ...], used: tuple[str, ...], part: str) -> None:
+        reason = f"{flag(part)} {getattr(settings, part)} has no use for it"
+        unused.update({name: reason for name in names if name not in used})
+
+    if settings.attention in ("none", "random"):
+        reason = f"the control {settings.attention} does not choose where to look"
+        unused |= dict.fromkeys(OF_LOOKING, reason)
+    else:
+        unless_used(Score.uses, find_score(settings.score).uses, "score")
+        unless_used(Window.uses, find_window(settings.window).uses, "window")
+    if settings.attention != "soft":
+        unused["focus"] = "it is for soft attention"
+    if settings.attention == "hard":
+        unless_used(Estimator.uses, find_estimator(settings.estimator).uses, "estimator")
+        if settings.entropy_weight == 0:
+            unused["entropy_decay"] = "--entropy-weight is 0"
+    else:
+        unused |= dict.fromkeys((*OF_HARD, *Estimator.uses), "it is for hard attention")
+    if not settings.reward:
+        unused |= dict.fromkeys(("reward_epochs", "reward_lr"), "it needs --reward")
+    elif settings.init:
+        reason = "with --init, --reward is the only stage, and has --reward-epochs and --reward-lr"
+        unused |= dict.fromkeys(("epochs", "lr", "label_smoothing", "weight_decay"), reason)
+    if not settings.intra:
+        unused |= dict.fromkeys(("intra_score", "intra_heads"), "it needs --intra")
+    return unused

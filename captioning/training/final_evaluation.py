@@ -1,0 +1,88 @@
+"""The end of a run: its best model on the test split, the overlays and the summary."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captioning.data.dataset import Dataset
+from captioning.data.screening import Photo
+from captioning.evaluation import statistics
+from captioning.evaluation.metrics import METRICS
+from captioning.evaluation.splits import assess
+from captioning.inference.captioner import Captioner, short_hash
+from captioning.runs.formats import read_record, write_record
+from captioning.runs.models import model_file
+from captioning.system import distributed, files
+from captioning.system.console import log
+from captioning.system.files import content_hash
+from captioning.training.loop import Trainer
+from captioning.viz import overlays
+
+OVERLAYS = 8  # the first test images, so that all runs on one data set draw the same ones
+FEWEST = 30  # images, below which a bootstrap's interval cannot be relied on
+
+
+def finish(
+    trainer: Trainer, dataset: Dataset, splits: dict[str, list[Photo]], parent: Captioner | None
+) -> dict[str, Any]:
+    """Score the best model on the test split, once, and draw its attention."""
+    run, model, state, test = trainer.run, trainer.model, trainer.state, splits["test"]
+
+    def tested(model: Captioner, name: str) -> Any:
+        stem, decoding = run.evaluations / name, model.decoding(None, None)
+        return assess(model, dataset, test, trainer.cache, stem, "test", *decoding)
+
+    trainer.take_best()
+    scores, captions = tested(model, "test")
+    summary = {
+        "train_images": len(splits["train"]),
+        "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
+        "words": len(model.vocabulary),
+        "parameters": sum(parameter.numel() for parameter in model.decoder.parameters()),
+        "epochs": state.epoch,
+        "best_epoch": state.best_epoch,
+        "val_cider": state.best_cider,
+        "seconds": round(state.seconds, 2),
+        "test": scores,
+    }
+    if state.reward_from is not None:
+        summary["stage"] = "reward" if state.best_epoch > state.reward_from else "likelihood"
+        summary["likelihood_val_cider"] = state.likelihood_cider
+    if parent and model.settings.init and "cider" in scores:
+        if seen := sum(short_hash(photo.key) in parent.seen for photo in test):
+            log.warning("The starting model was trained on %d of these test images.", seen)
+        summary["start"] = {"test": tested(parent, "start").scores}
+        if distributed.is_main():
+            summary["start"]["model"] = content_hash(model_file(model.settings.init))
+            summary["start"]["gain"] = _gain(run.evaluations)
+    figures = scores | scores.get("grounding", {}).get("references", {})
+    logged = [k for k in (*METRICS, "cells_read", "one_cell", "mass", "swap") if k in figures]
+    trainer.tracker.log({"step": state.step} | {f"test_{k}": figures[k] for k in logged})
+    if distributed.is_main():
+        for number, caption in enumerate(captions[:OVERLAYS]):
+            name = f"{number + 1}-{files.fit_name(test[number].path.stem)}"
+            overlays.save(run.overlays / f"{name}.png", caption.overlay())
+            if number == 0:
+                caption.save_gif(run.overlays / f"{name}.gif")
+        write_record(run.summary_file, summary)
+    return {"run": str(run.folder), **distributed.from_main(summary)}
+
+
+def _gain(folder: Path) -> dict[str, Any]:
+    """In CIDEr, over the starting model, image by image."""
+    tuned, start = (
+        np.array(
+            [image["tally"] for image in read_record(folder / f"{name}-details.json")["images"]]
+        )
+        for name in ("test", "start")
+    )
+    gain = statistics.difference(*([statistics.measure(x)["cider"]] for x in (tuned, start)))
+    clear = gain.clear and len(tuned) >= FEWEST
+    if not clear and (len(tuned) < FEWEST or not np.array_equal(tuned, start)):
+        log.warning(
+            "%d test images are too few to tell whether fine-tuning helped. Four times as many "
+            "would halve the interval.",
+            len(tuned),
+        )
+    return {"mean": gain.mean, "margin": gain.margin, "clear": clear}

@@ -1,0 +1,71 @@
+"""Self-critical training (Rennie et al. 2017), with the other samples as the baseline (Luo 2020).
+
+grad E[r(y)]  ~  mean_k (r(y_k) - mean_{j != k} r(y_j)) grad log p(y_k),    y_k ~ p
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captioning.data.dataset import Example, ImageId
+from captioning.data.vocabulary import END, PAD, SPECIALS, Vocabulary
+from captioning.evaluation.metrics import References
+from captioning.model.attention.readouts import Readout
+from captioning.model.decoder import Decoder
+from captioning.model.generate import sample_captions
+from captioning.model.trace import Trace
+from captioning.training.batches import Batch
+from captioning.training.objective import Targets
+
+SAMPLES = 5  # captions of each image
+
+
+class Cider:
+    """CIDEr-D with the training split's weights.
+
+    The end token counts as a word. Without it, a caption gains by trailing off in "with a".
+    """
+
+    def __init__(self, examples: Sequence[Example], vocabulary: Vocabulary) -> None:
+        self._words = vocabulary.words
+        self._numbers = {example.id: number for number, example in enumerate(examples)}
+        self._references = References(
+            [[[*vocabulary.split(text), SPECIALS[END]] for text in e.captions] for e in examples]
+        )
+
+    def __call__(self, ids: Sequence[ImageId], tokens: Tensor) -> Tensor:
+        """(B, N, T) -> (B, N)."""
+        images = np.repeat([self._numbers[image] for image in ids], tokens.shape[1])
+        rows = tokens.flatten(0, 1).tolist()
+        captions = [[self._words[token] for token in row if token != PAD] for row in rows]
+        return torch.from_numpy(self._references.cider(images, captions)).view(tokens.shape[:2])
+
+
+class SelfCritical:
+    """A word loss: the model's own captions, each made likelier by as much as it beats the rest."""
+
+    def __init__(self, reward: Cider, readout: Readout, max_words: int) -> None:
+        self.reward, self.readout, self.max_words = reward, readout, max_words
+
+    def targets(self, decoder: Decoder, batch: Batch) -> Targets:
+        training = decoder.training
+        drawn = sample_captions(
+            decoder.eval(), batch.features, self.readout, SAMPLES, self.max_words
+        )
+        decoder.train(training)
+        torch.clear_autocast_cache()  # its copies of the weights were made without a gradient
+        longest_first = drawn.mask.sum(-1).argsort(dim=1, descending=True, stable=True)
+        tokens = drawn.tokens.take_along_dim(longest_first[..., None], dim=1).cpu()
+        reward = self.reward(batch.ids, tokens).to(batch.features.device, decoder.exact)
+        others = (reward.sum(1, keepdim=True) - reward) / (SAMPLES - 1)
+        sums = {
+            "reward": 100 * reward.sum(),
+            "drawn_captions": reward.new_tensor(reward.numel()),
+            "drawn_tokens": drawn.mask.sum().to(reward.dtype),
+        }
+        return Targets(tokens, reward - others, sums)
+
+    def cost(self, trace: Trace) -> Tensor:
+        return -trace.log_prob

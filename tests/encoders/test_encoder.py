@@ -1,0 +1,137 @@
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from torchvision.transforms.functional import normalize
+
+from captioning import CaptioningError
+from captioning.encoders import backbone
+from captioning.encoders.encoder import Encoder
+
+CPU = torch.device("cpu")
+PIXELS = np.random.default_rng(0).integers(0, 256, (7, 64, 64, 3), np.uint8)
+
+
+def normalised(pixels):
+    images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+    return normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@torch.no_grad()
+def test_a_resnet_equals_torchvisions(name, tmp_path):
+    network = getattr(torchvision.models, name)()
+    for _ in range(3):
+        network(normalised(PIXELS))  # gives the batch norms statistics of their own
+    torch.save(network.state_dict(), tmp_path / "weights.pth")
+    expected = torch.nn.Sequential(*list(network.eval().children())[:-2])(normalised(PIXELS))
+    found = Encoder(name, 64, str(tmp_path / "weights.pth"), CPU)(PIXELS)
+    np.testing.assert_allclose(found, expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3)
+
+
+@torch.no_grad()
+def test_vgg19_gives_the_papers_grid(tmp_path):
+    layers = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["E"])
+    torch.save(layers.state_dict(prefix="features."), tmp_path / "vgg.pth")
+    assert Encoder("vgg19", 224, str(tmp_path / "vgg.pth"), CPU).shape == (14, 14, 512)
+    found = Encoder("vgg19", 64, str(tmp_path / "vgg.pth"), CPU)(PIXELS[:1])
+    expected = layers[:-1](normalised(PIXELS[:1])).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-5)
+
+
+def test_features_do_not_depend_on_neighbours(weights):
+    encoder = Encoder("resnet18", 64, str(weights), CPU)
+    assert np.array_equal(encoder(PIXELS)[6], encoder(PIXELS[6:])[0])
+
+
+def test_it_stops_if_the_weights_cannot_be_had(monkeypatch):
+    def unreachable(*arguments):
+        raise OSError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+    with pytest.raises(CaptioningError, match=r"no network.*--encoder-weights"):
+        Encoder("resnet18", 64, None, CPU)
+
+
+def test_wrong_weights_are_refused(weights, tmp_path):
+    (tmp_path / "junk.pth").write_bytes(b"junk")
+    for path, cause in (
+        (weights, "does not fit"),
+        (tmp_path / "junk.pth", "damaged"),
+        (tmp_path / "no.pth", "not exist"),
+    ):
+        with pytest.raises(CaptioningError, match=cause):
+            Encoder("resnet50", 64, str(path), CPU)
+
+
+def test_a_deeper_networks_weights_are_refused(cli, tiny, tmp_path):
+    torch.save(torchvision.models.resnet34().state_dict(), file := tmp_path / "34.pth")
+    outcome = cli("train", "soft", **tiny | {"encoder_weights": file}, out=tmp_path / "run")
+    assert outcome.code == 1 and "34.pth is of a larger network than resnet18" in outcome.err
+    assert Encoder("resnet34", 64, str(file), CPU).shape == (2, 2, 512)  # as the message advises
+    assert not Encoder("resnet34", 64, str(file), CPU).spare_weights
+    assert "layer1.2.conv1.weight" in Encoder("resnet18.a1_in1k", 64, str(file), CPU).spare_weights
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "signed"),
+    [
+        ("test_resnet", 64, False),
+        ("test_convnext", 64, True),
+        ("test_vit", 64, True),  # a class token
+        ("vit_wee_patch16_reg1_gap_256", 64, True),  # a register token
+        ("test_mambaout", 64, True),  # channels last
+    ],
+)
+@torch.no_grad()
+def test_a_timm_name_gives_timms_own_last_map(name, size, signed, tmp_path):
+    sized = {"img_size": size} if "vit" in name else {}
+    network = timm.create_model(name, **sized).eval()
+    safetensors.torch.save_file(network.state_dict(), file := tmp_path / "w.safetensors")
+    card = network.pretrained_cfg
+    images = normalize(
+        torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255, card["mean"], card["std"]
+    )
+    (expected,) = network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+    encoder = Encoder(name, size, str(file), CPU)
+    np.testing.assert_allclose(encoder(PIXELS), expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3)
+    cells = torch.from_numpy(encoder(PIXELS)).float()
+    evened = (backbone.layer_norm if signed else backbone.root)(cells)
+    assert evened.isfinite().all() and torch.equal(encoder.grid.normalise(cells), evened)
+
+
+@torch.no_grad()
+def test_dinov2_equals_the_model_of_transformers(tmp_path):
+    import transformers
+
+    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=98)
+    network = transformers.Dinov2Model(config).eval()
+    for parameter in network.parameters():
+        parameter += 0.02 * torch.randn_like(parameter)
+    network.save_pretrained(tmp_path)
+    expected = network(normalised(PIXELS[:2, :56, :56])).last_hidden_state[:, 1:]
+    found = Encoder("dinov2-small", 56, str(tmp_path / "model.safetensors"), CPU)
+    cells = found(PIXELS[:2, :56, :56]).reshape(2, 16, 384)
+    np.testing.assert_allclose(cells, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_grid_pools_the_cells(weights):
+    pixels = PIXELS.repeat(2, 1).repeat(2, 2)
+    whole, pooled, same = (Encoder("resnet18", 128, str(weights), CPU, n) for n in (None, 2, 4))
+    expected = whole(pixels).astype(float).reshape(7, 2, 2, 2, 2, 512).mean((2, 4))
+    np.testing.assert_allclose(pooled(pixels), expected, rtol=2e-3, atol=2e-3)
+    assert pooled.identity != whole.identity == same.identity
+    with pytest.raises(CaptioningError, match="--grid 5 is finer than the 4x4"):
+        Encoder("resnet18", 128, str(weights), CPU, 5)
+
+
+def test_bf16_features_are_close_to_those_of_fp32(weights):
+    full, low = (
+        Encoder("resnet18", 64, str(weights), CPU, None, precision)(PIXELS).astype(float)
+        for precision in ("fp32", "bf16")
+    )
+    assert 0 < np.linalg.norm(low - full) < 0.02 * np.linalg.norm(full)

@@ -1,0 +1,117 @@
+"""Each piece of attention against its formula, written out cell by cell."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from captioning.model.attention import additive, readouts
+from captioning.model.attention.scores import SCORES, IntraAttention, ScaledDot, Sizes
+from captioning.model.attention.windows import WINDOWS, LocalM, LocalP
+
+FORMULAS = {
+    "additive": lambda s, h, a, i: s.v @ torch.tanh(s.w.weight @ h + s.u.weight @ a + s.u.bias),
+    "dot": lambda s, h, a, i: h @ a,
+    "scaled-dot": lambda s, h, a, i: h @ a / math.sqrt(6),
+    "general": lambda s, h, a, i: h @ (s.w.weight / 6) @ a,
+    "cosine": lambda s, h, a, i: s.log_k.exp() * (h @ a) / h.norm() / a.norm(),
+    "location": lambda s, h, a, i: s.w.weight[i] @ h,
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_score(name):
+    score = SCORES[name](Sizes(query=6, value=6, inner=5, cells=4))
+    query, values = torch.randn(2, 3, 6), torch.randn(2, 4, 6)
+    expected = [
+        FORMULAS[name](score, h, a, i)
+        for b in range(2)
+        for h in query[b]
+        for i, a in enumerate(values[b])
+    ]
+    assert_close(score(query, score.keys(values)), torch.stack(expected).view(2, 3, 4))
+
+
+@pytest.mark.parametrize("block", [1, 45, 130, 10**6])
+def test_additive_backward(block, monkeypatch):
+    monkeypatch.setattr(additive, "CPU_BLOCK", block)
+    inputs = [
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 3, 5), (3, 4, 5), 5)
+    ]
+
+    def score(query, keys, v):
+        return additive.additive_score(*(additive.factor(x, v.dtype) for x in (query, keys)), v)
+
+    assert torch.autograd.gradcheck(score, inputs)
+
+
+def test_the_additive_score_at_extreme_inputs():
+    levels = torch.tensor([-1e4, -19, -9, 0, 9.5, 18])[None, :, None]
+    factors = additive.factor(levels.requires_grad_(), torch.float32)
+    found = additive.additive_score(factors, factors, torch.ones(1))
+    assert torch.autograd.grad(found.sum(), levels)[0].isfinite().all()
+    assert_close(found, (levels + levels.mT).tanh())
+
+
+def test_global_window_changes_nothing():
+    assert WINDOWS["global"](4, 7, 7, 0.4)(torch.randn(1, 1, 4), torch.tensor([[3]])) == 0
+
+
+def test_local_m_snakes_through_the_grid():
+    window = LocalM(4, rows=7, columns=7, radius=0.2)
+    centres = [(1, 1), (1, 3), (1, 5), (3, 5), (3, 3), (3, 1), (5, 1), (5, 3), (5, 5), (1, 1)]
+    for t, (y, x) in enumerate(centres):
+        expected = torch.zeros(7, 7)
+        expected[y - 1 : y + 2, x - 1 : x + 2] = 1 / 9
+        assert_close(
+            window(torch.randn(1, 1, 4), torch.tensor([[t]])).softmax(-1).view(7, 7), expected
+        )
+
+
+def test_local_p_is_a_gaussian_whose_centre_learns():
+    window, h = LocalP(4, rows=5, columns=5, radius=0.4), torch.randn(4)
+    first, _, second, _ = window.predict
+    y, x = 4 * torch.sigmoid(second(torch.tanh(first(h))))
+    expected = [-((r - y) ** 2 + (c - x) ** 2) / (2 * 1.0**2) for r in range(5) for c in range(5)]
+    found = window(h[None, None], 0)[0, 0]
+    assert_close(found, torch.stack(expected))
+    found.log_softmax(-1)[0].backward()
+    assert all(parameter.grad.abs().sum() > 0 for parameter in window.parameters())
+
+
+def test_intra_with_scaled_dot_is_a_transformer_layer():
+    ours = IntraAttention(ScaledDot, width=8, heads=2, cells=5)
+    theirs = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, activation="gelu", batch_first=True)
+    theirs.self_attn.in_proj_weight, theirs.self_attn.in_proj_bias = ours.split.parameters()
+    theirs.self_attn.out_proj = ours.merge
+    theirs.linear1, _, theirs.linear2 = ours.feed_forward
+    cells = torch.randn(3, 5, 8)
+    assert_close(ours(cells), theirs(cells))
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_intra_mixes_the_cells_of_one_image_alone(name):
+    layer, cells = IntraAttention(SCORES[name], 8, 2, 5), torch.randn(2, 5, 8)
+    changed = cells.clone()
+    changed[0, 4] += torch.randn(8)
+    assert_close(layer(changed)[1], layer(cells)[1])
+    assert not torch.allclose(layer(changed)[0, 0], layer(cells)[0, 0])
+
+
+@pytest.mark.parametrize("name", readouts.READOUTS)
+def test_a_pick_reads_what_its_weights_say(name):
+    pick = readouts.find_readout(name)(torch.randn(2, 3, 4).log_softmax(-1), torch.zeros(2, 3))
+    values = torch.randn(2, 4, 5)
+    assert_close(pick.weights.sum(-1), torch.ones(2, 3))
+    assert_close(pick.read(values), torch.einsum("bnl,bld->bnd", pick.weights, values))
+
+
+@pytest.mark.parametrize("readout", [readouts.Sample(), readouts.StraightThrough(0.5)])
+def test_samples_follow_the_distribution(readout):
+    alpha = torch.tensor([0, 0.1, 0.6, 0, 0.3, 0])
+    weights = readout(alpha.log().expand(1, 40_000, 6), torch.zeros(1, 40_000)).weights[0]
+    assert_close(weights.mean(0), alpha, atol=0.01, rtol=0)
+    assert weights[:, alpha == 0].sum() == 0
+    assert_close(weights.amax(1), torch.ones(40_000))

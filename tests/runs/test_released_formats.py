@@ -1,0 +1,116 @@
+"""What a release wrote must open in every later one. The release is taken from git, and run."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import captioning
+from captioning.runs.folder import Run
+from captioning.training import final_evaluation
+from tests.support import rows, snapshot
+
+VERSION_1 = "cd34870"
+RUNS = {
+    "soft": {"attention": "soft", "doubly_stochastic": 0.1, "estimator": "gumbel"},
+    "hard": {"attention": "hard", "window": "local-m"},
+    "paper": {"attention": "hard", "estimator": "paper", "project_cells": False, "lr": 0.003},
+    "baseline": {"attention": "hard", "estimator": "soft-baseline", "score": "cosine"},
+    "gumbel": {"attention": "hard", "estimator": "gumbel", "window": "local-p", "intra": True},
+    "random": {"attention": "random"},
+}
+
+
+@pytest.fixture(scope="module")
+def lines(tiny, tmp_path_factory):
+    common = {name: value for name, value in tiny.items() if name != "precision"}
+    common["cache"] = str(tmp_path_factory.mktemp("old cache"))
+    return {name: common | settings for name, settings in RUNS.items()}
+
+
+@pytest.fixture(scope="module")
+def old(lines, toy, tmp_path_factory):
+    here, folder = Path(__file__).parent, tmp_path_factory.mktemp("version 1")
+    if not (here.parents[1] / ".git").exists():
+        pytest.skip("needs the repository's history")
+    archive = subprocess.check_output(
+        ["git", "archive", VERSION_1, "captioning"], cwd=here.parents[1]
+    )
+    with tarfile.open(fileobj=io.BytesIO(archive)) as content:
+        content.extractall(folder / "code", filter="data")
+    script = shutil.copy(here / "released.py", folder / "code")
+    command = [sys.executable, script, folder, toy / "scenes" / "0040.png", json.dumps(lines)]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(folder / "code")})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_overlays(monkeypatch):
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
+
+
+def assert_same_losses(run, other):
+    ours, theirs = ([row for row in rows(folder) if "loss" in row] for folder in (run, other))
+    assert len(theirs) == 3 and ours == [pytest.approx(row, rel=2e-4, abs=1e-5) for row in theirs]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_model_gives_the_same_captions_and_maps(old, toy, name, tmp_path):
+    model = captioning.load(old / name / "model.safetensors")
+    result = model.caption(toy / "scenes" / "0040.png", readout="expected")
+    then = np.load(old / f"{name}.npz")
+    assert (result.text, result.log_prob) == (then["text"], pytest.approx(then["log_prob"], 1e-5))
+    assert result.unfamiliar is None and result.posterior is None
+    np.testing.assert_allclose(result.attention, then["maps"], atol=1e-5)
+    scores = captioning.evaluate(old / name, out=tmp_path)
+    assert scores["cider"] == pytest.approx(Run(old / name).summary()["test"]["cider"])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_seed_gives_the_same_losses_from_the_same_cache(old, lines, name, tmp_path):
+    features = snapshot(Path(lines[name]["cache"]))
+    settings = replace(Run(old / name).settings(), out=str(tmp_path))
+    Run(tmp_path).create(settings, Run(old / name).provenance())
+    captioning.resume(tmp_path)
+    assert_same_losses(tmp_path, old / name)
+    assert snapshot(Path(lines[name]["cache"])) == features
+
+
+def test_a_stopped_run_goes_on_by_resume_or_by_the_same_line(old, lines, cli):
+    assert "at step 13 of 18" in cli("resume", old / "paper-stopped").err
+    captioning.train(captioning.Config(**lines["soft"], out=old / "soft-stopped"))
+    for name in ("paper", "soft"):
+        assert_same_losses(old / f"{name}-stopped", old / name)
+
+
+def test_a_finished_run_is_left_alone_and_reported_on(old, lines, runs, tmp_path):
+    before = snapshot(old / "random")
+    summary = captioning.train(captioning.Config(**lines["random"], out=old / "random"))
+    assert summary["test"]["images"] == 7 and snapshot(old / "random") == before
+    label = "random-resnet18-image-size96{}-hidden-size16-epochs2-batch-size4-lr0.02"
+    for others, decoder in (([], ""), ([runs / "soft"], "-xu")):
+        study = captioning.report([old / "random", *others], tmp_path / "report.html")
+        assert study["cells"][0]["arm"] == label.format(decoder)
+
+
+def test_fine_tuning_keeps_its_decoder(old, tiny, tmp_path):
+    captioning.train(captioning.Config("hard", **tiny, init=old / "soft", out=tmp_path))
+    settings = Run(tmp_path).settings()
+    assert (settings.decoder, settings.estimator) == ("xu", "leave-one-out")
+
+
+def test_the_same_line_finds_its_default_folder(old, lines, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "toy-hard-resnet18-image-size96-local-m-hidden-size16-epochs2-batch-size4-lr0.02"
+    shutil.copytree(old / "hard", Path("runs", name))
+    settings = lines["hard"] | {"estimator": "leave-one-out", "discount": 0.5, "train_images": None}
+    outcome = cli("train", settings.pop("attention"), **settings)
+    assert "already finished" in outcome.err and "does nothing" not in outcome.err
