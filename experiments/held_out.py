@@ -39,7 +39,7 @@ def main(data: str, out: Path, /, images: int = 600) -> None:
     files.write_json(out / "dataset_held_out.json", {"images": entries}, indent=None)
     if not (link := out / "photos").exists():
         link.symlink_to(home, target_is_directory=True)
-    for boxes in dataset.instances[:1]:
+    for boxes, _ in dataset.instances[:1]:
         files.write_text(out / "annotations" / "instances_photos.json", files.read_text(boxes))
 
 

@@ -27,15 +27,17 @@ def run_data(arguments: Sequence[str]) -> None:
     flags = parse(DataFlags, "data", arguments)
     from captioning.data import tokenizers
     from captioning.data.dataset import Skip
-    from captioning.data.screening import inspect, listed
+    from captioning.data.screening import Photo, inspect, listed, without_leaks
     from captioning.data.sources import load_dataset, warn_of_unused_settings
 
     dataset = load_dataset(flags)
     warn_of_unused_settings(flags, dataset)
     tokenizers.announce(dataset.captions(), tokenizers.suited_to(dataset.captions()))
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
-    broken = [result for result in inspect(here) if isinstance(result, Skip)]
-    skipped = broken + dataset.skipped
+    results = inspect(here)
+    broken = [result for result in results if isinstance(result, Skip)]
+    leaks = without_leaks(dataset, [result for result in results if isinstance(result, Photo)])[1]
+    skipped = broken + leaks + dataset.skipped
     splits = {name: len(dataset.split(name)) for name in ("train", "val", "test")}
     counts = {
         "format": dataset.format,

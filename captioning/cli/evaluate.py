@@ -45,6 +45,9 @@ class ScoreFlags(Source):
     references: str
     """An annotation file or folder, in any format that training reads."""
     data: Suppress[str] = ""
+    more_data: Suppress[tuple[str, ...]] = ()
+    val_images: Suppress[int | None] = None
+    test_images: Suppress[int | None] = None
     images: Suppress[str | None] = None
     tokenizer: Tokenizer | None = None
     """For Chinese and the like: a word is each character, or what lies between spaces."""

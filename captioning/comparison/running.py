@@ -35,7 +35,7 @@ class Stopped(Exception):
 
 
 def page_of(jobs: Sequence[Job]) -> Path:
-    return jobs[0].run.folder.with_name(f"{naming.data_name(jobs[0].config.data)}-compare.html")
+    return jobs[0].run.folder.with_name(f"{naming.source_name(jobs[0].config)}-compare.html")
 
 
 def compare(

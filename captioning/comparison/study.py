@@ -9,7 +9,7 @@ import numpy as np
 
 from captioning.comparison.results import ORDER, Result
 from captioning.evaluation import statistics
-from captioning.runs.naming import data_name
+from captioning.runs.naming import source_name
 from captioning.system.console import printable
 from captioning.viz.tables import Table
 
@@ -26,7 +26,7 @@ def summarise(results: Sequence[Result], baseline: str | None = None) -> dict[st
         matches = [(a, b) for a, b in itertools.permutations(groups, 2) if a[1] != b[1] == baseline]
     return {
         "baseline": baseline or None,
-        "data": data_name(results[0].settings.data),
+        "data": source_name(results[0].settings),
         "test_images": len(results[0].images),
         ROWS: [_row(list(runs.values())) for runs in groups.values()],
         "differences": [

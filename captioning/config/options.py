@@ -34,6 +34,12 @@ class Source:
     data: str = "scenes"
     """scenes, coco-<n> (such as coco-5k), coco, a folder, an annotation file, or
     hf://datasets/owner/name."""
+    more_data: tuple[str, ...] = ()
+    """More data sets, added to --data. Each keeps its splits and finds its own photographs."""
+    val_images: int | None = None
+    """The size of the validation split, if --data has none of its own; else a tenth."""
+    test_images: int | None = None
+    """The size of the test split, if --data has none of its own; else a tenth."""
     images: str | None = None
     """The folder of photographs, when they are not near the annotation file."""
     image_column: str | None = None
@@ -260,6 +266,7 @@ PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
 
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("train_images", "min_count", "max_vocabulary", "epochs"), (1, math.inf)),
+    **dict.fromkeys(("val_images", "test_images"), (1, math.inf)),
     **dict.fromkeys(("patience", "batch_size", "captions_per_image"), (1, math.inf)),
     **dict.fromkeys(("hidden_size", "embedding_size", "attention_size"), (1, 8192)),
     **dict.fromkeys(("beam", "top", "samples", "intra_heads"), (1, 1000)),
@@ -293,6 +300,9 @@ def check_range(name: str, value: Any) -> None:
 
 def _checked(name: str, value: Any, hint: Any) -> Any:
     """`value` as the plain type that a settings file can hold: a `Path` becomes text."""
+    if typing.get_origin(hint) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_checked(name, item, typing.get_args(hint)[0]) for item in items)
     kinds = (hint, *typing.get_args(hint))
     for kind in kinds:
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):

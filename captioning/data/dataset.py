@@ -31,11 +31,19 @@ class Example:
     path: Path | None = None  # None until the photograph is found
     url: str | None = None  # where it can be fetched, if `path` is not there yet
     alias: str | None = None  # another id that the annotations give it
+    added_from: Path | None = None  # the origin of its data set, if --more-data added it
 
 
 class Skip(NamedTuple):
     item: str
     reason: str
+
+
+class BoxFile(NamedTuple):
+    """Boxes in COCO's instances format."""
+
+    path: Path
+    prefix: str = ""  # which our ids have in front of the file's
 
 
 @dataclass
@@ -44,7 +52,7 @@ class Dataset:
     origin: Path
     examples: list[Example] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
-    instances: list[Path] = field(default_factory=list)  # boxes, in COCO's instances format
+    instances: list[BoxFile] = field(default_factory=list)
     uses: set[str] = field(default_factory=set)  # the settings that its reader heeded
 
     def split(self, name: str) -> list[Example]:
@@ -71,6 +79,15 @@ class Dataset:
         self.instances += other.instances
         self.uses |= other.uses
 
+    def add(self, other: "Dataset", prefix: str) -> None:
+        """Add another data set, with `prefix` before its ids so that they differ from ours."""
+        self.examples += [
+            replace(e, id=f"{prefix}{e.id}", name=prefix + e.name, added_from=other.origin)
+            for e in other.examples
+        ]
+        self.skipped += [Skip(prefix + item, reason) for item, reason in other.skipped]
+        self.instances += [BoxFile(boxes.path, prefix) for boxes in other.instances]
+
     def keep(self, split: Split, count: int, setting: str) -> None:
         """Cut a split down to `count` images. A smaller cut lies inside every larger one."""
         examples = shuffled(self.split(split), "subset")
@@ -82,8 +99,13 @@ class Dataset:
         dropped = {id(example) for example in examples[count:]}
         self.examples = [example for example in self.examples if id(example) not in dropped]
 
-    def complete_splits(self) -> None:
-        """Make, by image, whichever of the three splits the annotations lack."""
+    def complete_splits(
+        self, val_images: int | None = None, test_images: int | None = None, added: bool = False
+    ) -> None:
+        """Make, by image, whichever of the three splits the annotations lack.
+
+        An `added` data set needs no held-out images, so what it calls training stays so.
+        """
         given = {example.split for example in self.examples if example.captions}
         for example in self.examples:
             if not example.captions and given and example.split != "test":
@@ -98,15 +120,33 @@ class Dataset:
 
         train, val = (shuffled(self.split(name), "split") for name in ("train", "val"))
         if len(val) > 1 and not self.split("test"):  # like COCO, whose test captions are secret
-            half = min(len(val) // 2, MAX_HELD_OUT)
-            _assign(val[:half], "test")
-            _assign(val[half + MAX_HELD_OUT :], "train")
+            rest = len(val) - val_images if val_images else len(val) // 2
+            size = test_images or max(min(rest, MAX_HELD_OUT), 1)
+            self._hold_out(val, "test", size, "val")
+            if val_images and val_images > len(val) - size:
+                raise self._too_few("val", val_images, len(val) - size, "val")
+            _assign(val[size + (val_images or MAX_HELD_OUT) :], "train")
+            self.uses |= {"val_images", "test_images"}
+        if added and given != {None}:
+            return
         tenth = min(max(len(train) // 10, 1), MAX_HELD_OUT)
-        missing: list[Split] = [name for name in ("val", "test") if not self.split(name)]
-        for name in missing:
-            if len(train) > tenth:
-                _assign(train[:tenth], name)
-                train = train[tenth:]
+        sizes: dict[Split, int | None] = {"val": val_images, "test": test_images}
+        for name, asked in sizes.items():
+            if not self.split(name) and (asked or len(train) > tenth):
+                self._hold_out(train, name, asked or tenth, "train")
+                train = train[asked or tenth :]
+                self.uses.add(f"{name}_images")
+
+    def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> None:
+        if size >= len(examples):
+            raise self._too_few(split, size, max(len(examples) - 1, 0), source)
+        _assign(examples[:size], split)
+
+    def _too_few(self, split: Split, size: int, spare: int, source: Split) -> CaptioningError:
+        return CaptioningError(
+            f"--{split}-images asks for {size:,} images, but {self.origin} has only {spare:,} to "
+            f"spare in its {source} split. Ask for fewer."
+        )
 
 
 def id_key(image: object) -> str:

@@ -1,6 +1,8 @@
 """Checking the photographs before any long work starts."""
 
+import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -46,9 +48,12 @@ def inspect(examples: Sequence[Example], known: Container[str] = ()) -> list[Pho
 def usable_photos(dataset: Dataset, splits: Sequence[str], known: Container[str]) -> list[Photo]:
     """The good photographs of some splits, fetched if need be. The others are named."""
     examples = [example for split in splits for example in dataset.split(split)]
-    if urls := {e.path: e.url for e in distributed.local_share(examples) if e.path and e.url}:
-        lock = dataset.origin / f".images-{os.environ.get('LOCAL_RANK', 0)}.lock"
-        download.fetch_images(urls, lock)
+    by_set: dict[Path, list[Example]] = defaultdict(list)
+    for example in examples:
+        by_set[example.added_from or dataset.origin].append(example)
+    for origin, own in by_set.items():
+        if urls := {e.path: e.url for e in distributed.local_share(own) if e.path and e.url}:
+            download.fetch_images(urls, origin / f".images-{os.environ.get('LOCAL_RANK', 0)}.lock")
     distributed.barrier()
 
     shares = distributed.gather(inspect(distributed.share(examples), known))
@@ -57,17 +62,44 @@ def usable_photos(dataset: Dataset, splits: Sequence[str], known: Container[str]
     bad = [result for result in results if isinstance(result, Skip)]
     lost = {example.name for example in examples if example.path is None}
     bad += [skip for skip in dataset.skipped if skip.item in lost]
-    if len(good) < (1 - MAX_BAD_SHARE) * len(examples):
-        raise CaptioningError(
-            f"{len(examples) - len(good):,} of the {len(examples):,} photographs of "
-            f"{dataset.origin} cannot be used:\n{listed(bad, 5)}\nIf they are elsewhere, name "
-            "their folder with --images. `captioning data` lists them all."
-        )
-    if skipped := list(dict.fromkeys([*bad, *dataset.skipped])):
+    for origin, own in by_set.items():
+        if len(names := [e.name for e in own if e.id not in good]) > MAX_BAD_SHARE * len(own):
+            unusable = set(names)
+            remedy = "name their folder with --images"
+            if origin != dataset.origin:
+                remedy = "put them, or a link to their folder, beside its annotations"
+            raise CaptioningError(
+                f"{len(names):,} of the {len(own):,} photographs of {origin} cannot be used:\n"
+                f"{listed([skip for skip in bad if skip.item in unusable], 5)}\n"
+                f"If they are elsewhere, {remedy}. `captioning data` lists them all."
+            )
+    photos, leaks = without_leaks(dataset, [good[e.id] for e in examples if e.id in good])
+    if skipped := list(dict.fromkeys([*leaks, *bad, *dataset.skipped])):
         log.warning(
             "%d skipped; `captioning data` lists all:\n%s", len(skipped), listed(skipped, 10)
         )
-    return [good[example.id] for example in examples if example.id in good]
+    return photos
+
+
+def without_leaks(dataset: Dataset, photos: list[Photo]) -> tuple[list[Photo], list[Skip]]:
+    """A photograph that one data set holds out is left out of the others. Test comes before val."""
+    if not any(example.added_from for example in dataset.examples):
+        return photos, []
+    keys = {photo.example.id: photo.key for photo in photos}
+    held_out: dict[str, Example] = {}
+    for example in dataset.split("test") + dataset.split("val"):
+        if example.path:
+            with contextlib.suppress(OSError):  # it is reported when its own split is read
+                held_out.setdefault(keys.get(example.id) or content_hash(example.path), example)
+    kept, leaks = [], []
+    for photo in photos:
+        owner = held_out.get(photo.key, photo.example)
+        if owner.added_from == photo.example.added_from:
+            kept.append(photo)
+        else:
+            reason = f"it is {owner.name}, a {owner.split} image of another data set"
+            leaks.append(Skip(photo.example.name, reason))
+    return kept, leaks
 
 
 def listed(skipped: Sequence[Skip], limit: int) -> str:

@@ -1,9 +1,10 @@
 """From the value of `--data` to a `Dataset`."""
 
+import os
 import re
 from pathlib import Path
 
-from captioning.config.options import Source, flag
+from captioning.config.options import Source, Split, flag
 from captioning.data import download, scenes
 from captioning.data.dataset import Dataset
 from captioning.data.formats import read_file
@@ -22,19 +23,33 @@ def is_named(data: str) -> bool:
     return data == "scenes" or hub.is_address(data) or COCO.fullmatch(data) is not None
 
 
+def absolute(data: str) -> str:
+    """The same data, from any working folder."""
+    return data if is_named(data) else os.path.abspath(os.path.expanduser(data))
+
+
 def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
     """Read the annotations, find the photographs, and make the splits. No photograph is opened."""
-    cache = files.cache_folder(source.cache)
-    if match := COCO.fullmatch(source.data):
-        dataset = _official_coco(cache / "coco", match)
-    else:
-        drawn = source.data == "scenes"
-        dataset = read_annotations(source, scenes.ensure(cache) if drawn else None)
-        locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
-        dataset.complete_splits()
-        dataset.uses |= {"images"}
+    every = [absolute(data) for data in (source.data, *source.more_data)]
+    if twice := [data for data in every if every.count(data) > 1]:
+        raise CaptioningError(f"{twice[0]} is given twice. Leave it out of --more-data.")
+    dataset = _load_one(source)
+    for number, data in enumerate(source.more_data, 2):
+        # Ids are numbered by the set's place in the list, so they hold when its folder moves.
+        dataset.add(_load_one(Source(data=data, cache=source.cache), added=True), f"set{number}/")
     if train_images:
         dataset.keep("train", train_images, "--train-images")
+    return dataset
+
+
+def _load_one(source: Source, added: bool = False) -> Dataset:
+    cache = files.cache_folder(source.cache)
+    if match := COCO.fullmatch(source.data):
+        return _official_coco(cache / "coco", match, source)
+    dataset = read_annotations(source, scenes.ensure(cache) if source.data == "scenes" else None)
+    locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
+    dataset.complete_splits(source.val_images, source.test_images, added)
+    dataset.uses |= {"images"}
     return dataset
 
 
@@ -45,6 +60,9 @@ def warn_of_unused_settings(source: Source, dataset: Dataset) -> None:
                 "%s does nothing here: %s is read in the %s format, which has no use for it.",
                 *(flag(name), source.data, dataset.format),
             )
+    for name in ("val_images", "test_images"):
+        if getattr(source, name) and name not in dataset.uses:
+            log.warning("%s does nothing here: %s has that split already.", flag(name), source.data)
 
 
 def read_annotations(source: Source, path: Path | None = None) -> Dataset:
@@ -62,7 +80,7 @@ def read_annotations(source: Source, path: Path | None = None) -> Dataset:
     return dataset
 
 
-def _official_coco(folder: Path, name: re.Match[str]) -> Dataset:
+def _official_coco(folder: Path, name: re.Match[str], source: Source) -> Dataset:
     count = round(float(name[1]) * (1000 if name[2] else 1)) if name[1] else None
     if count == 0:
         raise CaptioningError(f"{name[0]} would have no training images. Try coco-1k.")
@@ -71,9 +89,10 @@ def _official_coco(folder: Path, name: re.Match[str]) -> Dataset:
     for example in dataset.examples:
         place = f"{example.split}2017/{Path(example.name).name}"
         example.path, example.url = folder / place, download.coco_url(place)
-    dataset.complete_splits()
+    dataset.complete_splits(source.val_images, source.test_images)
     if count:
         dataset.keep("train", count, name[0])
-        dataset.keep("val", min(COCO_HELD_OUT, len(dataset.split("val"))), name[0])
-        dataset.keep("test", min(COCO_HELD_OUT, len(dataset.split("test"))), name[0])
+        sizes: dict[Split, int | None] = {"val": source.val_images, "test": source.test_images}
+        for split, asked in sizes.items():
+            dataset.keep(split, asked or min(COCO_HELD_OUT, len(dataset.split(split))), name[0])
     return dataset

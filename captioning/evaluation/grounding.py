@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools.coco import COCO
 
-from captioning.data.dataset import ImageId
+from captioning.data.dataset import BoxFile, ImageId
 from captioning.evaluation.metrics import Words
 from captioning.evaluation.object_words import ObjectWords
 from captioning.system import files
@@ -30,34 +30,36 @@ class Attended(NamedTuple):
 class Boxes:
     """The boxes of some images, by category."""
 
-    def __init__(self, paths: Iterable[Path], images: Iterable[ImageId]) -> None:
+    def __init__(self, sources: Iterable[BoxFile], images: Iterable[ImageId]) -> None:
         self.objects: dict[ImageId, dict[str, list[Box]]] = {}
         self.categories: set[str] = set()
         wanted = set(images)
-        for path in sorted(paths, key=lambda path: path.stat().st_size):
+        for path, prefix in sorted(sources, key=lambda source: source.path.stat().st_size):
             if wanted - self.objects.keys():  # this usually spares the huge training file
                 try:
-                    self._read(path, wanted)
+                    self._read(path, prefix, wanted)
                 except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
                     raise CaptioningError(
                         f"{path} is not in COCO's instances format ({error!r})."
                     ) from error
         self.names = ObjectWords(self.categories)
 
-    def _read(self, path: Path, wanted: set[ImageId]) -> None:
+    def _read(self, path: Path, prefix: str, wanted: set[ImageId]) -> None:
         coco = COCO()
         coco.dataset = files.read_json(path)
         with contextlib.redirect_stdout(io.StringIO()):
             coco.createIndex()
         self.categories |= {category["name"] for category in coco.cats.values()}
-        for image in wanted & coco.imgs.keys():
+        ids = {f"{prefix}{image}" if prefix else image: image for image in coco.imgs}
+        for ours in wanted & ids.keys():
+            image = ids[ours]
             width, height = coco.imgs[image]["width"], coco.imgs[image]["height"]
             boxes = defaultdict(list)
             for annotation in coco.imgToAnns[image]:
                 x, y, w, h = annotation["bbox"]
                 box = (x / width, y / height, (x + w) / width, (y + h) / height)
                 boxes[coco.cats[annotation["category_id"]]["name"]].append(box)
-            self.objects[image] = dict(boxes)
+            self.objects[ours] = dict(boxes)
 
     def count(self, image: ImageId) -> int:
         return sum(map(len, self.objects[image].values()))

@@ -29,7 +29,7 @@ from captioning.inference.captioner import Captioner, load, short_hash
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.runs.models import is_elided, is_path, model_file
-from captioning.runs.naming import data_name, safe
+from captioning.runs.naming import data_name, safe, source_name
 from captioning.system import distributed, files
 from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
@@ -71,12 +71,13 @@ def evaluate(
     in_a_run = Path(model).is_dir() and home.config_file.exists()
     own = home.settings() if in_a_run else captioner.settings
     Source.reading("evaluate", **reading)
-    if not data and is_elided(own.data):
+    if not data and any(map(is_elided, (own.data, *own.more_data))):
         raise CaptioningError(f"{model} does not say where its data is. Give --data.")
     given = {name: value for name, value in reading.items() if value}
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
 
-    words = [data_name(source.data)] if data else []
+    other_images = data or given.keys() & {"more_data", "val_images", "test_images"}
+    words = [source_name(source)] if other_images else []
     if source.images and "images" in given:
         words.append(data_name(source.images))
     words.append(split)

@@ -32,7 +32,10 @@ def export(model: str, folder: Path) -> None:
     text = pages.get_template("card.md").render(
         name=folder.absolute().name,
         config=shared["config"],
-        data=shared["config"]["data"].removeprefix(models.ELIDED),
+        data=" + ".join(
+            data.removeprefix(models.ELIDED)
+            for data in (shared["config"]["data"], *shared["config"]["more_data"])
+        ),
         words=len(header["words"]),
         images=len(tensors["seen"]),
         plugins=[part for part in settings.parts if plugins.is_plugin(part)],

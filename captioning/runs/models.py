@@ -77,7 +77,10 @@ def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
     """The part of a model file's header that holds its settings."""
     config = asdict(replace(settings, out=None, cache=None))
     whole = {name: config[name] for name in NAMES if _is_absolute(config[name] or "")}
-    config |= {name: ELIDED + PureWindowsPath(path).name for name, path in whole.items()}
+    config |= {name: _elided(path) for name, path in whole.items()}
+    if any(map(_is_absolute, settings.more_data)):
+        whole["more_data"] = settings.more_data
+        config["more_data"] = [_elided(data) for data in settings.more_data]
     if not (whole and remember):
         return {"config": config}
     key = hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
@@ -96,11 +99,16 @@ def restored(settings: Settings, header: Mapping[str, Any], file: Path) -> Setti
             own = run.config_file.exists() and file == run.model_file
             known = asdict(run.settings()) if own else files.read_json(_note(key))
     elided = [name for name in NAMES if is_elided(getattr(settings, name))]
+    elided += ["more_data"] if any(map(is_elided, settings.more_data)) else []
     found: dict[str, Any] = {name: known[name] for name in elided if known.get(name)}
     if "encoder_weights" in elided and not os.path.exists(found.get("encoder_weights", "")):
         beside = file.absolute().parent / PureWindowsPath(str(settings.encoder_weights)).name
         found |= {"encoder_weights": str(beside)} if beside.is_file() else {}
     return replace(settings, **found)
+
+
+def _elided(path: str) -> str:
+    return ELIDED + PureWindowsPath(path).name if _is_absolute(path) else path
 
 
 def _is_absolute(path: str) -> bool:

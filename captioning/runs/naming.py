@@ -6,14 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import OPERATIONAL, PRESETS, USUAL, Config, PresetName
+from captioning.config.options import OPERATIONAL, PRESETS, USUAL, Config, PresetName, Source
 
 BY_VALUE = {
     *("score", "window", "readout", "estimator", "encoder", "decoder"),
     *("optimizer", "schedule", "precision"),
 }
 UNNAMED = OPERATIONAL | {
-    "data",
+    *("data", "more_data", "val_images", "test_images"),
     "images",
     "encoder_weights",
     "image_column",
@@ -41,6 +41,14 @@ def data_name(data: str) -> str:
     return safe(path.parent.name if common else path.stem)
 
 
+def source_name(source: Source) -> str:
+    """Such as coco-5k+flickr8k, or holiday-test500."""
+    names = [data_name(data) for data in (source.data, *source.more_data)]
+    sizes = {"val": source.val_images, "test": source.test_images}
+    name = "+".join(names) + "".join(f"-{split}{n}" for split, n in sizes.items() if n)
+    return _shortened(name) if source.more_data else name
+
+
 def settings_name(config: Config) -> str:
     """Such as hard-dot-seed1, counted from the preset that is nearest."""
     nearest = min(PRESETS, key=lambda preset: len(_departures(config, preset)))
@@ -48,14 +56,17 @@ def settings_name(config: Config) -> str:
     words = [_word(name, value) for name, value in departures.items() if value is not None]
     words.sort(key=lambda word: word.startswith("seed"))
     preset = [] if nearest == "default" else [nearest]
-    name = safe("-".join([config.attention, *preset, *words]))
-    if len(name) > LONGEST:
-        name = f"{name[: LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    return name
+    return _shortened(safe("-".join([config.attention, *preset, *words])))
+
+
+def _shortened(name: str) -> str:
+    if len(name) <= LONGEST:
+        return name
+    return f"{name[: LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def default_folder(config: Config) -> Path:
-    return Path("runs", f"{data_name(config.data)}-{settings_name(config)}")
+    return Path("runs", f"{source_name(config)}-{settings_name(config)}")
 
 
 def _departures(config: Config, preset: PresetName) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from captioning.config.options import Config, flag
 from captioning.config.settings import Settings
-from captioning.data.sources import is_named
+from captioning.data.sources import absolute, is_named
 from captioning.runs import models, naming
 from captioning.runs.folder import Run
 from captioning.system.console import log
@@ -47,8 +47,9 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
     if not is_named(config.data):
         names.append("data")
     paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    absolute: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
-    config = fine_tuning.without_overruled(replace(config, **absolute))
+    whole: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
+    whole["more_data"] = tuple(map(absolute, config.more_data))
+    config = fine_tuning.without_overruled(replace(config, **whole))
     for name, reason in (unused := unused_in(config)).items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)

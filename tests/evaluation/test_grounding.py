@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from captioning.data.dataset import BoxFile
 from captioning.evaluation.grounding import (
     Attended,
     Boxes,
@@ -25,7 +26,7 @@ def boxes(write_json):
             {"id": 2, "image_id": 1, "category_id": 1, "bbox": [0, 0, 300, 100]},
         ],
     }
-    return Boxes([write_json("instances.json", instances)], [1])
+    return Boxes([BoxFile(write_json("instances.json", instances))], [1])
 
 
 def test_mass_peak_and_their_chance_levels(boxes):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from captioning.data.dataset import Dataset, Example, Skip, id_key
+from captioning.data.dataset import BoxFile, Dataset, Example, Skip, id_key
 from captioning.data.formats.records import disowned
 from captioning.system.errors import CaptioningError
 
@@ -32,5 +32,5 @@ def read(path: Path, content: dict[str, Any]) -> Dataset:
         else:
             dataset.skipped.append(Skip(f"image id {key}", "it has a caption but is not listed"))
     boxes = path.with_name(path.name.replace("captions", "instances"))
-    dataset.instances = [boxes] if boxes != path and boxes.is_file() else []
+    dataset.instances = [BoxFile(boxes)] if boxes != path and boxes.is_file() else []
     return dataset

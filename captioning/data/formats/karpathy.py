@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from captioning.data.dataset import Dataset, Example, split_named
+from captioning.data.dataset import BoxFile, Dataset, Example, split_named
 
 LAYOUT = 'In Karpathy\'s layout each image has "filename" and "sentences", with "raw" in each.'
 
@@ -21,5 +21,5 @@ def read(path: Path, content: dict[str, Any]) -> Dataset:
             dataset.add_caption(example, raw)
         dataset.examples.append(example)
     boxes = (path.parent / "annotations" / f"instances_{name}.json" for name in sorted(folders))
-    dataset.instances = [file for file in boxes if file.is_file()]
+    dataset.instances = [BoxFile(file) for file in boxes if file.is_file()]
     return dataset
