@@ -42,7 +42,7 @@ class CompareFlags:
     out: Path = Path("runs")
     """The folder for the runs and the report."""
     dry_run: bool = False
-    """Only list the runs, and say how long they would take."""
+    """Only list the runs, and say how many are left."""
 
 
 def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
@@ -81,22 +81,15 @@ def run_compare(arguments: Sequence[str]) -> None:
             f"--baseline {flags.baseline} is not among the arms. Choose from: {', '.join(arms)}."
         )
     from captioning.comparison import running
-    from captioning.comparison.forecast import minutes_left
-    from captioning.comparison.jobs import plan
+    from captioning.comparison.jobs import plan, what_is_left
 
     seeds = flags.seeds if len(flags.seeds) > 1 else range(sum(flags.seeds))
     jobs = plan(arms, seeds, flags.sizes, flags.out)
     for job in jobs:
         say(f"{job.state:<10}{job.run.folder}", aside=not flags.dry_run)
-    waiting = [job for job in jobs if not job.run.finished]
-    forecast = (
-        f"{len(waiting)} of {len(jobs)} runs are left: about {minutes_left(waiting)} minutes, "
-        "after any first download and encoding."
-    )
+    say(what_is_left(jobs), aside=not flags.dry_run)
     if flags.dry_run:
-        say(forecast)
         return
-    log.info(forecast)
 
     page = running.page_of(jobs)
     try:

@@ -1,6 +1,9 @@
 """Arms, seeds and sizes as a list of runs, checked before any starts."""
 
 import functools
+import itertools
+import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,6 +16,8 @@ from captioning.runs.folder import Run
 from captioning.system.errors import CaptioningError
 from captioning.training import planning
 from captioning.training.defaults import as_first_released
+
+MAX_SEEDS = 100
 
 
 class Job(NamedTuple):
@@ -31,7 +36,12 @@ def plan(
     arms: Mapping[str, Config], seeds: Iterable[int], sizes: Sequence[int], out: Path
 ) -> list[Job]:
     """All arms of a seed come before the next seed."""
-    if not (seeds := list(dict.fromkeys(seeds))) or not arms:
+    if len(seeds := list(dict.fromkeys(itertools.islice(seeds, MAX_SEEDS + 1)))) > MAX_SEEDS:
+        raise CaptioningError(
+            f"--seeds asks for more than the limit of {MAX_SEEDS} seeds. One number is how many "
+            "seeds to run: for a single seed of your choice, give --seeds 1 --seed N."
+        )
+    if not seeds or not arms:
         raise CaptioningError("There is nothing to train. Give --seeds 1 or more, and an arm.")
     arms = _tidied(arms)
     wholes = _training_images(arms, sizes)
@@ -54,6 +64,23 @@ def plan(
     if any(job.run.has_version_1 for job in jobs.values()):  # the arms must share one decoder
         return [job._replace(config=as_first_released(job.config)) for job in jobs.values()]
     return list(jobs.values())
+
+
+def what_is_left(jobs: Sequence[Job]) -> str:
+    """With a time, once each waiting run has a finished one of its arm and size to go by."""
+    seconds: dict[tuple[str, int | None], list[float]] = {}
+    waiting = []
+    for arm, config, run in jobs:
+        alike = seconds.setdefault((arm, config.train_images), [])
+        if run.finished:
+            alike.append(run.summary()["seconds"])
+        else:
+            waiting.append(alike)
+    text = f"{len(waiting)} of {len(jobs)} runs are left"
+    if not waiting or not all(waiting):
+        return f"{text}."
+    minutes = math.ceil(sum(map(statistics.mean, waiting)) / 60)
+    return f"{text}: about {minutes} min of training steps in all, going by the finished ones."
 
 
 def _tidied(arms: Mapping[str, Config]) -> dict[str, Config]:

@@ -1,7 +1,7 @@
 """Training a comparison's runs, in turn or in worker processes, and reporting on them."""
 
+import functools
 import logging
-import multiprocessing
 import os
 import signal
 import sys
@@ -9,14 +9,13 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from captioning.comparison import findings
-from captioning.comparison.jobs import Job
+from captioning.comparison.jobs import Job, what_is_left
 from captioning.comparison.report import report
 from captioning.runs import naming
 from captioning.system import process
@@ -57,6 +56,7 @@ def compare(
                 left = {other.config.seed for other in jobs if other not in done}
                 if left and job.config.seed not in left:
                     _conclude(done, page, baseline)  # so that even a killed study leaves a report
+                    log.info(what_is_left(jobs))
     except (KeyboardInterrupt, CaptioningError) as cause:
         if done:
             raise Stopped(_conclude(done, page, baseline), cause) from cause
@@ -96,7 +96,7 @@ def train_all(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
     """Yields each job as it ends. Closing the generator stops the others, which save first."""
     encode([job.config for job in jobs])  # once, on all the cores
     waiting, share = deque(jobs), max(torch.get_num_threads() // count, 1)
-    running: dict[int, tuple[BaseProcess, Job]] = {}
+    running: dict[int, tuple[process.Worker, Job]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < count:
@@ -104,21 +104,19 @@ def train_all(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
                 log.info("Run %d of %d: %s", len(jobs) - len(waiting), len(jobs), job.run.folder)
                 # A run goes on bit for bit only with the threads that it began with.
                 threads = job.run.provenance()["threads"] if job.state == "to resume" else share
-                context = multiprocessing.get_context("spawn")
-                (child := context.Process(target=_work, args=(job, threads))).start()
+                child = process.Worker(functools.partial(_work, job, threads))
                 running[child.sentinel] = child, job
             ended = wait(list(running))[0]
             worker, job = running.pop(next(key for key in running if key == ended))
-            worker.join()
-            if worker.exitcode:
+            if code := worker.join():
                 raise CaptioningError(
-                    f"{job.run.folder} did not finish (exit code {worker.exitcode}). If no cause "
+                    f"{job.run.folder} did not finish (exit code {code}). If no cause "
                     "is given above, memory may have run out: try --jobs 1."
                 )
             yield job
     finally:
         for worker, _ in running.values():
-            worker.terminate()
+            worker.stop()
         for worker, _ in running.values():
             worker.join()
 
@@ -128,8 +126,6 @@ def _work(job: Job, threads: int) -> None:
         record.msg, record.args = f"[{job.arm}, seed {job.config.seed}] {record.getMessage()}", ()
         return True
 
-    process.tune()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on, once, as SIGTERM
     signal.signal(signal.SIGTERM, process.terminate)
     torch.set_num_threads(threads)
     log.addFilter(signed)

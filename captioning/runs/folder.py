@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import platform
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +17,8 @@ from filelock import FileLock, Timeout
 from captioning import __version__
 from captioning.config.settings import Settings
 from captioning.runs.formats import parse_settings, read_record, write_record
-from captioning.system import distributed, files
+from captioning.system import distributed
+from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 
@@ -90,8 +92,20 @@ class Run:
         return read_record(self.summary_file)
 
     def metrics(self) -> list[dict[str, Any]]:
-        lines = files.read_text(self.metrics_file).splitlines()
-        return [files.parse_json(line, self.metrics_file) for line in lines]
+        rows = []
+        for number, line in enumerate(self.metrics_file.read_bytes().splitlines(), 1):
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                log.warning("%s: row %d is cut short, and is left out.", self.metrics_file, number)
+        return rows
+
+    def _drop_cut_row(self) -> None:
+        """Otherwise the next row would be joined to it."""
+        content = self.metrics_file.read_bytes()
+        if (whole := content.rfind(b"\n") + 1) < len(content):
+            log.warning("%s: its last row is cut short, and is left out.", self.metrics_file)
+            os.truncate(self.metrics_file, whole)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -106,6 +120,8 @@ class Run:
         with lock:
             for leftover in self.folder.rglob(".partial-*"):
                 leftover.unlink()
+            if self.metrics_file.exists() and not self.finished:
+                self._drop_cut_row()
             yield
 
 

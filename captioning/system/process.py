@@ -1,8 +1,13 @@
-"""Process-wide set-up, signals and worker threads. Only the command changes its process."""
+"""Process-wide set-up, signals, worker threads and worker processes.
+
+Only the command changes its process.
+"""
 
 import atexit
 import ctypes
 import gc
+import multiprocessing
+import pickle
 import platform
 import signal
 import sys
@@ -11,8 +16,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from multiprocessing.connection import wait
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 
 class Terminated(KeyboardInterrupt):
@@ -47,6 +53,7 @@ def held_signals() -> Iterator[list[int]]:
     before = {
         number: signal.signal(number, lambda number, _: received.append(number))
         for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) != signal.SIG_IGN  # it would hide a later one that counts
     }
     try:
         yield received
@@ -55,6 +62,44 @@ def held_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
+
+
+class Worker:
+    """A process that gets SIGTERM when its parent stops it, or dies in any way.
+
+    It watches a pipe for that, since a killed parent sends no signal, and on Windows a signal from
+    another process runs no handler.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        context = multiprocessing.get_context("spawn")
+        watched, self._pipe = context.Pipe(duplex=False)
+        self._process = context.Process(target=_serve, args=(pickle.dumps(work), watched))
+        self._process.start()
+        watched.close()
+        self.sentinel = self._process.sentinel
+
+    def stop(self) -> None:
+        self._pipe.close()
+
+    def join(self) -> int | None:
+        """Waits for the end, and returns the exit code."""
+        self._process.join()
+        self._pipe.close()
+        return self._process.exitcode
+
+
+def _serve(work: bytes, pipe: Any) -> None:
+    """`work` comes pickled, so that the watch has begun before its slow imports do."""
+
+    def watch() -> None:
+        wait([pipe])
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which passes it on
+    threading.Thread(target=watch, daemon=True).start()
+    tune()
+    pickle.loads(work)()
 
 
 T = TypeVar("T")

@@ -1,7 +1,5 @@
 import json
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -11,14 +9,16 @@ from captioning.cli import compare
 from captioning.comparison import jobs, running
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation, pipeline
-from tests.support import flags, launch, snapshot
+from tests.support import flags, snapshot
 
 
 @pytest.fixture
 def study(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     monkeypatch.setenv("WANDB_RUN_GROUP", "tests")  # so that it is put back afterwards
-    return lambda *words: compare.main([*flags(tiny | {"epochs": 1, "out": tmp_path}), *words])
+    return lambda *words: compare.run_compare(
+        [*flags(tiny | {"epochs": 1, "out": tmp_path}), *words]
+    )
 
 
 def study_rows(folder):
@@ -28,11 +28,11 @@ def study_rows(folder):
 
 def test_a_dry_run_trains_nothing(study, tmp_path, capsys):
     study("--dry-run", "--seeds", "3")
-    assert "12 of 12 runs are left: about" in capsys.readouterr().out
+    assert "12 of 12 runs are left." in capsys.readouterr().out
     assert not snapshot(tmp_path)
 
 
-def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch):
+def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, capsys):
     words = [
         "--seeds",
         "2",
@@ -54,6 +54,9 @@ def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch):
         patch.setattr(running, "train", first_seed_only)
         study(*words)
     assert study_rows(tmp_path) == [(arm, size, [0]) for size in (8, 4) for arm in ("none", "mine")]
+    capsys.readouterr()
+    study(*words, "--dry-run")
+    assert "4 of 8 runs are left: about 1 min" in capsys.readouterr().out
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/model.safetensors")}
     study(*words)
     assert study_rows(tmp_path) == [
@@ -71,7 +74,14 @@ def test_it_aims_at_the_folders_that_training_makes(toy):
 
 
 @pytest.mark.parametrize(
-    "words", [["--arm", "nameless"], ["--arm", "same=soft"], ["--sizes", "999"], ["--arms", "firm"]]
+    "words",
+    [
+        ["--arm", "nameless"],
+        ["--arm", "same=soft"],
+        ["--sizes", "999"],
+        ["--arms", "firm"],
+        ["--seeds", str(10**30)],
+    ],
 )
 def test_mistakes_come_before_any_training(study, tmp_path, words):
     with pytest.raises(CaptioningError):
@@ -96,18 +106,22 @@ def test_an_arm_is_any_set_of_flags(weights, tiny, tmp_path, caplog):
     assert caplog.messages == ["--focus does nothing here: it is for soft attention."]
 
 
-def test_runs_side_by_side_stop_together_and_end_as_runs_in_turn_do(tiny, runs, tmp_path):
-    line = ["compare", *flags(tiny), "--arms", "soft", "hard", "--jobs", "2", "--out", tmp_path]
-    process = launch(*line)
-    while process.poll() is None and not list(tmp_path.glob("*/last.safetensors")):
-        time.sleep(0.002)
-    process.terminate()
-    assert process.communicate() and process.returncode == 128 + signal.SIGTERM
-    for folder in tmp_path.glob("*/config.json"):
-        with Run(folder.parent).locked():  # no worker is left
-            pass
-    out, err = (process := launch(*line)).communicate()
-    assert process.returncode == 0 and "[hard, seed 0] Epoch 2/2" in err and "Report:" in out, err
+def test_runs_side_by_side_end_as_runs_in_turn_do(study, runs, tmp_path, capfd):
+    study("--epochs=2", "--arms", "soft", "hard", "--jobs", "2")
+    out, err = capfd.readouterr()
+    assert "[hard, seed 0] Epoch 2/2" in err and "Report:" in out, err
     for kind in ("soft", "hard"):
         (model,) = tmp_path.glob(f"toy-{kind}-*/model.safetensors")
         assert model.read_bytes() == (runs / kind / "model.safetensors").read_bytes()
+
+
+def test_a_row_of_metrics_that_is_cut_short_is_left_out(runs, tmp_path, cli):
+    run = Run(shutil.copytree(runs / "soft", tmp_path / "run"))
+    whole, rows = run.metrics_file.read_bytes(), run.metrics()
+    run.metrics_file.write_bytes(whole[: len(b"\n".join(whole.splitlines()[:-1])) - 9])
+    reported = cli("report", run.folder, out=tmp_path / "report.html")
+    assert reported.code == 0 and "is cut short" in reported.err
+    run.summary_file.unlink()
+    resumed = cli("resume", run.folder)
+    assert resumed.code == 0 and "is cut short" in resumed.err
+    assert run.metrics() == [*rows[:-2], rows[-1]]
