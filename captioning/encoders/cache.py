@@ -2,13 +2,16 @@
 
 A folder per encoder holds shards. A shard is an array, `NAME.npy`, and the list of its pictures'
 content hashes, `NAME.json`. The list is written last, so a shard without one does not count.
+NAME ends with a checksum of the array, and a shard that fails it is encoded again.
 """
 
-import functools
 import hashlib
+import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+import time
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -17,10 +20,12 @@ import numpy as np
 from captioning.data.images import load_pixels
 from captioning.system import distributed, files
 from captioning.system.console import log, progress
+from captioning.system.errors import CaptioningError
 from captioning.system.process import in_chunks, prefetch
 
 PREPROCESSING = 1  # raise this whenever `load_pixels` starts to give other pixels
 SHARD_IMAGES = 256
+SHARD_SECONDS = 5  # of encoding, which is the most that a killed process loses
 
 
 class Encodes(Protocol):
@@ -39,9 +44,10 @@ class FeatureCache:
         self._folders = [root / "features" / f"{n}-v{PREPROCESSING}" for n in encoder.cache_names]
         self.folder = self._folders[0]
         self.encoder = encoder
-        self._places: dict[str, tuple[Path, int]] = {}
-        # Each map holds a file descriptor, and macOS allows 256 of those.
-        self._map = functools.lru_cache(128)(functools.partial(np.load, mmap_mode="r"))
+        self._places: dict[str, tuple[Path, int]] = {}  # a shard, and a position in its file
+        self._shards: dict[Path, dict[str, tuple[Path, int]]] = {}
+        self._intact: set[Path] = set()
+        self._row_bytes = 2 * math.prod(encoder.shape)
         self._scan()
 
     def __contains__(self, key: object) -> bool:
@@ -49,45 +55,85 @@ class FeatureCache:
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
         """(B, L, D), in half precision."""
-        places = [self._places[key] for key in keys]
-        grids = np.stack([self._map(shard)[row] for shard, row in places])
+        grids = np.empty((len(keys), *self.encoder.shape), np.float16)
+        for grid, key in zip(grids, keys, strict=True):
+            shard, position = self._places[key]
+            with shard.open("rb") as file:
+                file.seek(position)
+                if file.readinto(grid.data) != self._row_bytes:
+                    raise CaptioningError(f"{shard} was cut short just now. Run the command again.")
         return grids.reshape(len(keys), -1, grids.shape[-1])
 
     def fill(self, pictures: Mapping[str, Path]) -> None:
-        """Encode those of `pictures`, by content hash, that are new."""
+        """Encode those of `pictures`, by content hash, that are new or whose shard is damaged."""
+        self._drop_damaged(pictures)
+        distributed.barrier()
         if missing := sum(key not in self for key in pictures):
-            size = missing * math.prod(self.encoder.shape) * 2
+            size = missing * self._row_bytes
             files.require_space(self.folder, size, f"The features of {missing:,} images")
             log.info("Encoding %s images, once, into %s", f"{missing:,}", self.folder)
         # The second round has work only on machines that do not share the cache's disk.
         for share in (distributed.share, distributed.local_share):
             self._encode({key: pictures[key] for key in share(list(pictures)) if key not in self})
             distributed.barrier()
-            self._scan()
+            self._drop_damaged(pictures)
 
     def _encode(self, pictures: Mapping[str, Path]) -> None:
         def decode(keys: Sequence[str]) -> np.ndarray:
             return np.stack([load_pixels(pictures[key], self.encoder.size) for key in keys])
 
-        with progress(pictures, "Encoding", "image") as bar:
-            for keys in in_chunks(list(pictures), SHARD_IMAGES):
-                grids = []
-                for pixels in prefetch(decode, in_chunks(keys, self.encoder.batch_size), threads=4):
-                    grids.append(self.encoder(pixels))
-                    bar.update(len(pixels))
-                shard = self.folder / hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
-                with files.atomic(shard.with_suffix(".npy")) as temporary:
-                    np.save(temporary, np.concatenate(grids))
-                files.write_json(shard.with_suffix(".json"), keys)
+        batches = in_chunks(list(pictures), self.encoder.batch_size)
+        waiting: dict[str, np.ndarray] = {}
+        saved = time.monotonic()
+        try:
+            with progress(pictures, "Encoding", "image") as bar:
+                for keys, pixels in zip(batches, prefetch(decode, batches, 4), strict=True):
+                    waiting.update(zip(keys, self.encoder(pixels), strict=True))
+                    bar.update(len(keys))
+                    if len(waiting) >= SHARD_IMAGES or time.monotonic() > saved + SHARD_SECONDS:
+                        self._save(waiting)
+                        waiting, saved = {}, time.monotonic()
+        finally:
+            if waiting:
+                self._save(waiting)
+
+    def _save(self, grids: Mapping[str, np.ndarray]) -> None:
+        array = np.array(list(grids.values()), np.float16)
+        name = hashlib.sha256("".join(grids).encode()).hexdigest()[:32]
+        shard = self.folder / f"{name}-{zlib.crc32(array.data):08x}.npy"
+        with files.atomic(shard) as temporary:
+            np.save(temporary, array)
+        files.write_json(shard.with_suffix(".json"), list(grids))
+        self._intact.add(shard)
+
+    def _drop_damaged(self, keys: Iterable[str]) -> None:
+        """Check each shard that holds one of `keys`, once."""
+        self._scan()
+        while shards := {self._places[key][0] for key in keys if key in self} - self._intact:
+            for shard in shards:
+                array, checksum = np.load(shard, mmap_mode="r"), shard.stem.partition("-")[2]
+                if checksum:
+                    intact = f"{zlib.crc32(array.data):08x}" == checksum
+                else:  # an earlier release wrote it
+                    intact = all(grid.view(np.uint16).any() for grid in array)
+                if intact:
+                    self._intact.add(shard)
+                else:
+                    log.warning("%s is damaged, so its images are encoded again.", shard)
+                    shard.with_suffix(".json").unlink(missing_ok=True)
+                    del self._shards[shard]
+            self._scan()
 
     def _scan(self) -> None:
         """The encoder's own folder wins, so that a resumed run reads what it read before."""
+        self._places = {}
         indexes = (i for folder in self._folders[::-1] for i in sorted(folder.glob("[!.]*.json")))
         for index in indexes:
-            shard = index.with_suffix(".npy")
-            try:
-                self._map(shard)
-                keys = json.loads(index.read_bytes())
-            except (OSError, ValueError, EOFError):
-                continue  # damaged or partly deleted: its pictures count as new
-            self._places.update((key, (shard, row)) for row, key in enumerate(keys))
+            if (shard := index.with_suffix(".npy")) not in self._shards:
+                try:
+                    array, keys = np.load(shard, mmap_mode="r"), json.loads(index.read_bytes())
+                except (OSError, ValueError, EOFError):
+                    continue  # cut short or partly deleted: its pictures count as new
+                positions = itertools.count(array.offset, self._row_bytes)
+                self._shards[shard] = {key: (shard, next(positions)) for key in keys}
+            self._places |= self._shards[shard]

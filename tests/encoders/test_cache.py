@@ -94,6 +94,37 @@ def test_a_half_written_or_damaged_shard_is_encoded_again(tmp_path, monkeypatch)
     assert fill(tmp_path, photos) == 4
 
 
+@pytest.mark.parametrize("earlier_release", [False, True])
+def test_a_zeroed_shard_is_noticed_and_encoded_again(tmp_path, monkeypatch, earlier_release):
+    monkeypatch.setattr(cache, "SHARD_IMAGES", 2)
+    fill(tmp_path, photos := pictures(tmp_path, 6))
+    if earlier_release:  # whose names have no checksum
+        for path in list(tmp_path.glob("features/*/*")):
+            path.rename(path.with_stem(path.stem.partition("-")[0]))
+        assert fill(tmp_path, photos) == 0
+    shard, lost = min(tmp_path.glob("features/*/*.npy")), 96 if earlier_release else 4
+    shard.write_bytes(shard.read_bytes()[:-lost] + bytes(lost))
+    assert [fill(tmp_path, photos) for _ in range(2)] == [2, 0]
+
+
+def test_a_stopped_encoding_keeps_its_work(tmp_path, monkeypatch):
+    on_disk = []
+
+    class Stopped(Pixels):
+        def __call__(self, pixels):
+            on_disk.append(sum(key in FeatureCache(tmp_path, self) for key in photos))
+            if self.count == 10:
+                raise KeyboardInterrupt
+            return super().__call__(pixels)
+
+    photos, encoder = pictures(tmp_path, 14), Stopped()
+    monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=lambda: 1.5 * encoder.count))
+    with pytest.raises(KeyboardInterrupt):
+        fill(tmp_path, photos, encoder)
+    assert on_disk == [0, 0, 4, 4, 8, 8]  # what a killed process would have left
+    assert fill(tmp_path, photos) == 4
+
+
 def test_too_little_disk_is_refused_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**7))
     with pytest.raises(CaptioningError, match=r"need 0.03 GB.*0.01 GB free"):
