@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import warnings
 from typing import Literal
 
@@ -11,6 +12,7 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 Precision = Literal["fp32", "bf16"]
+OTHER_BUILD = "install a build of torch for it from https://pytorch.org/get-started/locally"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -19,6 +21,13 @@ def choose_device(name: str = "auto") -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, number = (present[0] if name == "auto" else name).partition(":")
+    if name == "auto" and kind == "cpu" and not torch.version.cuda and shutil.which("nvidia-smi"):
+        log.warning("Using the CPU, as this torch has no CUDA. To use the GPU, %s.", OTHER_BUILD)
+    if kind == "cuda" and number and processes > 1:
+        raise CaptioningError(
+            f"--device {name} would put all of torchrun's processes on one GPU. Give --device "
+            "cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
     if kind == "cuda" and not number and counts[kind]:
         number = os.environ.get("LOCAL_RANK", "0")
     if kind == "cuda" and 0 < counts[kind] < processes:
@@ -27,15 +36,20 @@ def choose_device(name: str = "auto") -> torch.device:
             f"it --nproc-per-node {counts[kind]}, or train with --device cpu."
         )
     if not (number := number or "0").isdecimal() or int(number) >= counts.get(kind, 0):
+        no_cuda = kind == "cuda" and not counts[kind] and not torch.version.cuda
         raise CaptioningError(
             f"There is no device {kind}:{number} here. Give --device one of: {', '.join(present)}."
+            + f" This torch has no CUDA: if there is a GPU, {OTHER_BUILD}." * no_cuda
         )
     device = torch.device(kind, int(number)) if kind == "cuda" else torch.device(kind)
     if not (fault := _fault(device)):
         return device
+    remedy = f" To use the GPU, update its driver or {OTHER_BUILD}." * (kind == "cuda")
     if name != "auto":
-        raise CaptioningError(f"--device {name} cannot be used: {fault}. Give --device cpu.")
-    log.warning("Using the CPU, as %s cannot be used: %s.", device, fault)
+        raise CaptioningError(
+            f"--device {name} cannot be used: {fault}. Give --device cpu.{remedy}"
+        )
+    log.warning("Using the CPU, as %s cannot be used: %s.%s", device, fault, remedy)
     return torch.device("cpu")
 
 
@@ -88,4 +102,5 @@ def for_products(x: torch.Tensor) -> torch.Tensor:
 
 def full_precision(x: torch.Tensor) -> torch.autocast:
     """Turns autocast off where `x` is."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
+    kind = x.device.type
+    return torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False)

@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import unquote
 
 from captioning.system.errors import CaptioningError
 
-_ADDRESS = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?")
+# As in the Hub's own addresses, only these two kinds of revision may have unquoted slashes.
+_REVISION = r"refs/convert/\w+|refs/pr/\d+|[\w.%-]+"
+_ADDRESS = re.compile(rf"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@({_REVISION}))?(?:/(.*))?")
 
 
 def is_address(name: str) -> bool:
@@ -23,11 +26,11 @@ def fetch_file(address: str, name: str) -> Path:
             f"{address} names no model. Give hf://owner/name, with any @revision."
         )
     with _fetching(address):
-        return Path(huggingface_hub.hf_hub_download(match[2], name, revision=match[3]))
+        return Path(huggingface_hub.hf_hub_download(match[2], name, revision=_revision(match)))
 
 
 def fetch_dataset(address: str) -> Path:
-    """A whole data set, or the one folder or file in it that the address ends with."""
+    """A whole data set, or the folder, file or glob in it that the address ends with."""
     import huggingface_hub
 
     if not (match := _ADDRESS.fullmatch(address)) or not match[1] or ".." in (match[4] or ""):
@@ -40,10 +43,14 @@ def fetch_dataset(address: str) -> Path:
         folder = huggingface_hub.snapshot_download(
             match[2],
             repo_type="dataset",
-            revision=match[3],
-            allow_patterns=[part, f"{part}/*"] if part else None,
+            revision=_revision(match),
+            allow_patterns=[part, f"{part}/*", part.replace("**/", "*")] if part else None,
         )
     return Path(folder, part)
+
+
+def _revision(address: re.Match[str]) -> str | None:
+    return unquote(address[3]) if address[3] else None
 
 
 @contextmanager
@@ -51,7 +58,7 @@ def _fetching(address: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())[:600]  # a gated repository's is on its later lines
         raise CaptioningError(
             f"{address} could not be fetched ({cause}). Check the name and the connection. A "
             "private or gated one needs a token in HF_TOKEN."

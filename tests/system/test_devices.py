@@ -1,5 +1,8 @@
 """Choosing a device and a precision. The GPUs here are stand-ins."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -32,16 +35,33 @@ def machine(monkeypatch):
 def test_auto_passes_over_a_gpu_that_cannot_run(machine, caplog):
     machine(cuda=1, fault="CUDA error: no kernel image is available.\nMore lines")
     assert devices.choose_device().type == "cpu"
-    assert caplog.messages == [
-        "Using the CPU, as cuda:0 cannot be used: CUDA error: no kernel image is available."
-    ]
+    (message,) = caplog.messages
+    assert "cuda:0 cannot be used: CUDA error: no kernel image is available. To use" in message
     with pytest.raises(CaptioningError, match=r"no kernel image.*--device cpu"):
         devices.choose_device("cuda")
+
+
+def test_a_gpu_beside_a_torch_without_cuda_is_pointed_out(machine, monkeypatch, caplog):
+    machine()
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert devices.choose_device().type == "cpu" and not caplog.messages
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    assert devices.choose_device().type == "cpu" and "pytorch.org" in caplog.text
+
+
+def test_full_precision_turns_autocast_off_on_a_mac():
+    with torch.autocast("mps", torch.float16):
+        assert torch.is_autocast_enabled("mps")
+        with devices.full_precision(SimpleNamespace(device=torch.device("mps"))):
+            assert not torch.is_autocast_enabled("mps")
 
 
 def test_each_process_needs_a_gpu(machine):
     machine(cuda=2, processes=2)
     assert devices.choose_device() == torch.device("cuda", 1)
+    with pytest.raises(CaptioningError, match="Give --device cuda,"):
+        devices.choose_device("cuda:0")
     machine(cuda=2, processes=3)
     with pytest.raises(CaptioningError, match="--nproc-per-node 2"):
         devices.choose_device()
