@@ -122,7 +122,7 @@ def search(
     def ours(name: str, decoder: Decoder, _: int) -> None:
         with autocast(device, precision):
             limits = chosen.max_words, chosen.length_penalty
-            found = beam_search(decoder, features, Expected(), 3, *limits)
+            found = beam_search(decoder, features, Expected(), 3, *limits).trace
         lengths[name] = (found.tokens[:, 0] > END).sum(-1).float().mean()
 
     sides: dict[str, Work] = {

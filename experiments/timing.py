@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from captioning.model.products import product
+from captioning.model.layers import product
 from captioning.system.devices import Precision
 
 Work = Callable[[int], object]  # takes the round's number

@@ -14,8 +14,8 @@ import torchvision
 from PIL import Image
 
 from captioning.data.vocabulary import Vocabulary
+from captioning.encoders.encoder import build_encoder
 from captioning.inference.captioner import Captioner
-from captioning.model.building import build_encoder
 from captioning.system.devices import Precision
 from experiments import workload
 from experiments.timing import Work, interleaved, seconds, speed_up
@@ -32,7 +32,10 @@ def encoding_and_start(rounds: int, device: torch.device, precision: Precision) 
         fp32, ours = (build_encoder(settings, device, x) for x in ("fp32", precision))
         count = 4 * ours.batch_size
         pixels = np.random.default_rng(0).integers(0, 256, (count, 224, 224, 3), np.uint8)
-        sides: dict[str, Work] = {"fp32": lambda _: fp32(pixels), "ours": lambda _: ours(pixels)}
+        sides: dict[str, Work] = {
+            "fp32": lambda _: fp32.encode(pixels),
+            "ours": lambda _: ours.encode(pixels),
+        }
         took = interleaved(sides, rounds, device)
         print("Encoding by ResNet-50, 224 pixels a side")
         ratio = speed_up(took, count)["ours"]

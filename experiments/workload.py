@@ -12,9 +12,8 @@ from captioning.config.settings import Settings
 from captioning.data.vocabulary import END, PAD, SPECIALS
 from captioning.encoders.backbone import root
 from captioning.encoders.encoder import Grid
-from captioning.model.building import build_decoder
-from captioning.model.layers import LoopLinear
-from captioning.model.packing import pad
+from captioning.model import build_decoder
+from captioning.model.teacher_forcing import pad
 from captioning.model.votes import Votes
 from captioning.model.xu import Xu
 from captioning.training.batches import Batch
@@ -32,8 +31,9 @@ LENGTHS = dict(
 
 
 def settings(attention: Any = "soft", **changes: Any) -> Settings:
-    """The defaults for full COCO, whose hidden size is 512."""
-    return resolve(Config(attention, data="coco", **changes), Amount(118_287, 591_753))
+    """The defaults for full COCO, at a fixed size of model and batch."""
+    sizes: dict[str, Any] = {"hidden_size": 512, "batch_size": IMAGES}
+    return resolve(Config(attention, data="coco", **sizes | changes), Amount(118_287, 591_753))
 
 
 def new_decoder(config: Settings, grid: Grid, device: torch.device) -> Any:
@@ -130,11 +130,11 @@ def teach_to_stop(decoder: Xu | Votes) -> None:
     One unit of the LSTM counts the words, and one unit of the output layer passes the count on
     to the end token. Without it, every caption would run to the limit.
     """
-    hidden = decoder.lstm_hidden.in_features
+    hidden = decoder.lstm.hidden_size
     gates = torch.arange(4) * hidden
-    for layer in (decoder.lstm_word, *(x for x in decoder.children() if isinstance(x, LoopLinear))):
-        layer.weight[gates] = 0
-    decoder.lstm_word.bias[gates] = decoder.initial.bias.new_tensor([9, 9, 0.05, 9])
+    w_ih, w_hh, bias, _ = decoder.lstm.parameters()
+    w_ih[gates] = w_hh[gates] = 0
+    bias[gates] = bias.new_tensor([9, 9, 0.05, 9])
     decoder.initial.weight[hidden] *= 0.5  # each image starts the count elsewhere
     decoder.initial.bias[hidden] = 0
     for name, parameter in decoder.named_parameters():

@@ -14,7 +14,7 @@ import torchvision
 import captioning
 from captioning.cli import main
 from captioning.data import scenes
-from captioning.model import building
+from captioning.encoders import encoder
 from tests.support import Outcome, flags
 
 hypothesis.settings.register_profile(
@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models here are tiny, and subprocesses must match bit for bit
 
 
-_built, _cached = building.Encoder, functools.cache(building.Encoder)
+_built, _cached = encoder.Encoder, functools.cache(encoder.Encoder)
 
 
 def _shared_encoder(name, *arguments):
@@ -48,7 +48,7 @@ def sealed(tmp_path_factory):
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("DISPLAY", raising=False)
-        patch.setattr(building, "Encoder", _shared_encoder)
+        patch.setattr(encoder, "Encoder", _shared_encoder)
         yield
 
 

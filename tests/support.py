@@ -15,13 +15,18 @@ from captioning.config.options import Config
 from captioning.data.vocabulary import END, PAD
 from captioning.encoders.backbone import root
 from captioning.encoders.encoder import Grid
-from captioning.model.building import build_decoder
-from captioning.model.packing import pad
-from captioning.model.teacher_forcing import Forcing
+from captioning.model import build_decoder
+from captioning.model.generate import beam_search
+from captioning.model.teacher_forcing import pad
 from captioning.training.batches import Batch
 from captioning.training.defaults import Amount, resolve
 
 DECODERS = ["votes", "xu"]
+EXAMPLES = [
+    "examples.decoders.coverage_decoder:Coverage",
+    "examples.decoders.multi_head_decoder:MultiHead",
+    "examples.decoders.transformer_decoder:Transformer",
+]
 
 
 class Outcome(NamedTuple):
@@ -72,11 +77,15 @@ def batch_of(features, tokens):
 
 
 def teacher_force(decoder, features, tokens, readout, copies=1):
-    return Forcing(decoder, features, tokens).trace(readout, copies)
+    return decoder(features, tokens, readout, copies)
+
+
+def search(*arguments, **options):
+    return beam_search(*arguments, **options).trace
 
 
 def gradient(loss, module):
-    parameters = list(module.parameters())
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return torch.cat([grad.flatten() for grad in grads])
 

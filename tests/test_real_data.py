@@ -93,7 +93,7 @@ def test_dinov2s_published_weights_give_the_features_of_transformers():
 
     paths = sorted((DATA / "coco-sample" / "val2017").iterdir())[:2]
     pixels = np.stack([load_pixels(path, 224) for path in paths])
-    found = Encoder("dinov2-small", 224, None, torch.device("cpu"))(pixels)
+    found = Encoder("dinov2-small", 224, None, torch.device("cpu")).encode(pixels)
     network = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     expected = network(normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))

@@ -13,9 +13,9 @@ from captioning.config.options import Config, Source
 from captioning.data.sources import load_dataset
 from captioning.runs import naming
 from captioning.runs.folder import Run
+from captioning.runs.formats import with_released_defaults
 from captioning.system.errors import CaptioningError
 from captioning.training import planning
-from captioning.training.defaults import as_first_released
 
 MAX_SEEDS = 100
 
@@ -61,9 +61,11 @@ def plan(
                         )
                     folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
                 jobs[folder] = Job(name, replace(config, out=str(folder)), Run(folder))
-    if any(job.run.has_version_1 for job in jobs.values()):  # the arms must share one decoder
-        return [job._replace(config=as_first_released(job.config)) for job in jobs.values()]
-    return list(jobs.values())
+    oldest = min(job.run.version for job in jobs.values())  # all arms must share their defaults
+    return [
+        Job(arm, with_released_defaults(config, oldest, config.train_images or wholes[arm]), run)
+        for arm, config, run in jobs.values()
+    ]
 
 
 def what_is_left(jobs: Sequence[Job]) -> str:

@@ -44,7 +44,7 @@ class Result:
 def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> list[Result]:
     """`names` may give a folder's arm; otherwise its settings do."""
     results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
-    all_of_version_1 = all(Run.open(folder).has_version_1 for folder in folders)
+    newest = max((Run.open(folder).version for folder in folders), default=0)
     for folder in dict.fromkeys(Path(folder).as_posix() for folder in folders):
         if not (run := Run.open(folder)).finished:
             log.warning(
@@ -55,7 +55,7 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
             raise CaptioningError(
                 f"{folder} has no test scores, as its test images have no captions."
             )
-        arm = names.get(folder) or _arm(run, all_of_version_1)
+        arm = names.get(folder) or _arm(run, newest)
         results.append(Result(run, arm, run.settings(), summary, _details(run, "test")))
     if not results:
         raise CaptioningError(
@@ -125,19 +125,21 @@ def _link_parents(results: Sequence[Result]) -> None:
                 parent.summary = parent.summary | {"test": child.summary["start"]["test"]}
 
 
-def _arm(run: Run, among_its_own: bool) -> str:
-    """A run of format version 1 has no label, and does not say how many images it had to skip.
+def _arm(run: Run, version: int) -> str:
+    """Its label, which names what departs from the defaults of format `version`.
 
-    Beside newer runs, its label shows where the defaults have changed since.
+    An older run's is worked out anew, without knowing how many images it had to skip.
     """
-    if not run.has_version_1:
+    if run.version == version and "arm" in run.provenance():
         return run.provenance()["arm"]
     settings, summary = run.settings(), run.summary()
     images, captions = summary["train_images"], summary["train_captions"]
     most = images // 3 + 1  # with more bad photographs than that, it would not have trained
     listed = range(images, images + most + 1, min(settings.batch_size, most))
     amounts = [Amount(count, captions * count // images) for count in listed[:40]]
-    return min((arm_of(settings, amount, "fp32", among_its_own) for amount in amounts), key=len)
+    return min(
+        (arm_of(settings, amount, settings.precision, version) for amount in amounts), key=len
+    )
 
 
 def _check_comparable(results: Sequence[Result]) -> None:

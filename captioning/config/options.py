@@ -1,6 +1,6 @@
 """What the user may set. The docstrings here are the command's help.
 
-None leaves a setting open. `training.resolving` closes them all, into `settings.Settings`.
+None leaves a setting open. `training.defaults` closes them all, into `settings.Settings`.
 """
 
 import dataclasses
@@ -94,8 +94,10 @@ class Config(Source):
     grid: int | None = None
     """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
 
-    decoder: Literal["votes", "xu"] | None = None
-    """votes (the default): each cell votes on the next word. xu: the paper's."""
+    decoder: str | None = None
+    """votes (the default): each cell votes on the next word. xu: the paper's. Or module:Class."""
+    sentinel: Switch = None
+    """Let the model look nowhere for a word (Lu et al. 2017). Off unless given."""
     score: str | None = None
     """additive (the default), dot, scaled-dot, general, cosine, location, or module:Class."""
     window: str | None = None
@@ -165,6 +167,9 @@ class Config(Source):
     reinforce, gumbel, or module:Class."""
     samples: int | None = None
     """Hard: cells drawn for each word: 16 for vimco, 2 for leave-one-out, else 1."""
+    shared_draws: Switch = None
+    """Hard, vimco: an image's words share their random numbers, so that fewer cells need be
+    scored. It adds no bias. On from 5,000 training captions, except on scenes."""
     reinforce_weight: float | None = None
     """Hard: weight of the REINFORCE term: 0.1 for the paper's estimator, else 1."""
     entropy_weight: float | None = None
@@ -221,6 +226,7 @@ USUAL: dict[str, Any] = {
     "score": "additive",
     "window": "global",
     "window_radius": 0.4,
+    "sentinel": False,
     "intra": False,
     "intra_score": "scaled-dot",
     "intra_heads": 4,

@@ -28,7 +28,7 @@ class EncoderSettings:
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings:
     attention: Attention
-    decoder: Literal["votes", "xu"]
+    decoder: str
     score: str
     window: str
     window_radius: float
@@ -40,6 +40,7 @@ class DecoderSettings:
     attention_size: int
     project_cells: bool
     project_word: bool
+    sentinel: bool = False
     dropout: float
     cell_dropout: float
 
@@ -50,6 +51,7 @@ class EstimatorSettings:
     reinforce_weight: float
     discount: float
     temperature: float
+    shared_draws: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +111,7 @@ class Settings(
     @property
     def parts(self) -> list[str]:
         """The names of all that captioning needs. The estimator is not among them."""
-        return [self.encoder, self.score, self.window, self.intra_score, self.readout]
+        return [self.encoder, self.decoder, self.score, self.window, self.intra_score, self.readout]
 
     def as_config(self, **changes: Any) -> Config:
         given = asdict(self) | changes
@@ -127,5 +129,5 @@ class Settings(
 ARCHITECTURE = (
     *("encoder", "image_size", "grid", "decoder", "score", "window", "window_radius"),
     *("intra", "intra_score", "intra_heads", "hidden_size", "embedding_size", "attention_size"),
-    *("project_cells", "project_word"),
+    *("project_cells", "project_word", "sentinel"),
 )

@@ -21,7 +21,7 @@ class Backbone(nn.Module):
 
     def load(self, file: Path | None) -> list[str]:
         """Take the weights of --encoder-weights. Returns the names of any that were left over."""
-        return assign(self, read(file), file) if file else []
+        return assign_weights(self, read_weights(file), file) if file else []
 
     def preprocess(self, images: Tensor) -> Tensor:
         """From RGB between 0 and 1, (B, 3, S, S), to what `forward` takes."""
@@ -40,21 +40,23 @@ def layer_norm(cells: Tensor) -> Tensor:
 def root(cells: Tensor) -> Tensor:
     """The square root at unit RMS, for the sparse features that follow a ReLU."""
     scale = 1 / (cells.mean(-1, keepdim=True) + 1e-6)
-    return (cells * scale + 1e-30).sqrt()  # the constant keeps the derivative at zero finite
+    return (cells * scale).clamp(min=1e-30).sqrt()  # the clamp gives a zero no gradient
 
 
-FILE = "model.safetensors"
-REMEDY = "Give --encoder-weights a .safetensors or .pth file of the network that --encoder names."
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_REMEDY = (
+    "Give --encoder-weights a .safetensors or .pth file of the network that --encoder names."
+)
 
 
-def fetch(repository: str) -> Path:
+def fetch_weights(repository: str) -> Path:
     import huggingface_hub
 
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, FILE), str):
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE), str):
         return Path(cached)
     log.info("Fetching the encoder's weights from huggingface.co/%s", repository)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, FILE))
+        return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
         raise unreachable(repository, error) from error
 
@@ -68,18 +70,20 @@ def unreachable(repository: str, error: Exception) -> CaptioningError:
     )
 
 
-def read(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except FileNotFoundError as error:
-        raise CaptioningError(f"{path} does not exist. {REMEDY}") from error
+        raise CaptioningError(f"{path} does not exist. {WEIGHTS_REMEDY}") from error
     except Exception as error:  # on a foreign file, torch.load raises nearly anything
-        raise CaptioningError(f"{path} is damaged, or holds no weights. {REMEDY}") from error
+        raise CaptioningError(
+            f"{path} is damaged, or holds no weights. {WEIGHTS_REMEDY}"
+        ) from error
 
 
-def assign(network: nn.Module, found: Mapping[str, Tensor], origin: Path) -> list[str]:
+def assign_weights(network: nn.Module, found: Mapping[str, Tensor], origin: Path) -> list[str]:
     """Fill `network`, which may be on the meta device. Returns the names that it had no use for."""
     state = {}
     for key, blank in network.state_dict().items():
@@ -88,6 +92,8 @@ def assign(network: nn.Module, found: Mapping[str, Tensor], origin: Path) -> lis
         elif key in found and getattr(found[key], "shape", None) == blank.shape:
             state[key] = found[key].to(blank.dtype)
         else:
-            raise CaptioningError(f"{origin} does not fit the encoder: see its {key}. {REMEDY}")
+            raise CaptioningError(
+                f"{origin} does not fit the encoder: see its {key}. {WEIGHTS_REMEDY}"
+            )
     network.load_state_dict(state, assign=True)
     return [key for key in found if key not in state]

@@ -36,7 +36,7 @@ class Encodes(Protocol):
     @property
     def cache_names(self) -> list[str]: ...
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
+    def encode(self, pixels: np.ndarray) -> np.ndarray: ...
 
 
 class FeatureCache:
@@ -88,7 +88,7 @@ class FeatureCache:
         try:
             with progress(pictures, "Encoding", "image") as bar:
                 for keys, pixels in zip(batches, prefetch(decode, batches, 4), strict=True):
-                    waiting.update(zip(keys, self.encoder(pixels), strict=True))
+                    waiting.update(zip(keys, self.encoder.encode(pixels), strict=True))
                     bar.update(len(keys))
                     if len(waiting) >= SHARD_IMAGES or time.monotonic() > saved + SHARD_SECONDS:
                         self._save(waiting)

@@ -1,7 +1,8 @@
-"""A backbone, frozen and made fast, from pixels to half-precision cells."""
+"""The frozen encoder, from pixels to a grid of annotation vectors."""
 
 import hashlib
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.encoders import fusion, networks
+from captioning.config.settings import EncoderSettings
+from captioning.encoders import networks
 from captioning.encoders.backbone import Backbone
 from captioning.system import devices, plugins
 from captioning.system.errors import CaptioningError
@@ -27,8 +29,10 @@ class Grid(NamedTuple):
     normalise: Callable[[Tensor], Tensor]
 
 
-class Encoder:
-    """Not a `Module`, so that nothing can put it in training mode or hand it to an optimiser."""
+class Encoder(nn.Module):
+    """A backbone with its preprocessing. It is frozen, and stays in evaluation mode."""
+
+    _anchor: Tensor
 
     def __init__(
         self,
@@ -40,13 +44,16 @@ class Encoder:
         precision: devices.Precision = "fp32",
     ) -> None:
         """`side` pools the cells to that many rows and columns."""
-        self.name, self.size, self.device, self.precision = name, size, device, precision
+        super().__init__()
+        self.name, self.size, self.precision = name, size, precision
+        self.register_buffer("_anchor", torch.zeros((), device=device), persistent=False)
         self.batch_size = 64 if device.type == "cuda" else 4
         file = Path(weights) if weights else None
         backbone = networks.build(name, size, file)
         self.spare_weights = backbone.load(file)  # a sign that they are a deeper network's
         self.digest = _digest(backbone)
-        self._backbone = self._frozen(backbone)
+        self.backbone = self._frozen(backbone)
+        self.eval()
 
         self._side: int | None = None
         trial = self._trial()
@@ -63,6 +70,13 @@ class Encoder:
         self.shape = (rows, columns, depth)
         self.grid = Grid(rows, columns, depth, backbone.normalise)
 
+    def train(self, mode: bool = True) -> "Encoder":
+        return super().train(False)
+
+    @property
+    def device(self) -> torch.device:
+        return self._anchor.device
+
     @property
     def identity(self) -> str:
         """Differs with the network, its weights and its grid."""
@@ -78,55 +92,74 @@ class Encoder:
             name += "-" + hashlib.sha256(Path(inspect.getfile(module)).read_bytes()).hexdigest()[:8]
         return [f"{name}-bf16", name] if self.precision == "bf16" else [name]
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        """(B, size, size, 3) bytes -> (B, rows, columns, D) in half precision.
-
-        Batches are filled up to one size, since the rounding of a convolution depends on it.
-        """
-        filler = np.zeros((-len(pixels) % self.batch_size, *pixels.shape[1:]), np.uint8)
-        batches = np.concatenate([pixels, filler]).reshape(-1, self.batch_size, *pixels.shape[1:])
-        return np.concatenate([self._forward(batch) for batch in batches])[: len(pixels)]
-
-    @torch.no_grad()
-    def _forward(self, pixels: np.ndarray) -> np.ndarray:
-        images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2) / 255
-        images = self._backbone.preprocess(images)
+    def forward(self, images: Tensor) -> Tensor:
+        """RGB from 0 to 1, (B, 3, size, size) -> (B, rows, columns, D)."""
         # Left to itself, cuDNN would round fp32 convolutions to TF32.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with exact, devices.autocast(self.device, self.precision):
-            maps = self._backbone(images)
+            maps = self.backbone(self.backbone.preprocess(images))
         if not isinstance(maps, Tensor) or maps.ndim != 4:
             raise CaptioningError(
                 f"--encoder {self.name} must return one tensor of (images, features, rows, "
                 "columns). Leave out its pooling and its classifier."
             )
+        maps = maps.to(images.dtype)
         if self._side:
-            maps = F.adaptive_avg_pool2d(maps.float(), self._side)
-        return maps.permute(0, 2, 3, 1).half().cpu().numpy()
+            maps = F.adaptive_avg_pool2d(maps, self._side)
+        return maps.permute(0, 2, 3, 1)
+
+    @torch.no_grad()
+    def encode(self, pixels: np.ndarray) -> np.ndarray:
+        """(B, size, size, 3) bytes -> (B, rows, columns, D) in half precision, as they are cached.
+
+        Batches are filled up to one size, since the rounding of a convolution depends on it.
+        """
+        filler = np.zeros((-len(pixels) % self.batch_size, *pixels.shape[1:]), np.uint8)
+        batches = torch.from_numpy(np.concatenate([pixels, filler])).split(self.batch_size)
+        grids = [self(self.as_images(batch)).half().cpu().numpy() for batch in batches]
+        return np.concatenate(grids)[: len(pixels)]
+
+    def as_images(self, pixels: Tensor) -> Tensor:
+        """(B, size, size, 3) bytes, as `forward` takes them."""
+        return pixels.to(self.device).permute(0, 3, 1, 2).to(self._anchor.dtype) / 255
 
     def _frozen(self, backbone: Backbone) -> Backbone:
         backbone.eval().requires_grad_(False)
         if isinstance(backbone, networks.Trunk):
-            fusion.fold_batch_norms(backbone)
+            _fold_batch_norms(backbone)
         bf16 = self.precision == "bf16"
         for layer in backbone.modules():
             if bf16 and type(layer) in (nn.Conv2d, nn.Linear):  # or autocast would, for every batch
                 layer.bfloat16()
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
-        if isinstance(backbone, networks.Trunk) and fusion.can_fuse(self.device, bf16):
-            fusion.fuse_residual_blocks(backbone)
         return backbone.to(self.device)
 
     def _trial(self) -> np.ndarray:
         noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
-            return self(noise)
+            return self.encode(noise)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
             raise CaptioningError(
                 f"--encoder {self.name} fails on a picture of {self.size} pixels a side "
                 f"({str(error).splitlines()[0]}). Give the --image-size that it was made for."
             ) from error
+
+
+def build_encoder(
+    settings: EncoderSettings, device: torch.device, precision: devices.Precision
+) -> Encoder:
+    name, size, weights = settings.encoder, settings.image_size, settings.encoder_weights
+    return Encoder(name, size, weights, device, settings.grid, precision)
+
+
+def _fold_batch_norms(network: nn.Module) -> None:
+    """A frozen batch norm is an affine map, which the convolution before it can take over."""
+    for block in list(network.modules()):
+        for (first, conv), (second, norm) in itertools.pairwise(list(block.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(block, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(block, second, nn.Identity())
 
 
 def _digest(network: nn.Module) -> str:

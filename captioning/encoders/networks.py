@@ -11,8 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.encoders import backbone
-from captioning.encoders.backbone import Backbone
+from captioning.encoders.backbone import (
+    WEIGHTS_REMEDY,
+    Backbone,
+    assign_weights,
+    fetch_weights,
+    read_weights,
+    unreachable,
+)
 from captioning.system import plugins
 from captioning.system.errors import CaptioningError
 
@@ -25,7 +31,7 @@ class Wrapped(Backbone):
         self.network = network
 
     def load(self, file: Path | None) -> list[str]:
-        return backbone.assign(self.network, backbone.read(file), file) if file else []
+        return assign_weights(self.network, read_weights(file), file) if file else []
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
@@ -48,10 +54,10 @@ class Trunk(Wrapped):
         self.repository = repository
 
     def load(self, file: Path | None) -> list[str]:
-        file = file or backbone.fetch(self.repository)
+        file = file or fetch_weights(self.repository)
         # A detector's file has the trunk's weights under this prefix.
-        found = {k.rpartition("conv_encoder.model.")[2]: x for k, x in backbone.read(file).items()}
-        spare = backbone.assign(self.network, found, file)
+        found = {k.rpartition("conv_encoder.model.")[2]: x for k, x in read_weights(file).items()}
+        spare = assign_weights(self.network, found, file)
         return [key for key in spare if key.partition(".")[0] in self.network._modules]
 
 
@@ -70,7 +76,7 @@ class Timm(Wrapped):
         own, head = self.network.state_dict(), self.network.pretrained_cfg.get("classifier") or ()
         return [
             key
-            for key in (backbone.read(file) if file else ())
+            for key in (read_weights(file) if file else ())
             if key not in own
             and key.partition(".")[0] in self.network._modules
             and not key.startswith(head)
@@ -85,10 +91,67 @@ class Timm(Wrapped):
         return maps.permute(0, 3, 1, 2) if channels_last else maps
 
 
-class Dinov2(Timm):
-    """DINOv2's ViT-S/14 (Oquab et al. 2024). Its file has the names of `transformers`."""
+class Published(Timm):
+    """One of timm's networks, with the weights in a repository that may name them otherwise."""
 
     signed = True
+    RENAMED: tuple[tuple[str, str], ...] = ()  # from the file's names to timm's
+
+    def __init__(self, architecture: str, repository: str, **options: Any) -> None:
+        import timm
+
+        with torch.device("meta"):
+            super().__init__(timm.create_model(architecture, num_classes=0, **options))
+        self.repository = repository
+
+    def load(self, file: Path | None) -> list[str]:
+        file = file or fetch_weights(self.repository)
+        spare = assign_weights(self.network, self.converted(read_weights(file)), file)
+        blocks = ("blocks.", "stages.")  # the rest is a classifier, or a text tower
+        return [key for key in spare if key.startswith(blocks)]
+
+    def converted(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        found = {}
+        for key, tensor in weights.items():
+            for pattern, replacement in self.RENAMED:
+                key = re.sub(pattern, replacement, key)
+            found[key] = tensor
+        for key in [key for key in found if ".attn.query." in key]:  # timm has one layer for all
+            parts = [found.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+            found[key.replace("query", "qkv")] = torch.cat(parts)
+        return found
+
+
+class Siglip(Published):
+    """The image tower of SigLIP's ViT-B/16 (Zhai et al. 2023), without its pooling."""
+
+    RENAMED = (
+        (r"^vision_model\.embeddings\.patch_embedding", "patch_embed.proj"),
+        (r"^vision_model\.embeddings\.position_embedding\.weight", "pos_embed"),
+        (r"^vision_model\.encoder\.layers", "blocks"),
+        (r"^vision_model\.post_layernorm", "norm"),
+        (r"self_attn\.q_proj", "attn.query"),
+        (r"self_attn\.k_proj", "attn.key"),
+        (r"self_attn\.v_proj", "attn.value"),
+        (r"self_attn\.out_proj", "attn.proj"),
+        (r"layer_norm(\d)", r"norm\1"),
+    )
+
+    def __init__(self, size: int) -> None:
+        names = "vit_base_patch16_siglip_224", "google/siglip-base-patch16-224"
+        super().__init__(*names, img_size=size, act_layer="gelu_tanh", global_pool="")
+
+    def converted(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        found = super().converted(weights)
+        if "pos_embed" in found:
+            grid = self.network.patch_embed.grid_size
+            found["pos_embed"] = _resized(found["pos_embed"].float()[None], grid)
+        return found
+
+
+class Dinov2(Published):
+    """DINOv2's ViT-S/14 or ViT-B/14 (Oquab et al. 2024)."""
+
     RENAMED = (
         (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
         (r"^embeddings\.position_embeddings", "pos_embed"),
@@ -100,32 +163,22 @@ class Dinov2(Timm):
         (r"^layernorm", "norm"),
     )
 
-    def __init__(self, size: int) -> None:
-        import timm
+    def __init__(self, scale: str, size: int) -> None:
+        super().__init__(f"vit_{scale}_patch14_dinov2", f"facebook/dinov2-{scale}", img_size=size)
 
-        with torch.device("meta"):
-            super().__init__(timm.create_model("vit_small_patch14_dinov2", img_size=size))
+    def converted(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        found = super().converted(weights)
+        if "pos_embed" in found:  # the class token's comes first
+            positions, grid = found["pos_embed"].float(), self.network.patch_embed.grid_size
+            found["pos_embed"] = torch.cat([positions[:, :1], _resized(positions[:, 1:], grid)], 1)
+        return found
 
-    def load(self, file: Path | None) -> list[str]:
-        file = file or backbone.fetch("facebook/dinov2-small")
-        found = {}
-        for key, tensor in backbone.read(file).items():
-            for pattern, replacement in self.RENAMED:
-                key = re.sub(pattern, replacement, key)
-            found[key] = tensor
-        for key in [key for key in found if ".attn.query." in key]:
-            parts = [found.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-            found[key.replace("query", "qkv")] = torch.cat(parts)
-        if "pos_embed" in found:
-            found["pos_embed"] = self._resized(found["pos_embed"].float())
-        return [key for key in backbone.assign(self.network, found, file) if key != "mask_token"]
 
-    def _resized(self, positions: Tensor) -> Tensor:
-        """For this image size, without antialiasing, as its authors do it and timm does not."""
-        side = math.isqrt(positions.shape[1] - 1)
-        square = positions[:, 1:].mT.unflatten(2, (side, side))
-        square = F.interpolate(square, self.network.patch_embed.grid_size, mode="bicubic")
-        return torch.cat([positions[:, :1], square.flatten(2).mT], dim=1)
+def _resized(positions: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Position vectors (1, side^2, D) for another grid, without timm's antialiasing."""
+    side = math.isqrt(positions.shape[1])
+    square = positions.mT.unflatten(2, (side, side))
+    return F.interpolate(square, grid, mode="bicubic").flatten(2).mT
 
 
 BUILT_IN: dict[str, Callable[[int], Backbone]] = {
@@ -133,8 +186,12 @@ BUILT_IN: dict[str, Callable[[int], Backbone]] = {
     "resnet50": lambda size: Trunk("resnet50", "timm/resnet50.a1_in1k"),
     "resnet50-detr": lambda size: Trunk("resnet50", "facebook/detr-resnet-50"),
     "vgg19": lambda size: Trunk("vgg19", "timm/vgg19.tv_in1k"),
-    "dinov2-small": Dinov2,
+    "convnext-tiny": lambda size: Published("convnext_tiny", "timm/convnext_tiny.fb_in22k"),
+    "dinov2-small": lambda size: Dinov2("small", size),
+    "dinov2-base": lambda size: Dinov2("base", size),
+    "siglip-base": Siglip,
 }
+POOLED = {"dinov2-small": (14, 8), "dinov2-base": (14, 8), "siglip-base": (16, 7)}  # patch, grid
 
 
 def usual_size(name: str) -> int:
@@ -147,8 +204,9 @@ def usual_size(name: str) -> int:
 
 
 def usual_grid(name: str, size: int) -> int | None:
-    """DINOv2's cells are pooled: all of them would take four times the disk and the time."""
-    return 8 if name == "dinov2-small" and size // 14 > 8 else None
+    """A ViT's cells are pooled: all of them would take four times the disk and the time."""
+    patch, grid = POOLED.get(name, (size, 1))
+    return grid if size // patch > grid else None
 
 
 def build(name: str, size: int, file: Path | None) -> Backbone:
@@ -195,13 +253,13 @@ def _from_timm(name: str, size: int, file: Path | None) -> Backbone:
     options: dict[str, Any] = {"img_size": size} if card.fixed_input_size else {}
     if file:  # read here, so that timm never unpickles it
         options["pretrained_cfg_overlay"] = {
-            "state_dict": backbone.read(file),
+            "state_dict": read_weights(file),
             "custom_load": False,
         }
     try:
         return Timm(timm.create_model(name, pretrained=True, num_classes=0, **options), True)
     except Exception as error:  # timm passes on torch's errors, and the hub's
         if not file:
-            raise backbone.unreachable(card.hf_hub_id or name, error) from error
+            raise unreachable(card.hf_hub_id or name, error) from error
         cause = " ".join(str(error).split())[:200]
-        raise CaptioningError(f"{file} does not fit {name} ({cause}). {backbone.REMEDY}") from error
+        raise CaptioningError(f"{file} does not fit {name} ({cause}). {WEIGHTS_REMEDY}") from error

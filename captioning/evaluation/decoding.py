@@ -12,8 +12,7 @@ from captioning.inference.caption import Caption
 from captioning.inference.captioner import SEARCH_ROWS, Captioner
 from captioning.inference.request import Request
 from captioning.model.attention.readouts import find_readout
-from captioning.model.packing import pad
-from captioning.model.teacher_forcing import Forcing
+from captioning.model.teacher_forcing import pad
 from captioning.system import distributed
 from captioning.system.console import progress
 from captioning.system.process import in_chunks
@@ -49,10 +48,10 @@ def attend_to_references(
             [[model.vocabulary.encode(caption, limit) for caption in image] for image in words]
         )
         features = torch.from_numpy(cache.read([photo.key for photo in photos]))
-        forcing = Forcing(model.decoder, features.to(model.encoder.device), tokens)
         with model.running():
-            log_alpha = forcing.trace(find_readout(readout)).log_alpha
-        maps = log_alpha.exp().unflatten(-1, model.encoder.shape[:2]).cpu().numpy()
+            trace = model.decoder(features.to(model.encoder.device), tokens, find_readout(readout))
+        alpha = trace.log_alpha[..., : features.shape[1]].exp()  # without a sentinel's share
+        maps = alpha.unflatten(-1, model.encoder.shape[:2]).cpu().numpy()
         return [
             Attended(photo.example.id, caption, maps[b, n, : len(caption)])
             for b, photo in enumerate(photos)

@@ -39,6 +39,8 @@ class Caption:
     alternatives: list[list[tuple[str, float]]] = field(default_factory=list, repr=False)
     unknown: list[str] = field(default_factory=list)  # given words that the model does not have
     tokenizer: Tokenizer = field(default="characters", repr=False)
+    # With a sentinel, how much each word used the picture, from 0 to 1: the sum of its `attention`.
+    picture_share: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def text(self) -> str:
@@ -84,7 +86,7 @@ class Caption:
         def listed(x: np.ndarray | None) -> Any:
             return None if x is None else x.tolist()
 
-        arrays = ("word_log_probs", "attention", "distribution", "posterior")
+        arrays = ("word_log_probs", "attention", "distribution", "posterior", "picture_share")
         return {
             **{name: getattr(self, name) for name in ("log_prob", "words", "unknown")},
             **{name: listed(getattr(self, name)) for name in arrays},
@@ -100,7 +102,7 @@ class Caption:
             raise CaptioningError(f"--map cannot be {name!r}. Choose from: attention, posterior.")
         if self.posterior is None:
             raise CaptioningError(
-                "This model has the xu decoder, and only votes has a map after the word. Leave "
+                "This model's decoder has no map after the word; only votes has one. Leave "
                 "out --map posterior."
             )
         return overlays.Drawing(photo, self.words, self.posterior, False, "map after the word")

@@ -17,12 +17,12 @@ from captioning.config.options import PrecisionName, check_range
 from captioning.config.settings import Settings
 from captioning.data.images import UnreadableImage, load_pixels, photos_at
 from captioning.data.vocabulary import Vocabulary
-from captioning.encoders.encoder import Encoder
+from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.inference import novelty
 from captioning.inference.caption import Caption
 from captioning.inference.request import Request, Steering, describe
+from captioning.model import build_decoder
 from captioning.model.attention.readouts import find_readout
-from captioning.model.building import build_decoder, build_encoder
 from captioning.runs import formats, models
 from captioning.runs.models import read_model
 from captioning.system import devices, plugins
@@ -96,6 +96,16 @@ class Captioner:
         """Where the model looks for each word of `text`, and how likely it finds them."""
         return self._one(photo, self._request(1, readout, 1, None, text, region, whole=True))
 
+    def image_tensor(self, photo: Picture) -> Tensor:
+        """The photograph as `encoder` takes it: (1, 3, size, size), RGB from 0 to 1."""
+        source = photo if isinstance(photo, Image.Image) else Path(photo)
+        return self.encoder.as_images(torch.tensor(load_pixels(source, self.encoder.size))[None])
+
+    def token_tensor(self, text: str) -> Tensor:
+        """The caption as `decoder` takes it: (1, 1, words + 1), with the end token."""
+        steering = Steering.of(self.vocabulary, text, whole=True)
+        return torch.tensor([[steering.tokens(self.vocabulary)]])
+
     @reporting()
     def _request(
         self,
@@ -137,7 +147,9 @@ class Captioner:
             captions: Iterator[Caption] = iter(())
             if good := [item for item in batch if isinstance(item, tuple)]:
                 images, pixels = zip(*good, strict=True)
-                captions = iter(self.describe(self.encoder(np.stack(pixels)), images, request))
+                captions = iter(
+                    self.describe(self.encoder.encode(np.stack(pixels)), images, request)
+                )
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:

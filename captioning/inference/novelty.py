@@ -43,7 +43,7 @@ class NoveltyDetector(NamedTuple):
         return (centred - centred @ directions.T @ directions).norm(dim=1)
 
 
-def summarise(features: Tensor, grid: Grid) -> Tensor:
+def mean_cells(features: Tensor, grid: Grid) -> Tensor:
     """(B, L, D) -> (B, D), on the CPU."""
     summaries = torch.empty(len(features), grid.depth)
     for summary, cells in zip(summaries, features.split(1), strict=True):
@@ -55,7 +55,7 @@ def unfamiliar(known: Sequence[NoveltyDetector], features: Tensor, grid: Grid) -
     """Unlike each of the data sets that a model has been trained on; None if it knows of none."""
     if not known:
         return [None] * len(features)
-    summaries = summarise(features, grid)
+    summaries = mean_cells(features, grid)
     return torch.stack([x.distance(summaries) > x.limit for x in known]).all(0).tolist()
 
 

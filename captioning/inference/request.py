@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from captioning.config.options import MAX_WORDS
 from captioning.config.settings import Settings
@@ -15,9 +16,7 @@ from captioning.data.vocabulary import END, Vocabulary
 from captioning.inference.caption import Caption
 from captioning.model.attention.readouts import find_readout
 from captioning.model.decoder import Decoder
-from captioning.model.generate import beam_search, penalised_log_prob, rivals
-from captioning.model.teacher_forcing import Forcing
-from captioning.model.trace import Trace
+from captioning.model.generate import beam_search, penalised_log_prob
 from captioning.model.votes import Votes
 from captioning.system.errors import CaptioningError
 
@@ -114,20 +113,19 @@ def describe(
         request.no_repeat,
         request.steering.tokens(vocabulary),
         visible,
+        0 if request.brief else ALTERNATIVES,
     )
-    found = Trace(*(x[:, : request.top] for x in found))
-    trace = Trace(*(x.cpu() for x in found))
+    trace, alternatives, log_probs = tree_map(lambda x: x[:, : request.top].cpu(), found)
     ranking, alpha = penalised_log_prob(trace, settings.length_penalty), trace.log_alpha.exp()
     if not request.brief:
-        memory = decoder.prepare(cells, visible)
-        tokens, chances = (x.tolist() for x in rivals(decoder, memory, found, ALTERNATIVES))
+        tokens, chances = alternatives.tolist(), log_probs.exp().tolist()
         posterior = _posterior(decoder, cells, trace.tokens, visible)
 
     def caption(b: int, n: int) -> Caption:
         words = [*given, *vocabulary.decode(trace.tokens[b, n, len(given) :].tolist())]
 
         def maps(x: Tensor) -> np.ndarray:
-            return x[b, n, : len(words)].unflatten(1, grid).numpy().copy()
+            return x[b, n, : len(words), : grid.numel()].unflatten(1, grid).numpy().copy()
 
         result = Caption(
             words,
@@ -139,6 +137,7 @@ def describe(
             images[b],
             word_log_probs=trace.log_prob[b, n, : len(words)].numpy().copy(),
             tokenizer=vocabulary.tokenizer,
+            picture_share=maps(trace.weights).sum((1, 2)) if decoder.sentinel else None,
         )
         if request.brief:
             return result
@@ -160,7 +159,7 @@ def _posterior(
     decoder: Decoder, cells: Tensor, tokens: Tensor, visible: Tensor | None
 ) -> Tensor | None:
     """A few images at a time, as each needs a row of logits for every cell."""
-    if not isinstance(decoder, Votes):
+    if not (isinstance(decoder, Votes) and decoder.scores_every_cell()):
         return None
     parts = zip(cells.split(8), tokens.split(8), strict=True)
-    return torch.cat([Forcing(decoder, *part, visible).ballot().posterior.cpu() for part in parts])
+    return torch.cat([decoder.cell_log_probs(*part, 0, visible).posterior.cpu() for part in parts])

@@ -1,15 +1,15 @@
-"""What both decoders are made of: an LSTM, and attention over the cells.
+"""The decoder interface, and the attention that every decoder shares.
 
-    h_0, c_0 = f_init(mean_i a_i)                    start
-    alpha    = softmax_i score(h + W e, a_i)         attend
-    h, c     = LSTM(e, h, c)                         advance
-    p(word)  = softmax(L_o ...)                      emit
+    memory                   = prepare(features)          once for each image
+    state                    = start(memory, N)
+    state, logits, attention = step(memory, state, previous word, position, readout)
 
-A step has two halves, `attend` and `advance`. `xu.py` and `votes.py` take them in opposite order.
-Tensors are (B, N, ...), for N captions of each of B images, so an image's cells are never copied.
+`step` defines a decoder. Teacher forcing, sampling and beam search are loops over it, and treat
+the state as an opaque tree of tensors. Tensors are (B, N, ...), for N captions of each of B
+images, so an image's cells are never copied.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,61 +17,54 @@ from torch.nn import functional as F
 
 from captioning.config.settings import DecoderSettings
 from captioning.encoders.encoder import Grid
-from captioning.model.attention.readouts import Readout
-from captioning.model.attention.scores import IntraAttention, Sizes, Uniform, find_score
+from captioning.model.attention.readouts import Expected, Readout
+from captioning.model.attention.scores import MASKED, IntraAttention, Sizes, Uniform, find_score
 from captioning.model.attention.windows import find_window
-from captioning.model.cells import Cells, RawCells
-from captioning.model.layers import Dropout
-from captioning.model.output import Output
-from captioning.model.packing import Packing
+from captioning.model.layers import Cells, Dropout, shared_dropout
+from captioning.model.teacher_forcing import Packing, Trace, teacher_force
 from captioning.system.devices import for_products
-
-HIDDEN = -1e7  # far below a window's OUTSIDE, so that a hidden cell loses even to those
 
 
 class Memory(NamedTuple):
-    """What stays the same from word to word."""
+    """What a decoder knows of the images. It stays the same from word to word."""
 
-    values: Tensor  # (B, L, D)
-    keys: Tensor  # (B, L, ...)
-    mean: Tensor  # (B, 1, D), of the cells
-    veil: Tensor  # (B, 1, L), a term of the logits: HIDDEN for a cell that may not be seen, or 0
-
-    def of(self, images: Tensor | slice) -> "Memory":
-        return Memory(*(x[images] for x in self))
+    values: Tensor  # (B, L, D), what can be read; with a sentinel, L + 1
+    keys: Tensor  # (B, L, ...), for the score
+    mean: Tensor  # (B, 1, D), of the visible cells
+    mask: Tensor | None  # (B, L), the visible cells, unless all are
+    extra: Any = None  # a subclass's own: any tree of (B, ...) tensors
 
 
-class State(NamedTuple):
-    hidden: Tensor  # (B, N, H): h
-    carry: Tensor  # (B, N, H): c
+class AttentionOutput(NamedTuple):
+    """One look at the image. With a sentinel, the L cells are followed by looking nowhere."""
 
-    def first(self, images: int, captions: int) -> "State":
-        if (images, captions) == self.hidden.shape[:2]:
-            return self
-        return State(*(x[:images, :captions] for x in self))
-
-
-class Word(NamedTuple):
-    """The previous word, with its products that need no state."""
-
-    embedding: Tensor
-    gates: Tensor
-    query: Tensor
+    context: Tensor  # (B, N, D), what was read
+    log_alpha: Tensor  # (B, N, L), the attention distribution
+    weights: Tensor  # (B, N, L): alpha for soft attention, one-hot for hard
+    log_pick: Tensor  # (B, N), the log-probability of the cell picked; zero for soft attention
+    gate: Tensor  # (B, N), by which the context was multiplied; it is only logged
 
 
-class Glance(NamedTuple):
-    """One look at the image."""
+class LstmState(NamedTuple):
+    hidden: Tensor  # (B, N, H)
+    cell_state: Tensor  # (B, N, H)
 
-    context: Tensor  # (B, N, D)
-    log_alpha: Tensor  # (B, N, L)
-    weights: Tensor  # (B, N, L)
-    log_pick: Tensor  # (B, N)
-    gate: Tensor  # (B, N), by which the context was multiplied
+
+class Sentinel(nn.Module):
+    """The choice to look nowhere (Lu et al. 2017): one more logit, and a learnt cell to read."""
+
+    def __init__(self, query_size: int, inner: int, width: int) -> None:
+        super().__init__()
+        self.score = nn.Sequential(nn.Linear(query_size, inner), nn.Tanh(), nn.Linear(inner, 1))
+        self.cell = nn.Parameter(torch.zeros(width))
+
+    def forward(self, query: Tensor, logits: Tensor) -> Tensor:
+        """(B, N, L) -> (B, N, L + 1)."""
+        return torch.cat([logits, self.score(query).to(logits.dtype)], dim=-1)
 
 
 class Decoder(nn.Module):
-    lstm_word: nn.Linear
-    output: Output
+    """A subclass writes `step`, and `start` too unless its state is an LSTM's."""
 
     def __init__(self, settings: DecoderSettings, words: int, grid: Grid) -> None:
         super().__init__()
@@ -82,7 +75,7 @@ class Decoder(nn.Module):
         score = Uniform if control else find_score(settings.score)
         window = find_window("global" if control else settings.window)
 
-        self.cells: nn.Module = RawCells(settings.cell_dropout)
+        self.cells: nn.Module = Dropout(settings.cell_dropout)
         if settings.project_cells:
             self.cells = Cells(grid, hidden, settings.cell_dropout, score.cell_gain)
         self.intra: IntraAttention | None = None
@@ -95,77 +88,97 @@ class Decoder(nn.Module):
         self.word_query = nn.Linear(embedding, hidden, False) if settings.project_word else None
         self.score = score(sizes)
         self.window = window(hidden, grid.rows, grid.columns, settings.window_radius)
+        self.sentinel: Sentinel | None = None
+        if settings.sentinel and not control:
+            self.sentinel = Sentinel(hidden, sizes.inner, width)
         self.dropout = Dropout(settings.dropout)
 
-    def initialise(self) -> None:
-        """For a subclass to call, once it has added its layers."""
-        nn.init.normal_(self.embedding.weight, std=0.5)
-        self.lstm_word.bias.data.chunk(4)[1].add_(1.5)  # slow to forget the first state
-        bound = 2 * self.output.in_features**-0.5
-        nn.init.uniform_(self.output.weight, -bound, bound)
-
     @property
-    def exact(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:
         """The weights' type. States and softmaxes keep it when products are in bf16."""
         return self.initial.weight.dtype
 
+    @classmethod
+    def scores_every_cell(cls) -> bool:
+        """Whether one pass gives p(word | cell) for all cells, which `vimco` and `exact` need."""
+        return False
+
     def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
-        """(B, L, features), once per image. Only the cells that are `visible` (L,) count."""
-        cells = self.cells(features)
-        veil = cells.new_zeros(len(cells), 1, cells.shape[1])
-        if visible is not None:
-            veil[..., ~visible] = HIDDEN
+        """From the encoder's (B, ..., depth). Only the `visible` cells, (L,) or (B, L), count."""
+        cells = self.cells(features.flatten(1, -2).to(self.dtype))
+        mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
-            cells = self.intra(cells, veil[:1])
-        mean = (cells if visible is None else cells[:, visible]).mean(1, keepdim=True)
-        values = for_products(cells)  # now, or autocast would make a copy for every word
-        return Memory(values, self.score.keys(cells), mean, veil)
+            cells = self.intra(cells, mask)
+        if mask is None:
+            mean = cells.mean(1, keepdim=True)
+        else:
+            mean = (cells * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
+        values = cells
+        if self.sentinel:
+            values = torch.cat([cells, self.sentinel.cell.expand(len(cells), 1, -1)], dim=1)
+        # Cast once here, or autocast would make a copy for every word.
+        return Memory(for_products(values), self.score.keys(cells), mean, mask)
 
-    def start(self, memory: Memory, captions: int) -> State:
-        first = self.initial(F.layer_norm(memory.mean, (self.width,))).to(self.exact).tanh()
-        return State(*first.expand(-1, captions, -1).chunk(2, dim=-1))
-
-    def embed(self, tokens: Tensor, copies: int = 1) -> Word:
-        """Tokens with any axes. Runs of `copies` along the first share their dropout."""
-        e = self.dropout(self.embedding(tokens), copies)
-        query = self.word_query(e) if self.word_query else e.new_zeros(*tokens.shape, 1)
-        return Word(e, self.lstm_word(e), query)
-
-    def attend(self, memory: Memory, query: Tensor, position: Tensor, readout: Readout) -> Glance:
-        """Look at the image."""
-        logits = self.score(query, memory.keys) + self.window(query, position) + memory.veil
-        log_alpha = logits.log_softmax(-1, dtype=self.exact)
-        pick = readout(log_alpha, position)
-        gate = torch.ones_like(pick.log_prob)
-        return Glance(pick.read(memory.values), log_alpha, pick.weights, pick.log_prob, gate)
-
-    def advance(self, state: State, gates: Tensor) -> State:
-        """Move the LSTM on by one word, given the sum of its inputs' products (B, N, 4 H)."""
-        i, f, g, o = gates.to(self.exact).chunk(4, dim=-1)
-        carry = f.sigmoid() * state.carry + i.sigmoid() * g.tanh()
-        return State(o.sigmoid() * carry.tanh(), carry)
+    def start(self, memory: Memory, captions: int) -> Any:
+        """The state before the first word. Here, ``h, c = tanh(W layer_norm(mean cell))``."""
+        first = self.initial(F.layer_norm(memory.mean, (self.width,))).to(self.dtype).tanh()
+        return LstmState(*first.expand(-1, captions, -1).chunk(2, dim=-1))
 
     def step(
-        self, memory: Memory, state: State, word: Word, position: Tensor, readout: Readout
-    ) -> tuple[State, Glance]:
-        """Both halves, for one word."""
-        raise NotImplementedError
+        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
+    ) -> tuple[Any, Tensor, AttentionOutput]:
+        """From the previous `word` (B, N) to the new state, logits (B, N, V) and attention.
 
-    def along(
-        self, memory: Memory, words: Word, packing: Packing, readout: Readout
-    ) -> tuple[Tensor, Glance]:
-        """Both halves, for captions that are known. Returns h and the glance, as rows."""
-        raise NotImplementedError
+        `position` (B, N) counts words from 0. Every tensor in the state is (B, N, ...).
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no step method")
 
-    def emit(self, embedding: Tensor, hidden: Tensor, context: Tensor, copies: int = 1) -> Tensor:
-        """What `output` maps to the next word's logits, for any leading axes."""
-        raise NotImplementedError
+    def embed(self, word: Tensor) -> Tensor:
+        return self.dropout(self.embedding(word))
 
-    def next_word(
-        self, memory: Memory, state: State, token: Tensor, t: int, readout: Readout
-    ) -> tuple[State, Glance, Tensor]:
-        """After `token` (B, N), the log-probabilities (B, N, V) of word number `t`."""
-        word = self.embed(token)
-        state, glance = self.step(memory, state, word, torch.full_like(token, t), readout)
-        logits = self.output(self.emit(word.embedding, state.hidden, glance.context))
-        return state, glance, logits.log_softmax(-1, dtype=self.exact)
+    def query(self, hidden: Tensor, embedding: Tensor) -> Tensor:
+        """``h + W e``: the state, and the previous word."""
+        return hidden + self.word_query(embedding) if self.word_query else hidden
+
+    def attend(
+        self,
+        memory: Memory,
+        query: Tensor,
+        position: Tensor,
+        readout: Readout,
+        bias: Tensor | float = 0,
+    ) -> AttentionOutput:
+        """``alpha = softmax(score + window + bias)``, and what `readout` takes from it."""
+        logits = self.score(query, memory.keys) + self.window(query, position) + bias
+        if memory.mask is not None:
+            logits = logits.where(memory.mask[:, None], MASKED)
+        if self.sentinel:
+            logits = self.sentinel(query, logits)
+        log_alpha = logits.log_softmax(-1, dtype=self.dtype)
+        pick = readout(log_alpha, position)
+        context, gate = pick.read(memory.values), torch.ones_like(pick.log_prob)
+        return AttentionOutput(context, log_alpha, pick.weights, pick.log_prob, gate)
+
+    def forward(
+        self,
+        features: Tensor,
+        tokens: Tensor,
+        readout: Readout | None = None,
+        copies: int = 1,
+        visible: Tensor | None = None,
+    ) -> Trace:
+        """Teacher forcing along `tokens` (B, N, T), by default with soft attention.
+
+        Each caption is run `copies` times, in adjacent slots, under one dropout mask.
+        """
+        packing = Packing(tokens.cpu(), features.device, copies)
+        memory = self.prepare(features, visible)
+        with shared_dropout(self, copies):
+            return teacher_force(self, memory, packing, readout or Expected())
+
+
+def initialise_words(embedding: nn.Embedding, output: nn.Linear) -> None:
+    """The scales at which the built-in decoders' word vectors learn fastest."""
+    nn.init.normal_(embedding.weight, std=0.5)
+    bound = 2 * output.in_features**-0.5
+    nn.init.uniform_(output.weight, -bound, bound)

@@ -2,16 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, stack
-from torch.nn import functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
-from captioning.model.attention.readouts import Pick, Readout, draw
-from captioning.model.decoder import Decoder, Memory, State
-from captioning.model.trace import Trace
+from captioning.model.attention.readouts import Readout, draw
+from captioning.model.decoder import Decoder
+from captioning.model.teacher_forcing import Trace
+
+NOT_WORDS = [PAD, START, UNKNOWN]
+
+
+class Hypotheses(NamedTuple):
+    """What beam search found, with the likeliest tokens at each position."""
+
+    trace: Trace
+    alternatives: Tensor  # (B, N, T, K)
+    alternative_log_probs: Tensor  # (B, N, T, K)
+
+
+def sample_captions(
+    decoder: Decoder, features: Tensor, readout: Readout, count: int, max_words: int
+) -> Trace:
+    """`count` independent captions of each image, of any tokens but padding. It has gradients."""
+    memory = decoder.prepare(features)
+    state = decoder.start(memory, count)
+    token = torch.full((len(features), count), START, device=features.device)
+    going = torch.ones_like(token, dtype=torch.bool)
+    steps = []
+    for t in range(max_words):
+        position = torch.full_like(token, t)
+        state, logits, attention = decoder.step(memory, state, token, position, readout)
+        log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
+        token = (draw(log_probs[..., PAD + 1 :], 1)[..., 0] + PAD + 1).where(going, PAD)
+        log_prob = log_probs.gather(-1, token[..., None])[..., 0]
+        steps.append(Trace(token, going, log_prob, log_probs.mean(-1), *attention[1:]))
+        if not (going := going & (token != END)).any():
+            break
+    return Trace(*(torch.stack(column, dim=2) for column in zip(*steps, strict=True))).masked()
 
 
 @torch.no_grad()
@@ -25,8 +56,9 @@ def beam_search(
     no_repeat: int | None = None,
     prefix: Sequence[int] = (),
     visible: Tensor | None = None,
-) -> Trace:
-    """Each image's `beam` captions, the best first.
+    alternatives: int = 0,
+) -> Hypotheses:
+    """Each image's `beam` captions, the best first. Greedy search is a beam of one.
 
     A caption that ends keeps its slot, so the beam narrows until all have ended, and then the
     image leaves the batch. Captions cut off at `max_words` rank below those that ended. Slots
@@ -37,49 +69,61 @@ def beam_search(
     state = decoder.start(memory, 1)
     images = torch.arange(len(features), device=features.device)  # those still in the batch
     token = torch.full_like(images, START)[:, None]
-    total = torch.full((len(images), beam), -math.inf, dtype=decoder.exact, device=images.device)
+    total = torch.full((len(images), beam), -math.inf, dtype=decoder.dtype, device=images.device)
     total[:, 0] = 0  # there is one empty caption to go on from; the other slots are vacant
-    so_far: Trace | None = None
-    finished: list[tuple[Tensor, Trace]] = []
+    so_far: Hypotheses | None = None
+    finished: list[tuple[Tensor, Hypotheses]] = []
 
     for t in range(max_words):
-        state, glance, log_probs = decoder.next_word(memory, state, token, t, readout)
-        mean_log_prob = log_probs.mean(-1)
+        position = torch.full_like(token, t)
+        state, logits, attention = decoder.step(memory, state, token, position, readout)
+        log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
+        details = log_probs.mean(-1), *attention[1:]
+        likeliest = _likeliest(log_probs, alternatives)
         if t < len(prefix):
             log_probs[..., : prefix[t]] = log_probs[..., prefix[t] + 1 :] = -math.inf
         else:
-            _forbid_non_words(log_probs, t)
+            log_probs[..., NOT_WORDS if t else [*NOT_WORDS, END]] = -math.inf
             if no_repeat and so_far:
-                _forbid_repeats(log_probs, so_far.tokens, no_repeat)
+                _forbid_repeats(log_probs, so_far.trace.tokens, no_repeat)
         parent, token, log_prob = _best_words(log_probs, total, _has_ended(token))
 
-        total = _take(total, parent) + log_prob
+        total, state, details, likeliest = reorder((total, state, details, likeliest), parent)
+        total = total + log_prob
         token = token.where(total.isfinite(), PAD)
-        state = State(*(_take(x, parent) for x in state))
-        looks = mean_log_prob, glance.log_alpha, glance.weights, glance.log_pick, glance.gate
-        newest = Trace(token, token != PAD, log_prob, *(_take(x, parent) for x in looks))
+        newest = Hypotheses(Trace(token, token != PAD, log_prob, *details), *likeliest)
         so_far = _extended(so_far, parent, newest)
 
         done = _has_ended(token).all(1) | (t == max_words - 1)
         if done.any():
-            so_far.mask[total.isinf()] = False  # a vacant slot has a parent's words, but no caption
-            finished.append((images[done], Trace(*(x[done] for x in so_far))))
+            so_far.trace.mask[total.isinf()] = False  # a vacant slot holds its parent's words
+            finished.append(_select((images, so_far), done))
             if done.all():
                 break
-            images, token, total, memory = (
-                images[~done],
-                token[~done],
-                total[~done],
-                memory.of(~done),
-            )
-            state, so_far = State(*(x[~done] for x in state)), Trace(*(x[~done] for x in so_far))
+            going = _select((images, token, total, memory, state, so_far), ~done)
+            images, token, total, memory, state, so_far = going
 
-    return _ranked(_gathered(finished, len(features)).masked(), length_penalty)
+    return _ranked(_gathered(finished, len(features)), length_penalty)
 
 
-def _forbid_non_words(log_probs: Tensor, t: int) -> None:
-    """Rules out, in place, the tokens that are not words, and an end before any word."""
-    log_probs[..., [PAD, START, UNKNOWN, END] if t == 0 else [PAD, START, UNKNOWN]] = -math.inf
+def reorder(tree: Any, slots: Tensor) -> Any:
+    """Each image's `slots` (B, N), of every tensor (B, N or 1, ...) in `tree`."""
+    rows = torch.arange(len(slots), device=slots.device)[:, None]
+    return tree_map_only(Tensor, lambda x: x.expand(*slots.shape, *x.shape[2:])[rows, slots], tree)
+
+
+def _select(tree: Any, images: Tensor) -> Any:
+    index = images.nonzero()[:, 0]
+    return tree_map_only(Tensor, lambda x: x[index], tree)
+
+
+def _likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` likeliest words, which may include the end, and their log-probabilities."""
+    words = log_probs.clone() if count else log_probs[..., :0]
+    if count:
+        words[..., NOT_WORDS] = -math.inf
+    values, tokens = words.topk(min(count, log_probs.shape[-1] - len(NOT_WORDS)))
+    return tokens, values
 
 
 def _forbid_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:
@@ -113,84 +157,31 @@ def _best_words(log_probs: Tensor, total: Tensor, ended: Tensor) -> tuple[Tensor
     return chosen // totals.shape[-1], token, log_prob
 
 
-def _take(x: Tensor, slots: Tensor) -> Tensor:
-    """Each image's given `slots` (B, N) of `x` (B, N or 1, ...)."""
-    rows = torch.arange(len(x), device=x.device)[:, None]
-    return x.expand(*slots.shape, *x.shape[2:])[rows, slots]
-
-
-def _extended(so_far: Trace | None, parent: Tensor, newest: Trace) -> Trace:
+def _extended(so_far: Hypotheses | None, parent: Tensor, newest: Hypotheses) -> Hypotheses:
     """Each parent's words, and one more."""
-    word = Trace(*(x[:, :, None] for x in newest))
+    word = tree_map(lambda x: x[:, :, None], newest)
     if so_far is None:
         return word
-    pairs = zip(so_far, word, strict=True)
-    return Trace(*(torch.cat([_take(old, parent), new], dim=2) for old, new in pairs))
+    return tree_map(lambda old, new: torch.cat([old, new], dim=2), reorder(so_far, parent), word)
 
 
-def _gathered(finished: list[tuple[Tensor, Trace]], count: int) -> Trace:
+def _gathered(finished: list[tuple[Tensor, Hypotheses]], count: int) -> Hypotheses:
     """The images in their first order, padded to the length of those that finished last."""
-    whole = Trace(*(x.new_zeros(count, *x.shape[1:]) for x in finished[-1][1]))
-    for images, trace in finished:
-        for column, part in zip(whole, trace, strict=True):
-            column[images, :, : part.shape[2]] = part
-    return whole
+    images, parts = zip(*finished, strict=True)
+
+    def gather(*pieces: Tensor) -> Tensor:
+        whole = pieces[-1].new_zeros(count, *pieces[-1].shape[1:])
+        for rows, piece in zip(images, pieces, strict=True):
+            whole[rows, :, : piece.shape[2]] = piece
+        return whole
+
+    found = tree_map(gather, *parts)
+    return found._replace(trace=found.trace.masked())
 
 
-def _ranked(trace: Trace, length_penalty: float) -> Trace:
-    """Captions that ended, then those cut off, then vacant slots; each kind by score."""
-    by_score = penalised_log_prob(trace, length_penalty).argsort(
-        dim=1, descending=True, stable=True
-    )
-    standing = (trace.tokens == END).any(-1).int() + trace.mask.any(-1).int()
-    by_standing = _take(standing, by_score).argsort(dim=1, descending=True, stable=True)
-    return Trace(*(_take(x, _take(by_score, by_standing)) for x in trace))
-
-
-@torch.no_grad()
-def sample_captions(
-    decoder: Decoder, features: Tensor, readout: Readout, count: int, max_words: int
-) -> Trace:
-    """`count` independent captions of each image. Unlike the search's, they may be any tokens.
-
-    The padding token alone is never drawn, as a caption with it could not be replayed.
-    """
-    memory = decoder.prepare(features)
-    state = decoder.start(memory, count)
-    token = torch.full((len(features), count), START, device=features.device)
-    going = torch.ones_like(token, dtype=torch.bool)
-    steps = []
-    for t in range(max_words):
-        state, glance, log_probs = decoder.next_word(memory, state, token, t, readout)
-        mean_log_prob = log_probs.mean(-1)
-        log_probs[..., PAD] = -math.inf
-        token = draw(log_probs, 1)[..., 0].where(going, PAD)
-        log_prob = log_probs.gather(-1, token[..., None])[..., 0]
-        looks = glance.log_alpha, glance.weights, glance.log_pick, glance.gate
-        steps.append(Trace(token, going, log_prob, mean_log_prob, *looks))
-        if not (going := going & (token != END)).any():
-            break
-    return Trace(*(torch.stack(column, dim=2) for column in zip(*steps, strict=True))).masked()
-
-
-@dataclass(frozen=True)
-class _Again(Readout):
-    """Reads what was read before, even if that was sampled."""
-
-    weights: Tensor
-
-    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
-        return Pick.mixture(self.weights)
-
-
-def rivals(decoder: Decoder, memory: Memory, trace: Trace, count: int) -> tuple[Tensor, Tensor]:
-    """At each word of `trace`, the likeliest tokens and their probabilities: (B, N, T, count)."""
-    state = decoder.start(memory, trace.tokens.shape[1])
-    steps = []
-    for t, previous in enumerate(F.pad(trace.tokens, (1, -1), value=START).unbind(-1)):
-        readout = _Again(trace.weights[:, :, t])
-        state, _, log_probs = decoder.next_word(memory, state, previous, t, readout)
-        log_probs[..., [PAD, START, UNKNOWN]] = -math.inf
-        steps.append(log_probs.topk(min(count, log_probs.shape[-1] - 3)))
-    log_probs, tokens = (stack(column, dim=2) for column in zip(*steps, strict=True))
-    return tokens, log_probs.exp()
+def _ranked(found: Hypotheses, length_penalty: float) -> Hypotheses:
+    """Captions that ended, then those cut off, then vacant slots; each kind by its score."""
+    scores = penalised_log_prob(found.trace, length_penalty)
+    found = reorder(found, scores.argsort(dim=1, descending=True, stable=True))
+    kind = (found.trace.tokens == END).any(-1).int() + found.trace.mask.any(-1).int()
+    return reorder(found, kind.argsort(dim=1, descending=True, stable=True))

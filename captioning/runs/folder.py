@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from captioning import __version__
 from captioning.config.settings import Settings
-from captioning.runs.formats import parse_settings, read_record, write_record
+from captioning.runs.formats import FORMAT_VERSION, parse_settings, read_record, write_record
 from captioning.system import distributed
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -70,8 +70,10 @@ class Run:
         return self.summary_file.exists()
 
     @property
-    def has_version_1(self) -> bool:
-        return self.config_file.exists() and read_record(self.config_file)["format_version"] == 1
+    def version(self) -> int:
+        """The format that it was begun in, or today's if it has not begun."""
+        begun = self.config_file.exists()
+        return read_record(self.config_file)["format_version"] if begun else FORMAT_VERSION
 
     def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
         write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})

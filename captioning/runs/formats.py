@@ -1,25 +1,33 @@
-"""The formats of a run's files, and the way up from earlier versions.
+"""The formats of a run's files, and all handling of those that earlier releases wrote.
 
-Version 2 adds settings, and keeps an estimator's state under its own name. Weights have kept
-their names.
+    1    The xu decoder alone, in fp32.
+    2    Adds settings, and keeps an estimator's state under its own name.
+    3    The LSTM is torch's, so its weights have torch's names and shapes.
+
+A setting that older files lack has a default in `Settings` that gives their behaviour.
 """
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from captioning.config.options import Config
 from captioning.config.settings import Settings
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARK = "show-attend-tell"  # the key of our header in a safetensors file
 VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everything": True}
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
+# Version 1 left these out of a default folder's name, as they were its defaults.
+UNNAMED_IN_VERSION_1 = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
 
 
 def write_record(path: Path, content: Mapping[str, Any], indent: int | None = 1) -> None:
@@ -54,6 +62,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise CaptioningError(f"{path} is not a {kind}. Give the run's folder instead.")
     if header["format_version"] == 1 and "objective.baseline" in tensors:
         tensors["objective.estimator.baseline"] = tensors.pop("objective.baseline")
+    if header["format_version"] < 3:
+        _merge_lstm(tensors, "objective.decoder." if kind == "checkpoint" else "decoder.")
     return tensors, header
 
 
@@ -71,6 +81,55 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
             f"The settings in {path} are damaged ({error}). Restore the file."
         ) from error
     return settings
+
+
+def with_released_defaults(config: Config, version: int, images: int | None = None) -> Config:
+    """`config` as the release that wrote format `version` read it, where defaults differ now.
+
+    So the same command still continues an old run, and the rest of its comparison. Defaults that
+    depend on the data are filled in only if the number of training `images` is given.
+    """
+    then: dict[str, Any] = {}
+    if version < 3 and images and config.attention == "hard":
+        then |= {"shared_draws": False}
+    if version < 3 and not config.init:
+        then |= {"encoder": "resnet18" if config.data == "scenes" else "resnet50"}
+    if version < 2:
+        then |= {"tokenizer": "v1"} | ({} if config.init else {"decoder": "xu", "image_size": 224})
+    return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
+
+
+def _merge_lstm(tensors: dict[str, Tensor], prefix: str) -> None:
+    """Before version 3, the LSTM was two linear layers under votes, and three under xu."""
+    names = ["lstm_word.weight", "lstm_word.bias", "lstm_hidden.weight", "lstm_context.weight"]
+    if not all(prefix + name in tensors for name in names[:3]):
+        return  # the file is damaged, which loading its weights will report
+
+    def merged(word: Tensor, bias: Tensor, hidden: Tensor, *context: Tensor) -> list[Tensor]:
+        return [torch.cat([word, *context], 1) if word.ndim else word, hidden, bias]
+
+    old = [tensors.pop(prefix + name) for name in names if prefix + name in tensors]
+    suffix = "" if len(old) == 4 else "_l0"  # nn.LSTMCell's names, or nn.LSTM's
+    new = [*merged(*old), torch.zeros_like(old[1])]
+    for name, tensor in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), new, strict=True):
+        tensors[f"{prefix}lstm.{name}{suffix}"] = tensor
+
+    # The optimiser's state is numbered by parameter. The LSTM's are found by their shapes.
+    state: dict[int, dict[str, Tensor]] = {}
+    for key in [key for key in tensors if key.startswith("optimizer.")]:
+        _, index, name = key.split(".")
+        state.setdefault(int(index), {})[name] = tensors.pop(key)
+    shapes = {number: moments["exp_avg"].shape for number, moments in state.items()}
+    for first in sorted(state):
+        if all(shapes.get(first + n) == x.shape for n, x in enumerate(old)):
+            own = [state.pop(first + n) for n in range(len(old))]
+            state = {n + (4 - len(old)) * (n > first): moments for n, moments in state.items()}
+            for name in own[0]:
+                for n, tensor in enumerate(merged(*(moments[name] for moments in own))):
+                    state.setdefault(first + n, {})[name] = tensor
+            break
+    for number, moments in state.items():
+        tensors |= {f"optimizer.{number}.{name}": x for name, x in moments.items()}
 
 
 def _checked(record: Any, path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from captioning.data.dataset import ImageId
 from captioning.data.screening import Photo
 from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.cache import FeatureCache
-from captioning.model.packing import pad
+from captioning.model.teacher_forcing import pad
 from captioning.system import distributed
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError

@@ -9,20 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
-from captioning.config.options import Config
-from captioning.data.vocabulary import END, PAD
+from captioning.config.options import Attention, Config
+from captioning.config.settings import Settings
+from captioning.data.vocabulary import END, PAD, START
 from captioning.encoders import networks
-from captioning.encoders.backbone import layer_norm
+from captioning.encoders.backbone import Backbone, layer_norm
 from captioning.encoders.encoder import Grid
+from captioning.model import build_decoder
 from captioning.model.attention.readouts import Readout
 from captioning.model.attention.scores import Score, Sizes
 from captioning.model.attention.windows import Window
-from captioning.model.building import build_decoder
+from captioning.model.decoder import AttentionOutput, Decoder
 from captioning.model.generate import beam_search
-from captioning.model.packing import pad
-from captioning.model.teacher_forcing import Forcing
+from captioning.model.teacher_forcing import pad
 from captioning.system import plugins
+from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.training.batches import Batch
 from captioning.training.defaults import Amount, resolve
@@ -32,32 +35,65 @@ from captioning.training.objective import Objective
 GRID, WIDTH, WORDS = Grid(3, 4, 6, layer_norm), 8, 9
 CELLS = GRID.rows * GRID.columns
 CAPTIONS = [[[4, 5, END], [6, 7, 8, 4, END]], [[5, END]], [[8, 8, 6, END], [7, END], [4, 6, END]]]
+PARTS = Decoder, Score, Window, Readout, Estimator
 
 
 def check(part: Callable[..., Any] | str) -> list[str]:
-    """Try a score, window, read-out, estimator or encoder on a tiny model, under each decoder.
+    """Try a decoder, score, window, read-out, estimator or encoder on a tiny model.
 
     `part` is the class, or its name as module:Class. Returns the names of the checks that it
     passed. The first that fails raises a `CaptioningError`, which says what was expected.
     """
-    made: Any = plugins.imported("check", part) if isinstance(part, str) else part
+    return _check(plugins.imported("check", part) if isinstance(part, str) else part)
+
+
+def check_plugins(settings: Settings) -> None:
+    """Before a run: raises if its decoder fails a check, and warns if another plug-in does.
+
+    Those may fail on purpose, as a read-out with a surrogate gradient does.
+    """
+    for name in filter(plugins.is_plugin, dict.fromkeys([*settings.parts, settings.estimator])):
+        part = plugins.imported("check", name)
+        if name == settings.decoder:
+            _check(part, settings)
+            continue
+        try:
+            _check(part)
+        except CaptioningError as error:
+            log.warning("%s\nThe run goes on, but its results may be wrong.", error)
+
+
+def _check(part: Any, settings: Settings | None = None) -> list[str]:
+    """A decoder is tried with a run's `settings`, if they are given."""
     passed = []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        if isinstance(made, type) and issubclass(made, Score | Window | Readout | Estimator):
-            decoders = ["votes"] if getattr(made, "needs_votes", False) else ["votes", "xu"]
-            for decoder in decoders:
-                with _checking(made, f"building, under {decoder}", "it takes its base's arguments"):
-                    trial = _Trial(made, decoder)
-                for name, step in trial.steps().items():
-                    with _checking(made, name := f"{name}, under {decoder}", step.__doc__):
-                        step()
-                    passed.append(name)
-        else:
-            with _checking(made, "encoding", _check_encoder.__doc__):
-                _check_encoder(made)
-            passed.append("encoding")
+        if not (isinstance(part, type) and issubclass(part, PARTS)):
+            with _checking(part, "encoding", _check_encoder.__doc__):
+                _check_encoder(part)
+            return ["encoding"]
+        for variant, chosen in _variants(part, settings).items():
+            with _checking(part, f"building, {variant}", "it takes its base's arguments"):
+                trial = _Trial(part, chosen)
+            for name, step in trial.steps().items():
+                with _checking(part, name := f"{name}, {variant}", step.__doc__):
+                    step()
+                passed.append(name)
     return passed
+
+
+def _variants(part: Any, settings: Settings | None) -> dict[str, Settings]:
+    """The models that `part` is tried in."""
+    tiny = settings or resolve(Config(hidden_size=WIDTH), Amount(1, 1))
+    losses: dict[str, Any] = {"estimator": "reinforce", "samples": 1, "anneal": 0, "focus": 0}
+    tiny = replace(tiny, **losses, expected_share=0, readout="expected", dropout=0, cell_dropout=0)
+    if issubclass(part, Decoder):
+        kinds: list[Attention] = ["soft", "hard"]
+        return {f"with {kind} attention": replace(tiny, attention=kind) for kind in kinds}
+    if issubclass(part, Estimator):
+        tiny = replace(tiny, attention="hard")
+    decoders = ["votes"] if getattr(part, "needs_votes", False) else ["votes", "xu"]
+    return {f"under {name}": replace(tiny, decoder=name) for name in decoders}
 
 
 @contextmanager
@@ -67,7 +103,7 @@ def _checking(part: Any, name: str, expected: str | None) -> Iterator[None]:
     except Exception as error:  # a part under test may raise anything
         raise CaptioningError(
             f"{getattr(part, '__name__', part)} fails the check of {name}: {error}\n"
-            f"Expected: {expected}"
+            f"Expected: {' '.join(str(expected).split())}"
         ) from error
 
 
@@ -79,12 +115,9 @@ def _require(holds: object, fault: str) -> None:
 class _Trial:
     """A tiny model in double precision, with `part` in its place."""
 
-    def __init__(self, part: Any, decoder: Any) -> None:
-        estimates = issubclass(part, Estimator)
-        config = Config("hard" if estimates else "soft", decoder=decoder, hidden_size=WIDTH)
-        config = replace(config, estimator="reinforce", dropout=0, cell_dropout=0)
-        settings = resolve(config, Amount(1, 1))
-        self.decoder = build_decoder(settings, WORDS, GRID)
+    def __init__(self, part: Any, settings: Settings) -> None:
+        build = part if issubclass(part, Decoder) else build_decoder
+        self.decoder, self.query_size = build(settings, WORDS, GRID), settings.hidden_size
         self.objective = Objective(self.decoder, settings)
         if issubclass(part, Score):
             self.decoder.score = part(Sizes(WIDTH, WIDTH, settings.attention_size, CELLS))
@@ -92,14 +125,21 @@ class _Trial:
             self.decoder.window = part(WIDTH, GRID.rows, GRID.columns, settings.window_radius)
         elif issubclass(part, Readout):
             self.objective.readout = part()
-        else:
+        elif issubclass(part, Estimator):
             self.objective.estimator = part(replace(settings, **part.defaults))
+        # A decoder is free to leave the shared score unused.
+        self.must_learn = () if build is part else ("decoder.score", "decoder.window", "estimator")
         self.objective.double().eval()
         self.features = torch.randn(len(CAPTIONS), CELLS, GRID.depth, dtype=torch.float64)
         self.tokens = pad(CAPTIONS)
 
     def steps(self) -> dict[str, Callable[[], None]]:
-        steps = {"shapes": self.shapes, "padding": self.padding, "gradients": self.gradients}
+        steps = {
+            "shapes": self.shapes,
+            "step": self.step,
+            "padding": self.padding,
+            "gradients": self.gradients,
+        }
         if self.objective.estimator is None and not self.draws():
             steps |= {"neighbours": self.neighbours, "beam against replay": self.replay}
         return steps
@@ -118,8 +158,8 @@ class _Trial:
             return False
 
     def shapes(self) -> None:
-        """logits and weights of (B, N, L), with weights that add up to 1, and a finite loss."""
-        query, position = torch.randn(3, 2, WIDTH).double(), torch.tensor([0, 1]).expand(3, 2)
+        """logits and weights of (B, N, L), with weights that add up to 1."""
+        query, position = torch.randn(3, 2, self.query_size).double(), torch.arange(2).expand(3, 2)
         keys = self.decoder.prepare(self.features).keys
         logits = self.decoder.score(query, keys)
         _require(logits.shape == (3, 2, CELLS), f"the score gives {tuple(logits.shape)}")
@@ -131,6 +171,24 @@ class _Trial:
         _require(pick.weights.shape == logits.shape, f"the weights are {tuple(pick.weights.shape)}")
         _require(pick.log_prob.shape == (3, 2), f"log_prob is {tuple(pick.log_prob.shape)}")
         _require(torch.allclose(pick.weights.sum(-1), query.new_ones(3, 2)), "the sum is not 1")
+
+    def step(self) -> None:
+        """a state of (B, N, ...) tensors in tuples, lists or dicts, logits of (B, N, V), an
+        `AttentionOutput` whose weights add up to 1, and a finite loss."""
+        memory, word = self.decoder.prepare(self.features), torch.full((3, 2), START)
+        first = self.decoder.start(memory, 2)
+        state, logits, attention = self.decoder.step(
+            memory, first, word, torch.zeros_like(word), self.objective.readout
+        )
+        for leaf in tree_leaves((first, state)):
+            if isinstance(leaf, Tensor):
+                _require(leaf.shape[:2] == (3, 2), f"the state has a tensor of {tuple(leaf.shape)}")
+            else:
+                _require(isinstance(leaf, int | float | None), f"the state has a {type(leaf)}")
+        _require(logits.shape == (3, 2, WORDS), f"the logits are {tuple(logits.shape)}")
+        _require(isinstance(attention, AttentionOutput), f"the attention is a {type(attention)}")
+        _require(attention.weights.shape == (3, 2, memory.values.shape[1]), "a cell is missing")
+        assert_close(attention.weights.sum(-1), torch.ones(3, 2).double())
         _require(self.loss(self.tokens).isfinite(), "the loss is not finite")
 
     def padding(self) -> None:
@@ -140,15 +198,15 @@ class _Trial:
 
     def gradients(self) -> None:
         """a finite gradient that reaches the attention, and is the slope of a smooth loss."""
-        parameters = dict(self.objective.named_parameters())
+        parameters = {k: x for k, x in self.objective.named_parameters() if x.requires_grad}
         found = torch.autograd.grad(
             self.loss(self.tokens), list(parameters.values()), materialize_grads=True
         )
-        trace = Forcing(self.decoder, self.features, self.tokens).trace(self.objective.readout)
+        trace = self.decoder(self.features, self.tokens, self.objective.readout)
         one_hot = bool(((trace.weights > 1e-9).sum(-1) <= 1).all())
         for name, gradient in zip(parameters, found, strict=True):
             _require(gradient.isfinite().all(), f"that of {name} is not finite")
-            if name.startswith(("decoder.score", "decoder.window", "estimator")) and not one_hot:
+            if name.startswith(self.must_learn) and not one_hot:
                 _require(gradient.any(), f"{name} gets none")
         if self.objective.estimator is None and not one_hot:
             direction = [torch.randn_like(gradient) for gradient in found]
@@ -163,15 +221,15 @@ class _Trial:
     def neighbours(self) -> None:
         """the same result for a caption alone as among other images and captions."""
         readout = self.objective.readout
-        together = Forcing(self.decoder, self.features, self.tokens).trace(readout)
-        alone = Forcing(self.decoder, self.features[2:], self.tokens[2:, 2:]).trace(readout)
+        together = self.decoder(self.features, self.tokens, readout)
+        alone = self.decoder(self.features[2:], self.tokens[2:, 2:], readout)
         assert_close(alone.log_prob[0, 0], together.log_prob[2, 2])
 
     def replay(self) -> None:
         """the same maps and probabilities from beam search as from teacher forcing."""
         readout = self.objective.readout
-        found = beam_search(self.decoder, self.features, readout, 3, 6, 0.5)
-        assert_close(found, Forcing(self.decoder, self.features, found.tokens).trace(readout))
+        found = beam_search(self.decoder, self.features, readout, 3, 6, 0.5).trace
+        assert_close(found, self.decoder(self.features, found.tokens, readout))
 
 
 @torch.no_grad()
@@ -188,4 +246,6 @@ def _check_encoder(make: Any) -> None:
     if backbone.signed is None:
         backbone.signed = bool(maps.min() != 0)
     cells = backbone.normalise(maps.flatten(2).mT)
-    _require(cells.isfinite().all(), "its normalised cells are not finite; is it `signed`?")
+    _require(cells.isfinite().all(), "its normalised cells are not finite")
+    rooted = type(backbone).normalise is Backbone.normalise and not backbone.signed
+    _require(not rooted or maps.min() >= 0, "it has negative features, so it must be `signed`")

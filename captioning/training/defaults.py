@@ -1,7 +1,7 @@
 """From the user's `Config` to a run's `Settings`: defaults, conflicts and unused settings."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from captioning.config.options import USUAL, Config, Tokenizer, flag
@@ -9,6 +9,7 @@ from captioning.config.settings import Settings
 from captioning.data.dataset import Dataset
 from captioning.data.tokenizers import suited_to
 from captioning.encoders.networks import usual_grid, usual_size
+from captioning.model import find_decoder
 from captioning.model.attention.readouts import find_readout
 from captioning.model.attention.scores import Score, find_score
 from captioning.model.attention.windows import Window, find_window
@@ -41,7 +42,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
     size = config.image_size or usual_size(encoder)
     hidden = config.hidden_size or (128 if toy else 256 if amount.images < 20_000 else 512)
     steps = math.ceil(amount.images / config.batch_size)
-    votes = (config.decoder or USUAL["decoder"]) == "votes"
+    votes = find_decoder(config.decoder or USUAL["decoder"]).scores_every_cell()
     estimator = config.estimator or ("vimco" if votes else "leave-one-out")
     chosen: dict[str, Any] = USUAL | {
         "encoder": encoder,
@@ -61,6 +62,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "cell_dropout": 0.1 if toy else 0.4,
         "estimator": estimator,
         "samples": 1,
+        "shared_draws": amount.captions >= 5000 and not toy,
         "reinforce_weight": 1.0,
         "entropy_weight": 0.02,
         "discount": 0.0 if votes else 0.5,  # under votes, a cell changes no later word
@@ -76,17 +78,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
     return Settings(**values)
 
 
-def as_first_released(config: Config) -> Config:
-    """With the defaults of format version 1, where they have changed since."""
-    config = replace(config, tokenizer=config.tokenizer or "v1")
-    if config.init:
-        return config
-    encoder = config.encoder or ("resnet18" if config.data == "scenes" else "resnet50")
-    decoder, size = config.decoder or "xu", config.image_size or 224
-    return replace(config, encoder=encoder, decoder=decoder, image_size=size)
-
-
-def check(settings: Settings) -> None:
+def refuse_conflicts(settings: Settings) -> None:
     """Refuses settings that do not go together."""
     control = settings.attention in ("none", "random")
     if not control:
@@ -111,10 +103,11 @@ def check(settings: Settings) -> None:
     if settings.attention == "hard":
         estimator = find_estimator(settings.estimator)
         named = f"{flag('estimator')} {settings.estimator}"
-        if estimator.needs_votes and settings.decoder != "votes":
+        if estimator.needs_votes and not find_decoder(settings.decoder).scores_every_cell():
             raise CaptioningError(
-                f"{named} tries many cells for each word, which only --decoder votes can do. "
-                "Choose that decoder, or another estimator."
+                f"{named} tries many cells for each word, which only --decoder votes can do, with "
+                "its own step. "
+                "Choose that decoder, or --estimator leave-one-out."
             )
         if settings.samples < estimator.least_samples:
             raise CaptioningError(
@@ -124,7 +117,15 @@ def check(settings: Settings) -> None:
 
 
 OF_HARD = ("estimator", "entropy_weight", "entropy_decay", "expected_share", "anneal")
-OF_LOOKING = ("score", "window", "readout", "doubly_stochastic", *Score.uses, *Window.uses)
+OF_LOOKING = (
+    "sentinel",
+    "score",
+    "window",
+    "readout",
+    "doubly_stochastic",
+    *Score.uses,
+    *Window.uses,
+)
 
 
 def unused_settings(settings: Settings) -> dict[str, str]:

@@ -1,4 +1,13 @@
-"""How the gradient reaches the choice of cell."""
+"""How the gradient reaches the choice of cell.
+
+The path estimators serve every decoder. They sample a path of cells s through each caption, and
+raise ``E_s[log p(y | s)]``, a lower bound on ``log p(y)``, whose gradient is
+
+    E_s[ grad log p(y | s)  +  sum_t advantage_t * grad log p(s_t) ]
+
+The per-cell estimators, `Exact` and `Vimco`, need `votes`: there a cell affects one word alone, and
+one pass gives p(word | cell) for all cells.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,10 +20,32 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from captioning.config.settings import EstimatorSettings
-from captioning.model.attention.readouts import Pick, Sample, StraightThrough
-from captioning.model.teacher_forcing import Forcing
-from captioning.model.trace import Trace
+from captioning.model.attention.readouts import Pick, Readout, Sample, StraightThrough
+from captioning.model.decoder import Decoder
+from captioning.model.teacher_forcing import Trace
+from captioning.model.votes import CellLogProbs, Votes
 from captioning.system import distributed, plugins
+
+
+@dataclass(frozen=True)
+class Forcing:
+    """A decoder, some images and their captions. The estimator chooses what is read."""
+
+    decoder: Decoder
+    features: Tensor  # (B, L, D)
+    tokens: Tensor  # (B, N, T) on the CPU, ending in the end token, and padded
+
+    def trace(self, readout: Readout, copies: int = 1) -> Trace:
+        """Each caption is run `copies` times, in adjacent slots, under one dropout mask."""
+        return self.decoder(self.features, self.tokens, readout, copies)
+
+    def cell_log_probs(self, draws: int = 0, shared_draws: bool = False) -> CellLogProbs:
+        """p(word | cell) for every word and cell; with `shared_draws`, for the drawn cells."""
+        if not (isinstance(self.decoder, Votes) and self.decoder.scores_every_cell()):
+            raise TypeError("This needs the votes decoder. Set needs_votes on the estimator.")
+        return self.decoder.cell_log_probs(self.features, self.tokens, draws, None, shared_draws)
+
+    ballot = cell_log_probs  # its first released name
 
 
 class Estimate(NamedTuple):
@@ -28,10 +59,16 @@ class Estimate(NamedTuple):
 class Estimator(nn.Module):
     """Maps a `Forcing` to an `Estimate`. Its parameters are trained, and its buffers saved."""
 
-    uses: tuple[str, ...] = ("samples", "reinforce_weight", "discount", "temperature")
+    uses: tuple[str, ...] = (
+        "samples",
+        "reinforce_weight",
+        "discount",
+        "temperature",
+        "shared_draws",
+    )
     defaults: ClassVar[dict[str, float]] = {}  # for hard attention's settings that are left open
     least_samples = 1
-    needs_votes = False  # whether it asks for a ballot
+    needs_votes = False  # whether it calls `cell_log_probs`
 
     def __init__(self, settings: EstimatorSettings) -> None:
         super().__init__()
@@ -146,10 +183,10 @@ class Exact(Estimator):
     needs_votes = True
 
     def forward(self, forcing: Forcing) -> Estimate:
-        ballot = forcing.ballot()
-        log_prob = (ballot.log_alpha + ballot.log_prob).logsumexp(-1)
-        smoothed = (ballot.log_alpha.detach().exp() * ballot.mean_log_prob).sum(-1)
-        return Estimate(ballot.as_trace(log_prob, smoothed))
+        table = forcing.cell_log_probs()
+        log_prob = (table.log_alpha + table.log_prob).logsumexp(-1)
+        smoothed = (table.log_alpha.detach().exp() * table.mean_log_prob).sum(-1)
+        return Estimate(table.as_trace(log_prob, smoothed))
 
 
 class Vimco(Estimator):
@@ -159,25 +196,26 @@ class Vimco(Estimator):
     F with that cell's log-probability replaced by the mean of the others'.
     """
 
-    uses = ("samples", "reinforce_weight")
+    uses = ("samples", "reinforce_weight", "shared_draws")
     defaults: ClassVar = {"samples": 16, "entropy_weight": 0.0, "anneal": 0.5}
     least_samples = 2
     needs_votes = True
 
     def forward(self, forcing: Forcing) -> Estimate:
-        ballot = forcing.ballot(count := self.settings.samples)
-        cells = ballot.drawn  # (B, N, T, K)
-        f = ballot.log_prob.gather(-1, cells)
+        count = self.settings.samples
+        table = forcing.cell_log_probs(count, self.settings.shared_draws)
+        cells = table.drawn  # (B, N, T, K)
+        f = table.log_prob.gather(-1, cells)
         bound = f.logsumexp(-1) - math.log(count)
         baseline = _without_each(f.detach()) - math.log(count)
-        advantage = (bound.detach()[..., None] - baseline) * ballot.mask[..., None]
-        choice = (advantage * ballot.log_alpha.gather(-1, cells)).sum(-1)
+        advantage = (bound.detach()[..., None] - baseline) * table.mask[..., None]
+        choice = (advantage * table.log_alpha.gather(-1, cells)).sum(-1)
         logged = {
-            "baseline": baseline.mean(-1) * ballot.mask,
+            "baseline": baseline.mean(-1) * table.mask,
             "advantage_mean": advantage.mean(-1),
             "advantage_square": advantage.square().mean(-1),
         }
-        trace = ballot.as_trace(bound, ballot.mean_log_prob.gather(-1, cells).mean(-1))
+        trace = table.as_trace(bound, table.mean_log_prob.gather(-1, cells).mean(-1))
         return Estimate(trace, self.settings.reinforce_weight * choice, logged)
 
 

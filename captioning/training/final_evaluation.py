@@ -39,7 +39,7 @@ def finish(
         "train_images": len(splits["train"]),
         "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
         "words": len(model.vocabulary),
-        "parameters": sum(parameter.numel() for parameter in model.decoder.parameters()),
+        "parameters": sum(x.numel() for x in model.decoder.parameters() if x.requires_grad),
         "epochs": state.epoch,
         "best_epoch": state.best_epoch,
         "val_cider": state.best_cider,

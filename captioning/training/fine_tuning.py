@@ -13,7 +13,6 @@ from captioning.system import plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
-BY_WORD = ("embedding.weight", "output.weight", "output.bias")
 # A command line may spell out the defaults, or ask for the best recipe.
 TOLERATED = {
     *USUAL.items(),
@@ -53,14 +52,10 @@ def without_overruled(config: Config) -> Config:
 
 @torch.no_grad()
 def inherit(model: Captioner, parent: Captioner) -> None:
-    """Copy the weights, those of words by the word. A control has no attention to pass on."""
+    """Copy the weights. The parent's words come first in the new vocabulary, and keep theirs."""
     own = model.decoder.state_dict()
-    ids = {word: number for number, word in enumerate(model.vocabulary.words)}
-    rows = [ids[word] for word in parent.vocabulary.words]
     for name, weights in parent.decoder.state_dict().items():
-        if name in BY_WORD:
-            own[name][rows] = weights
-        elif name in own:
-            own[name].copy_(weights)
+        if name in own:  # a control has no attention
+            own[name][tuple(map(slice, weights.shape))] = weights
     model.seen |= parent.seen
     model.novelty_detectors += parent.novelty_detectors

@@ -131,7 +131,9 @@ class Trainer:
             )
             reward = Cider([photo.example for photo in self.train], self.model.vocabulary)
             readout = find_readout("sample" if settings.attention == "hard" else settings.readout)
-            self.objective.word_loss = SelfCritical(reward, readout, settings.max_words)
+            estimator = self.objective.estimator
+            by_path = estimator is not None and not estimator.needs_votes
+            self.objective.word_loss = SelfCritical(reward, readout, settings.max_words, by_path)
             self.settings = replace(settings, lr=settings.reward_lr)
             for group in self.optimizer.param_groups:
                 group["weight_decay"] = 0.0

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 from captioning.config.settings import LossSettings
 from captioning.model.attention.readouts import find_readout
 from captioning.model.decoder import Decoder
-from captioning.model.teacher_forcing import Forcing
-from captioning.model.trace import Trace
+from captioning.model.teacher_forcing import Trace
 from captioning.system import distributed
 from captioning.training.batches import Batch
-from captioning.training.estimators import Estimate, find_estimator
+from captioning.training.estimators import Estimate, Forcing, find_estimator
 
 
 class Targets(NamedTuple):
     tokens: Tensor  # (B, N, T), on the CPU
     weights: Tensor  # (B, N): how much each caption is to be made likelier
     sums: Mapping[str, Tensor] = MappingProxyType({})  # to log
+    trace: Trace | None = None  # if the captions were sampled with their cells, that very pass
 
 
 class WordLoss(Protocol):
@@ -69,9 +69,12 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, progress: float = 1.0) -> Loss:
         """`progress` runs from 0 to 1 over the run."""
         settings = self.settings
-        tokens, weights, noted = self.word_loss.targets(self.decoder, batch)
+        tokens, weights, noted, sampled = self.word_loss.targets(self.decoder, batch)
         forcing = Forcing(self.decoder, batch.features, tokens)
-        if self.estimator and not self._soft_step(progress):
+        if sampled:  # the cells are part of what was sampled, and earn the caption's weight too
+            trace, choice, logged = Estimate(sampled, sampled.log_pick)
+            sharpening = 0.0
+        elif self.estimator and not self._soft_step(progress):
             trace, choice, logged = self.estimator(forcing)
             sharpening = -settings.entropy_weight * (1 - progress if settings.entropy_decay else 1)
         else:
@@ -84,7 +87,7 @@ class Objective(nn.Module):
         sums = {name: term.sum() for name, term in terms.items()}
         sums["loss"] = (weights * self.word_loss.cost(trace)).sum()
         if settings.doubly_stochastic:
-            sums["penalty"] = _uneven_reading(trace)
+            sums["penalty"] = _doubly_stochastic_penalty(trace, batch.features.shape[1])
             sums["loss"] = sums["loss"] + settings.doubly_stochastic * sums["penalty"]
         total = sums["loss"] - (weights * choice).sum()
         if sharpening:
@@ -102,7 +105,7 @@ class Objective(nn.Module):
         return bool(distributed.total(coin if distributed.is_main() else 0 * coin) < share)
 
 
-def _uneven_reading(trace: Trace) -> Tensor:
-    """The paper's doubly stochastic penalty: ``sum_i (1 - sum_t alpha_ti)^2``."""
-    looked = (trace.log_alpha.exp() * trace.mask[..., None]).sum(2)
+def _doubly_stochastic_penalty(trace: Trace, cells: int) -> Tensor:
+    """``sum_i (1 - sum_t alpha_ti)^2``, over the cells and not the sentinel."""
+    looked = (trace.log_alpha[..., :cells].exp() * trace.mask[..., None]).sum(2)
     return ((1 - looked).square() * trace.mask[..., :1]).sum()

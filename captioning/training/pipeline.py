@@ -15,16 +15,16 @@ from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, warn_of_unused_settings
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.cache import FeatureCache
-from captioning.encoders.encoder import Encoder
+from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.inference import novelty
 from captioning.inference.captioner import Captioner, load, short_hash
-from captioning.model.building import build_encoder
 from captioning.runs.folder import Run, provenance
 from captioning.system import devices, distributed, files, plugins
 from captioning.system.console import log, quoted, reporting, waiting
 from captioning.system.errors import CaptioningError, needing_memory
 from captioning.training import fine_tuning, planning, tracking
 from captioning.training.batches import Batches
+from captioning.training.checks import check_plugins
 from captioning.training.defaults import Amount, resolve
 from captioning.training.final_evaluation import finish
 from captioning.training.loop import Trainer
@@ -107,6 +107,8 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
     warn_of_unused_settings(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
     settings = settled(run, config, Amount.of(dataset), automatic, moved)
+    if not run.config_file.exists():
+        check_plugins(settings)
     tokenizers.announce(dataset.captions(), settings.tokenizer)
     with waiting(f"Loading {settings.encoder}"):
         parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
@@ -189,7 +191,9 @@ def _model_and_batches(
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
     # Otherwise the first epoch goes on learning which words are common.
-    model.decoder.output.bias.data.copy_(batches.log_frequencies(len(vocabulary)))
+    bias = getattr(getattr(model.decoder, "output", None), "bias", None)
+    if bias is not None and len(bias) == len(vocabulary):
+        bias.data.copy_(batches.log_frequencies(len(vocabulary)))
     if parent:
         fine_tuning.inherit(model, parent)
     return model, batches
@@ -201,7 +205,7 @@ def _fit_novelty_detector(model: Captioner, cache: FeatureCache, photos: Sequenc
         summaries = torch.empty(len(keys), model.encoder.grid.depth)
         for summary, key in zip(summaries.split(1), keys, strict=True):
             features = torch.from_numpy(cache.read([key]))
-            summary.copy_(novelty.summarise(features, model.encoder.grid))
+            summary.copy_(novelty.mean_cells(features, model.encoder.grid))
         model.novelty_detectors.append(novelty.NoveltyDetector.fit(summaries))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from captioning.config.options import Config, flag
 from captioning.config.settings import Settings
 from captioning.data.sources import absolute, is_named
-from captioning.runs import models, naming
+from captioning.runs import formats, models, naming
 from captioning.runs.folder import Run
 from captioning.system.console import log
 from captioning.system.devices import Precision
@@ -18,8 +18,7 @@ from captioning.training import fine_tuning
 from captioning.training.defaults import (
     OF_HARD,
     Amount,
-    as_first_released,
-    check,
+    refuse_conflicts,
     resolve,
     unused_settings,
 )
@@ -31,7 +30,7 @@ ANY_AMOUNT = Amount(1, 1)  # which settings are unused does not depend on it
 def unused_in(config: Config) -> dict[str, str]:
     """The settings that were given and would do nothing, each with the reason."""
     settings = resolve(fine_tuning.with_parents_architecture(config), ANY_AMOUNT)
-    check(settings)
+    refuse_conflicts(settings)
     unused = unused_settings(settings).items()
     return {name: why for name, why in unused if getattr(config, name) != getattr(Config, name)}
 
@@ -85,15 +84,16 @@ def folder_of(config: Config) -> Path:
 
 
 def begun_earlier(config: Config) -> Config | None:
-    """If these settings lead to a run of format version 1, they are read as they were then."""
-    defaults = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
-    unnamed = [name for name, value in defaults.items() if getattr(config, name) == value]
+    """If these settings lead to a run that an earlier release began, they are read as it did."""
+    unnamed = [k for k, v in formats.UNNAMED_IN_VERSION_1.items() if getattr(config, k) == v]
     if config.attention != "hard":
         unnamed += [*OF_HARD, *Estimator.uses]
-    if not Run(folder := folder_of(config.opened(unnamed))).has_version_1:
+    if (run := Run(folder_of(config.opened(unnamed)))).version != 1:
+        run = Run(folder_of(config))
+    if run.version == formats.FORMAT_VERSION:
         return None
-    log.info("%s was begun by an earlier release, whose defaults it keeps.", folder)
-    return replace(as_first_released(config), out=str(folder))
+    log.info("%s was begun by an earlier release, whose defaults it keeps.", run.folder)
+    return replace(formats.with_released_defaults(config, run.version), out=str(run.folder))
 
 
 def label_of(own: Config, whole: Config) -> str:
@@ -102,13 +102,15 @@ def label_of(own: Config, whole: Config) -> str:
 
 
 def arm_of(
-    settings: Settings, amount: Amount, precision: Precision, first_release: bool = False
+    settings: Settings, amount: Amount, precision: Precision, version: int = formats.FORMAT_VERSION
 ) -> str:
     """Named by what departs from the defaults for that `amount`, whatever the seed and the size."""
     unused = unused_settings(settings)
 
     def same_run(trial: Config) -> bool:
-        found = resolve(as_first_released(trial) if first_release else trial, amount, precision)
+        found = resolve(
+            formats.with_released_defaults(trial, version, amount.images), amount, precision
+        )
         return found.differences(settings).keys() <= unused.keys()
 
     config = settings.as_config()

@@ -14,7 +14,7 @@ from captioning.runs import formats
 from captioning.runs.folder import Run
 from captioning.system import devices, distributed
 from captioning.system.errors import CaptioningError
-from captioning.training.defaults import Amount, check, resolve, unused_settings
+from captioning.training.defaults import Amount, refuse_conflicts, resolve, unused_settings
 
 
 @dataclass
@@ -79,8 +79,10 @@ def settled(
     begun = distributed.from_main(run.settings() if run.config_file.exists() else None)
     if begun:
         config = replace(config, tokenizer=config.tokenizer or begun.tokenizer)
+        version = distributed.from_main(run.version)
+        config = formats.with_released_defaults(config, version, amount.images)
     settings = resolve(config, amount, begun.precision if begun else automatic)
-    check(settings)
+    refuse_conflicts(settings)
     if not begun:
         return settings
     begun = replace(begun, data=settings.data, images=settings.images) if moved else begun

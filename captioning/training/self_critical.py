@@ -14,8 +14,8 @@ from captioning.data.vocabulary import END, PAD, SPECIALS, Vocabulary
 from captioning.evaluation.metrics import References
 from captioning.model.attention.readouts import Readout
 from captioning.model.decoder import Decoder
-from captioning.model.generate import sample_captions
-from captioning.model.trace import Trace
+from captioning.model.generate import reorder, sample_captions
+from captioning.model.teacher_forcing import Trace
 from captioning.training.batches import Batch
 from captioning.training.objective import Targets
 
@@ -46,26 +46,40 @@ class Cider:
 class SelfCritical:
     """A word loss: the model's own captions, each made likelier by as much as it beats the rest."""
 
-    def __init__(self, reward: Cider, readout: Readout, max_words: int) -> None:
+    def __init__(
+        self, reward: Cider, readout: Readout, max_words: int, keep_cells: bool = False
+    ) -> None:
+        """With `keep_cells`, a caption is learnt together with the cells that produced it.
+
+        The path estimators need that. Cells drawn afresh would not follow p(cells | caption), and
+        the gradient would be biased. The per-cell estimators sum over the cells instead.
+        """
         self.reward, self.readout, self.max_words = reward, readout, max_words
+        self.keep_cells = keep_cells
 
     def targets(self, decoder: Decoder, batch: Batch) -> Targets:
-        training = decoder.training
-        drawn = sample_captions(
-            decoder.eval(), batch.features, self.readout, SAMPLES, self.max_words
-        )
-        decoder.train(training)
-        torch.clear_autocast_cache()  # its copies of the weights were made without a gradient
-        longest_first = drawn.mask.sum(-1).argsort(dim=1, descending=True, stable=True)
-        tokens = drawn.tokens.take_along_dim(longest_first[..., None], dim=1).cpu()
-        reward = self.reward(batch.ids, tokens).to(batch.features.device, decoder.exact)
+        def sample() -> Trace:
+            return sample_captions(decoder, batch.features, self.readout, SAMPLES, self.max_words)
+
+        if self.keep_cells:
+            drawn = sample()
+        else:
+            training = decoder.training
+            with torch.no_grad():
+                decoder.eval()
+                drawn = sample()
+            decoder.train(training)
+            torch.clear_autocast_cache()  # its copies of the weights were made without a gradient
+            drawn = reorder(drawn, drawn.mask.sum(-1).argsort(dim=1, descending=True, stable=True))
+        tokens = drawn.tokens.cpu()
+        reward = self.reward(batch.ids, tokens).to(batch.features.device, decoder.dtype)
         others = (reward.sum(1, keepdim=True) - reward) / (SAMPLES - 1)
         sums = {
             "reward": 100 * reward.sum(),
             "drawn_captions": reward.new_tensor(reward.numel()),
             "drawn_tokens": drawn.mask.sum().to(reward.dtype),
         }
-        return Targets(tokens, reward - others, sums)
+        return Targets(tokens, reward - others, sums, drawn if self.keep_cells else None)
 
     def cost(self, trace: Trace) -> Tensor:
         return -trace.log_prob

@@ -13,10 +13,9 @@ import captioning
 from captioning.data import scenes
 from captioning.inference.novelty import NoveltyDetector
 from captioning.model.attention.readouts import Expected
-from captioning.model.generate import beam_search
 from captioning.runs.folder import Run
 from tests.model.test_generate import captions, with_fixed_words
-from tests.support import picture, small_batch
+from tests.support import picture, search, small_batch
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,7 @@ def test_confidence_is_the_mean_probability_less_any_loop():
 def test_the_search_can_forbid_a_repeated_phrase(size, longest):
     """Three words allow three phrases of one word, and nine of two."""
     decoder = with_fixed_words([0, 0, -50, 0, 1, 2, 0])
-    trace = beam_search(decoder, small_batch()[0], Expected(), 30, 12, 1, size)
+    trace = search(decoder, small_batch()[0], Expected(), 30, 12, 1, size)
     for *words, _ in captions(trace):
         phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
         assert len(set(phrases)) == len(phrases) and len(words) <= longest

@@ -1,3 +1,6 @@
+import copy
+import functools
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import torch
 import torchvision
 from torchvision.transforms.functional import normalize
 
+import captioning
 from captioning import CaptioningError
 from captioning.encoders import backbone
 from captioning.encoders.encoder import Encoder
@@ -28,7 +32,7 @@ def test_a_resnet_equals_torchvisions(name, tmp_path):
         network(normalised(PIXELS))  # gives the batch norms statistics of their own
     torch.save(network.state_dict(), tmp_path / "weights.pth")
     expected = torch.nn.Sequential(*list(network.eval().children())[:-2])(normalised(PIXELS))
-    found = Encoder(name, 64, str(tmp_path / "weights.pth"), CPU)(PIXELS)
+    found = Encoder(name, 64, str(tmp_path / "weights.pth"), CPU).encode(PIXELS)
     np.testing.assert_allclose(found, expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3)
 
 
@@ -37,14 +41,14 @@ def test_vgg19_gives_the_papers_grid(tmp_path):
     layers = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["E"])
     torch.save(layers.state_dict(prefix="features."), tmp_path / "vgg.pth")
     assert Encoder("vgg19", 224, str(tmp_path / "vgg.pth"), CPU).shape == (14, 14, 512)
-    found = Encoder("vgg19", 64, str(tmp_path / "vgg.pth"), CPU)(PIXELS[:1])
+    found = Encoder("vgg19", 64, str(tmp_path / "vgg.pth"), CPU).encode(PIXELS[:1])
     expected = layers[:-1](normalised(PIXELS[:1])).permute(0, 2, 3, 1)
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-5)
 
 
 def test_features_do_not_depend_on_neighbours(weights):
     encoder = Encoder("resnet18", 64, str(weights), CPU)
-    assert np.array_equal(encoder(PIXELS)[6], encoder(PIXELS[6:])[0])
+    assert np.array_equal(encoder.encode(PIXELS)[6], encoder.encode(PIXELS[6:])[0])
 
 
 def test_it_stops_if_the_weights_cannot_be_had(monkeypatch):
@@ -98,8 +102,10 @@ def test_a_timm_name_gives_timms_own_last_map(name, size, signed, tmp_path):
     )
     (expected,) = network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
     encoder = Encoder(name, size, str(file), CPU)
-    np.testing.assert_allclose(encoder(PIXELS), expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3)
-    cells = torch.from_numpy(encoder(PIXELS)).float()
+    np.testing.assert_allclose(
+        encoder.encode(PIXELS), expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3
+    )
+    cells = torch.from_numpy(encoder.encode(PIXELS)).float()
     evened = (backbone.layer_norm if signed else backbone.root)(cells)
     assert evened.isfinite().all() and torch.equal(encoder.grid.normalise(cells), evened)
 
@@ -115,15 +121,15 @@ def test_dinov2_equals_the_model_of_transformers(tmp_path):
     network.save_pretrained(tmp_path)
     expected = network(normalised(PIXELS[:2, :56, :56])).last_hidden_state[:, 1:]
     found = Encoder("dinov2-small", 56, str(tmp_path / "model.safetensors"), CPU)
-    cells = found(PIXELS[:2, :56, :56]).reshape(2, 16, 384)
+    cells = found.encode(PIXELS[:2, :56, :56]).reshape(2, 16, 384)
     np.testing.assert_allclose(cells, expected, rtol=2e-3, atol=2e-3)
 
 
 def test_a_grid_pools_the_cells(weights):
     pixels = PIXELS.repeat(2, 1).repeat(2, 2)
     whole, pooled, same = (Encoder("resnet18", 128, str(weights), CPU, n) for n in (None, 2, 4))
-    expected = whole(pixels).astype(float).reshape(7, 2, 2, 2, 2, 512).mean((2, 4))
-    np.testing.assert_allclose(pooled(pixels), expected, rtol=2e-3, atol=2e-3)
+    expected = whole.encode(pixels).astype(float).reshape(7, 2, 2, 2, 2, 512).mean((2, 4))
+    np.testing.assert_allclose(pooled.encode(pixels), expected, rtol=2e-3, atol=2e-3)
     assert pooled.identity != whole.identity == same.identity
     with pytest.raises(CaptioningError, match="--grid 5 is finer than the 4x4"):
         Encoder("resnet18", 128, str(weights), CPU, 5)
@@ -131,7 +137,52 @@ def test_a_grid_pools_the_cells(weights):
 
 def test_bf16_features_are_close_to_those_of_fp32(weights):
     full, low = (
-        Encoder("resnet18", 64, str(weights), CPU, None, precision)(PIXELS).astype(float)
+        Encoder("resnet18", 64, str(weights), CPU, None, precision).encode(PIXELS).astype(float)
         for precision in ("fp32", "bf16")
     )
     assert 0 < np.linalg.norm(low - full) < 0.02 * np.linalg.norm(full)
+
+
+@torch.no_grad()
+def test_siglip_equals_the_model_of_transformers(tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setattr(timm, "create_model", functools.partial(timm.create_model, depth=2))
+    config = transformers.SiglipVisionConfig(image_size=64, num_hidden_layers=2)
+    network = transformers.SiglipVisionModel(config).eval()
+    weights = {
+        "vision_model." + name.removeprefix("vision_model."): x.add_(0.02 * torch.randn_like(x))
+        for name, x in network.state_dict().items()
+    }
+    safetensors.torch.save_file(weights, file := tmp_path / "model.safetensors")
+    images = torch.rand(2, 3, 64, 64)
+    found = Encoder("siglip-base", 64, str(file), CPU)(images).flatten(1, 2)
+    torch.testing.assert_close(found, network(2 * images - 1)[0], rtol=1e-3, atol=1e-3)
+
+
+def test_it_stays_frozen_and_its_hooks_fire(weights):
+    encoder, calls = Encoder("resnet18", 64, str(weights), CPU).train(), []
+    assert not any(x.training for x in encoder.modules())
+    assert not any(x.requires_grad for x in encoder.parameters())
+    layers = [x for x in encoder.modules() if isinstance(x, torch.nn.Conv2d)]
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: calls.append(layer))
+    encoder.encode(PIXELS[:1])
+    assert len(layers) == 20 and set(calls) == set(layers)
+
+
+def test_a_words_gradient_by_the_pixels_equals_finite_differences(runs, toy):
+    model = captioning.load(runs / "soft")
+    encoder, decoder = copy.deepcopy(model.encoder).double(), model.decoder.double()
+    images = model.image_tensor(toy / "scenes" / "0001.png").double()
+    images = (images + 0.01 * torch.rand_like(images)).requires_grad_()  # max pooling has no ties
+    tokens = model.token_tensor("a red circle")
+
+    def word(images):
+        return decoder(features := encoder(images), tokens).log_prob[0, 0, 2], features
+
+    by_pixels, by_features = torch.autograd.grad((out := word(images))[0], (images, out[1]))
+    assert (out[1] == 0).any() and by_features.abs().max() < 1e3
+    move = 1e-8 * torch.randn_like(images)
+    slope = (word(images + move)[0] - word(images - move)[0]) / 2
+    assert (by_pixels * move).sum().item() == pytest.approx(slope.item(), rel=1e-3, abs=0)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from captioning.extend import Backbone, Pick, Readout, Reinforce, Score, Window
+from captioning.extend import Backbone, Pick, Readout, Reinforce, Score, Window, Xu
 
 
 class Distance(Score):
@@ -85,3 +85,27 @@ class Unnormalised(Readout):
 
 class Mislabelled(Strips):
     signed = False
+
+
+class Forgetful(Xu):
+    """It keeps a part of its state on the module, where beam search cannot reorder it."""
+
+    def start(self, memory, captions):
+        self.last = None
+        return super().start(memory, captions)
+
+    def step(self, memory, state, word, position, readout):
+        state, logits, attention = super().step(memory, state, word, position, readout)
+        before, self.last = self.last, logits.detach()
+        if before is not None and before.shape == logits.shape:
+            logits = logits + (before > 0)
+        return state, logits, attention
+
+
+class Flat(Xu):
+    def start(self, memory, captions):
+        return super().start(memory, captions), memory.mean[:, 0]
+
+    def step(self, memory, state, word, position, readout):
+        own, logits, attention = super().step(memory, state[0], word, position, readout)
+        return (own, state[1]), logits, attention

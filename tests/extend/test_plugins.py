@@ -15,10 +15,11 @@ from captioning.model.attention.windows import WINDOWS
 from captioning.training import final_evaluation, loop
 from captioning.training.estimators import ESTIMATORS
 from tests.extend import parts
-from tests.support import flags
+from tests.support import EXAMPLES, flags
 from tests.wheels import ROOT, installed_from_wheels
 
 GOOD = [parts.Distance, parts.TopDown, parts.Sharper, parts.Learnt, parts.Strips, parts.squares]
+GOOD += [extend.Xu, extend.Votes, *EXAMPLES]
 
 
 @pytest.mark.parametrize(
@@ -36,11 +37,13 @@ def test_the_family_and_good_plug_ins_pass_the_checks(part):
         (parts.HalfDetached, "gradients"),
         (parts.Gossiping, "neighbours"),
         (parts.Counting, "neighbours"),
+        (parts.Flat, "step.*state has a tensor"),
+        (parts.Forgetful, "neighbours|beam"),
         (parts.Mislabelled, "encoding.*signed"),
     ],
 )
 def test_a_wrong_plug_in_fails_the_right_check(part, failure):
-    with pytest.raises(CaptioningError, match=f"{part.__name__} fails the check of {failure}"):
+    with pytest.raises(CaptioningError, match=f"{part.__name__} fails the check of ({failure})"):
         extend.check(part)
 
 
@@ -60,6 +63,7 @@ def here(tmp_path, monkeypatch):
         {"score": "mine:Distance", "intra": True, "intra_score": "mine:Distance"},
         {"window": "mine:TopDown"},
         {"readout": "mine:Sharper"},
+        {"decoder": "mine:Xu", "sentinel": True},
         {"encoder": "mine:squares", "encoder_weights": None},
         {"encoder": "mine:Strips", "encoder_weights": None, "image_size": 32, "window": "local-p"},
     ],
@@ -97,6 +101,13 @@ def test_an_estimator_is_needed_to_resume_and_not_to_caption(cli, tiny, toy, her
     assert cli("resume", "run", "--trust").code == 0
 
 
+def test_a_run_checks_its_plug_ins_first(cli, tiny, here):
+    refused = cli("train", "soft", **tiny, decoder="mine:Flat", out="run")
+    assert refused.code == 1 and "Flat fails the check" in refused.err and not Path("run").exists()
+    warned = cli("train", "soft", **tiny | {"epochs": 1}, score="mine:Gossiping", out="run")
+    assert warned.code == 0 and "Warning: Gossiping fails the check of neighbours" in warned.err
+
+
 def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):
     given = {k: v for k, v in tiny.items() if k != "encoder_weights"} | {"encoder": "mine:squares"}
     outcomes = []
@@ -106,9 +117,9 @@ def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):
     assert ["Encoding 46" in outcome.err for outcome in outcomes] == [True, False, True]
 
 
-def test_the_outside_example_from_wheels(tiny, toy, tmp_path):
-    """Both wheels are built and installed, and the checkout is out of reach."""
-    environment = installed_from_wheels(tmp_path, ROOT / "examples" / "sparsemax")
+def test_the_outside_examples_from_wheels(tiny, toy, tmp_path):
+    """The wheels are built and installed, and the checkout is out of reach."""
+    environment = installed_from_wheels(tmp_path, *(ROOT / "examples").glob("*[!_]"))
     script = f"""
 import pathlib, signal, captioning, captioning.extend
 from captioning.cli import main
@@ -126,6 +137,27 @@ assert main(["resume", str(run), "--trust"]) == 0
 assert main([*line, "soft"]) == 0
 result = captioning.load(run, trust=True).caption({str(toy / "scenes" / "0001.png")!r})
 assert (result.attention == 0).any() and (result.distribution > 0).all()
+
+captioning.training.final_evaluation.OVERLAYS = 0
+for kind, name, more in (
+    ("hard", "coverage_decoder:Coverage", ["--reward=cider", "--reward-epochs=1"]),
+    ("hard", "multi_head_decoder:MultiHead", ["--sentinel"]),
+    ("soft", "transformer_decoder:Transformer", []),
+):
+    run = name.partition("_")[0]
+    line = ["train", kind, *{flags(tiny)}, "--decoder", name, "--out", run, *more]
+    loop.learning_rate = lambda s, step, n: step == 3 and signal.raise_signal(2) or rate(s, step, n)
+    assert main(line) == 130
+    loop.learning_rate = rate
+    assert main(["resume", run]) == 1 and main(["resume", run, "--trust"]) == 0
+    losses = [row["nll"] for row in captioning.runs.folder.Run.open(run).metrics() if "nll" in row]
+    assert losses[2] < losses[0]
+    assert main(["export", run, run + "-shared"]) == 0
+    weights, photo = {tiny["encoder_weights"]!r}, result.image
+    model = captioning.load(run + "-shared", trust=True, encoder_weights=weights)
+    own = model.caption(photo, region="0,0,1,0.3")
+    forced = model.explain(photo, own.text, region="0,0,1,0.3")
+    assert abs(own.attention - forced.attention).max() < 1e-4 and not own.attention[:, 1:].any()
 """
     (folder := tmp_path / "empty").mkdir()
     subprocess.run([sys.executable, "-c", script], check=True, cwd=folder, env=environment)
@@ -134,4 +166,5 @@ assert (result.attention == 0).any() and (result.distribution > 0).all()
 
 def test_the_public_names():
     released = "Backbone Estimate Estimator Pick Readout Reinforce Score Sizes Window check"
-    assert [getattr(extend, name).__name__ for name in extend.__all__] == released.split()
+    names = sorted(f"{released} AttentionOutput Decoder Memory Votes Xu".split())
+    assert [getattr(extend, name).__name__ for name in extend.__all__] == names

@@ -8,15 +8,15 @@ from captioning import CaptioningError
 from captioning.data.vocabulary import END, UNKNOWN, Vocabulary
 from captioning.inference.request import Steering
 from captioning.model.attention.readouts import Expected, find_readout
-from captioning.model.generate import beam_search, rivals
-from captioning.model.packing import pad
-from captioning.model.teacher_forcing import Forcing
-from tests.support import DECODERS, small_model, teacher_force
+from captioning.model.generate import beam_search
+from captioning.model.teacher_forcing import pad
+from tests.support import DECODERS, EXAMPLES, search, small_model, teacher_force
 
 
-@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize("decoder", DECODERS + EXAMPLES)
 @pytest.mark.parametrize(
-    "settings", [{}, {"intra": True}, {"window": "local-m"}, {"attention": "none"}]
+    "settings",
+    [{}, {"intra": True}, {"window": "local-m"}, {"attention": "none"}, {"sentinel": True}],
 )
 def test_a_hidden_cell_changes_nothing(decoder, settings):
     _, model = small_model(side=3, decoder=decoder, **settings)
@@ -24,37 +24,35 @@ def test_a_hidden_cell_changes_nothing(decoder, settings):
     visible = torch.arange(9) >= 7
     other[:, visible] = features[:, visible]
     first, second = (
-        beam_search(model, x, Expected(), 3, 5, 0.5, visible=visible) for x in (features, other)
+        search(model, x, Expected(), 3, 5, 0.5, visible=visible) for x in (features, other)
     )
     assert_close(first.log_prob, second.log_prob)
-    assert first.weights[..., ~visible].max() == 0
-    assert_close(
-        Forcing(model, other, first.tokens, visible).trace(Expected()).log_prob, first.log_prob
-    )
-    free = (beam_search(model, x, Expected(), 3, 5, 0.5).log_prob.sum() for x in (features, other))
+    assert first.weights[..., :7].max() == 0
+    assert_close(model(other, first.tokens, visible=visible).log_prob, first.log_prob)
+    free = (search(model, x, Expected(), 3, 5, 0.5).log_prob.sum() for x in (features, other))
     assert next(free) != next(free)
 
 
-@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize("decoder", DECODERS + EXAMPLES)
 def test_a_prefix_gets_the_best_of_all_its_endings(decoder):
     _, model = small_model(words=7, decoder=decoder)
     features, prefix = torch.rand(1, 4, 6, dtype=torch.float64), [5, UNKNOWN]
     endings = [e for n in range(3) for e in itertools.product((4, 5, 6), repeat=n)]
     every = pad([[[*prefix, *ending, END] for ending in endings]])
     totals = teacher_force(model, features, every, Expected()).log_prob.sum(-1)[0]
-    found = beam_search(model, features, Expected(), 50, 5, 0, prefix=prefix)
+    found = search(model, features, Expected(), 50, 5, 0, prefix=prefix)
     assert_close(found.log_prob.sum(-1)[0, : len(endings)], totals.sort(descending=True).values)
 
 
-@pytest.mark.parametrize("decoder", DECODERS)
-def test_a_greedy_word_is_the_first_of_its_rivals_even_with_sampled_cells(decoder):
+@pytest.mark.parametrize("decoder", DECODERS + EXAMPLES)
+def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(decoder):
     _, model = small_model(decoder=decoder)
     features = torch.rand(4, 4, 6, dtype=torch.float64) ** 4
     model.output.bias.data[END] = -9
-    found = beam_search(model, features, find_readout("sample"), 1, 4, 0)
-    tokens, chances = rivals(model, model.prepare(features), found, 3)
+    sample = find_readout("sample")
+    found, tokens, log_probs = beam_search(model, features, sample, 1, 4, 0, alternatives=3)
     assert torch.equal(tokens[..., 0], found.tokens)
-    assert_close(chances[..., 0], found.log_prob.exp())
+    assert_close(log_probs[..., 0], found.log_prob)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +75,11 @@ def test_the_cells_of_a_region(region, cells):
 def test_a_bad_region_is_explained(region):
     with pytest.raises(CaptioningError, match="lower left quarter"):
         Steering.of(Vocabulary([]), None, region)
+
+
+def test_each_image_may_have_its_own_visible_cells():
+    _, model = small_model(intra=True)
+    features, tokens = torch.rand(2, 4, 6, dtype=torch.float64), pad([[[4, END]], [[5, END]]])
+    visible = torch.tensor([[True, True, False, False], [False, True, True, True]])
+    alone = [model(features[[b]], tokens[[b]], visible=visible[b]).log_prob for b in range(2)]
+    assert_close(model(features, tokens, visible=visible).log_prob, torch.cat(alone))

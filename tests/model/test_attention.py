@@ -40,19 +40,16 @@ def test_additive_backward(block, monkeypatch):
     inputs = [
         torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 3, 5), (3, 4, 5), 5)
     ]
-
-    def score(query, keys, v):
-        return additive.additive_score(*(additive.factor(x, v.dtype) for x in (query, keys)), v)
-
-    assert torch.autograd.gradcheck(score, inputs)
+    assert torch.autograd.gradcheck(additive.additive_score, inputs)
 
 
-def test_the_additive_score_at_extreme_inputs():
-    levels = torch.tensor([-1e4, -19, -9, 0, 9.5, 18])[None, :, None]
-    factors = additive.factor(levels.requires_grad_(), torch.float32)
-    found = additive.additive_score(factors, factors, torch.ones(1))
-    assert torch.autograd.grad(found.sum(), levels)[0].isfinite().all()
-    assert_close(found, (levels + levels.mT).tanh())
+@pytest.mark.parametrize("large", [19, 39.5, 45, 1e4])
+def test_the_additive_score_where_query_and_key_are_large_and_opposite(large):
+    levels = torch.tensor([-large, 0.5 - large, -9, 0, 9.5, large - 1, large])[None, :, None]
+    found = additive.additive_score(levels.requires_grad_(), levels, torch.ones(1))
+    truth = (levels + levels.mT).tanh()
+    assert_close(found, truth)
+    assert_close(*(torch.autograd.grad(x.sum(), levels) for x in (found, truth)))
 
 
 def test_global_window_changes_nothing():
@@ -115,3 +112,13 @@ def test_samples_follow_the_distribution(readout):
     assert_close(weights.mean(0), alpha, atol=0.01, rtol=0)
     assert weights[:, alpha == 0].sum() == 0
     assert_close(weights.amax(1), torch.ones(40_000))
+
+
+def test_shared_draws_are_independent_within_a_row_and_alike_within_a_group():
+    alpha = torch.tensor([[0.1, 0.6, 0.3], [0.5, 0.2, 0.3], [0.1, 0.6, 0.3]])
+    groups = torch.arange(20_000).repeat_interleave(3)
+    cells = readouts.draw_shared(alpha.log().repeat(20_000, 1), 2, groups, 20_000).view(-1, 3, 2)
+    for row, chances in enumerate(alpha):
+        pairs = (3 * cells[:, row, 0] + cells[:, row, 1]).bincount() / 20_000
+        assert_close(pairs, chances.outer(chances).flatten(), atol=0.01, rtol=0)
+    assert torch.equal(cells[:, 0], cells[:, 2])

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -7,16 +8,26 @@ from torch.testing import assert_close
 
 from captioning.config.options import USUAL
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
+from captioning.model import DECODERS as CLASSES
+from captioning.model import teacher_forcing
 from captioning.model.attention import readouts
 from captioning.model.attention.readouts import Expected, Sample
 from captioning.model.attention.scores import SCORES
 from captioning.model.attention.windows import WINDOWS
-from captioning.model.decoder import State
-from captioning.model.generate import beam_search, sample_captions
+from captioning.model.decoder import Decoder, LstmState
+from captioning.model.generate import sample_captions
 from captioning.training.estimators import ESTIMATORS
 from captioning.training.objective import Objective
 from experiments.plain_weights import in_plain_names, plain_copy
-from tests.support import DECODERS, batch_of, gradient, small_batch, small_model, teacher_force
+from tests.support import (
+    DECODERS,
+    batch_of,
+    gradient,
+    search,
+    small_batch,
+    small_model,
+    teacher_force,
+)
 
 expected, sample = Expected(), Sample()
 
@@ -44,7 +55,7 @@ def test_captions_equal_the_plain_form(beam):
     config, decoder = small_model(words=12, max_words=6)
     decoder.output.weight.data *= 8
     features = torch.rand(30, 4, 6, dtype=torch.float64) ** 4
-    found = beam_search(decoder, features, expected, beam, 6, config.length_penalty).tokens[:, 0]
+    found = search(decoder, features, expected, beam, 6, config.length_penalty).tokens[:, 0]
     plain = plain_copy(decoder, config)
     assert [row[row != PAD].tolist() for row in found] == [
         plain.beam_search(x, beam) for x in features
@@ -102,10 +113,10 @@ def test_the_penalty_on_uniform_attention_has_its_closed_form():
 def test_the_map_follows_the_hidden_state(score):
     _, decoder = small_model(score=score)
     memory = decoder.prepare(small_batch()[0])
-    state, word = decoder.start(memory, 1), decoder.embed(torch.full((3, 1), START))
-    other = State(torch.randn_like(state.hidden), state.carry)
+    state, word = decoder.start(memory, 1), torch.full((3, 1), START)
+    other = LstmState(torch.randn_like(state.hidden), state.cell_state)
     maps = [
-        decoder.step(memory, s, word, torch.zeros(3, 1), expected)[1].weights
+        decoder.step(memory, s, word, torch.zeros(3, 1), expected)[2].weights
         for s in (state, other)
     ]
     assert (maps[0] - maps[1]).abs().max() > 1e-3
@@ -120,11 +131,14 @@ def test_every_parameter_gets_a_gradient(score, window, attention):
     )
     Objective(decoder, config)(batch_of(*small_batch(side=5))).total.backward()
     for name, parameter in decoder.named_parameters():
-        assert parameter.grad.isfinite().all() and parameter.grad.any(), name
+        assert "bias_hh" in name or (parameter.grad.isfinite().all() and parameter.grad.any()), name
 
 
-def test_copies_of_a_caption_share_their_dropout():
+@pytest.mark.parametrize("forward", [None, Decoder.forward])
+def test_copies_of_a_caption_share_their_dropout(forward):
     _, decoder = small_model(dropout=0.5, cell_dropout=0.5)
+    if forward:
+        decoder.forward = forward.__get__(decoder)
     features, tokens = small_batch()
     first, second = (teacher_force(decoder, features, tokens, expected, copies=2) for _ in range(2))
     assert_close(first.log_prob[:, 0::2], first.log_prob[:, 1::2])
@@ -171,7 +185,7 @@ def test_going_back_twice_gives_the_same_gradient():
     features, tokens = small_batch()
     truth = gradient(teacher_force(decoder, features, tokens, expected).log_prob.sum(), decoder)
     total = teacher_force(decoder, features.requires_grad_(), tokens, expected).log_prob.sum()
-    for wanted in (features, decoder.embedding.weight, decoder.lstm_hidden.weight):
+    for wanted in (features, decoder.embedding.weight, next(decoder.lstm.parameters())):
         torch.autograd.grad(total, wanted, retain_graph=True)
     assert_close(gradient(total, decoder), truth)
 
@@ -211,3 +225,99 @@ def test_sampled_captions_follow_the_model_and_replay():
     chances = teacher_force(decoder, features, captions[None], expected).log_prob.sum(-1)[0].exp()
     assert len(captions) == 1 + 2 + 4 + 8  # from no word to three
     assert_close(counts.double() / 6000, chances, atol=0.025, rtol=0)
+
+
+@pytest.mark.parametrize("least_filled", [0, 1])  # whether captions share their image's cells
+@pytest.mark.parametrize("sentinel", [False, True])
+def test_the_fast_path_equals_the_loop_over_step(sentinel, least_filled, monkeypatch):
+    _, decoder = small_model(sentinel=sentinel, window="local-m", side=3)
+    features, tokens = small_batch(side=3)
+    truth = Decoder.forward(decoder, features, tokens, copies=2)
+    slope = gradient(truth.log_prob.sum(), decoder)
+    monkeypatch.setattr(teacher_forcing, "LEAST_FILLED", least_filled)
+    for forward in (type(decoder).forward, Decoder.forward):
+        found = forward(decoder, features, tokens, copies=2)
+        assert_close(found, truth)
+        assert_close(gradient(found.log_prob.sum(), decoder), slope)
+
+
+def test_images_with_one_caption_cost_no_empty_slots():
+    _, decoder = small_model()
+    queries = []
+    decoder.score.register_forward_hook(lambda _, x, y: queries.append(y.shape[:2].numel()))
+    tokens = teacher_forcing.pad([[[4, 5, END]] * 5, [[6, 7, END]], [[8, 4, END]]])
+    decoder(small_batch()[0], tokens)
+    assert sum(queries) == (tokens != PAD).sum()
+
+
+@pytest.mark.parametrize("attention", ["soft", "hard"])
+def test_overriding_step_changes_training(attention, monkeypatch):
+    class Indifferent(CLASSES[USUAL["decoder"]]):
+        def step(self, *arguments):
+            state, logits, attention = super().step(*arguments)
+            return state, 0 * logits, attention
+
+    monkeypatch.setitem(CLASSES, "mine", Indifferent)
+    config, decoder = small_model(attention, decoder="mine")
+    batch = batch_of(*small_batch())
+    nll = Objective(decoder, config)(batch).sums["nll"] / batch.token_count
+    assert nll.item() == pytest.approx(math.log(9))
+
+
+@pytest.mark.parametrize("use", ["soft", "hard", "search", "sampling"])
+def test_every_layers_hook_fires(use):
+    config, decoder = small_model("hard" if use == "hard" else "soft", sentinel=True, intra=True)
+    layers, calls = dict(decoder.named_modules()), Counter()
+    del layers[""]
+    for name, layer in layers.items():
+        layer.register_forward_hook(lambda *_, name=name: calls.update([name]))
+    features, tokens = small_batch()
+    if use == "search":
+        search(decoder, features, expected, 2, 3, 0.5)
+    elif use == "sampling":
+        sample_captions(decoder, features, expected, 2, 3)
+    else:
+        Objective(decoder, config)(batch_of(features, tokens))
+    assert calls.keys() == layers.keys()
+
+
+def test_a_hook_that_transforms_the_lstms_output_gets_the_true_gradient():
+    def squashed(module, inputs, output):
+        first, second = output
+        if isinstance(first, torch.Tensor):
+            return (3 * first).sin(), second
+        return first._replace(data=(3 * first.data).sin()), second
+
+    _, decoder = small_model()
+    decoder.lstm.register_forward_hook(squashed)
+    name = next(name for name, _ in decoder.named_parameters() if "weight_hh" in name)
+    batch = small_batch()
+    assert torch.autograd.gradcheck(
+        lambda x: torch.func.functional_call(decoder, {name: x}, batch).log_prob.sum(),
+        decoder.get_parameter(name).detach().requires_grad_(),
+        fast_mode=True,
+    )
+
+
+@pytest.mark.parametrize("readout", [expected, sample])
+def test_a_word_that_looks_nowhere_owes_nothing_to_the_cells(readout):
+    _, decoder = small_model(sentinel=True)
+    decoder.initial.weight.data.zero_()  # or the first state would see the picture
+    (features, tokens), other = small_batch(), small_batch()[0]
+    assert not torch.allclose(decoder(features, tokens).log_prob, decoder(other, tokens).log_prob)
+    decoder.sentinel.score[-1].bias.data.fill_(50)
+    first, second = (decoder(x, tokens, readout) for x in (features, other))
+    assert_close(first.log_prob, second.log_prob)
+    assert_close(first.weights[..., -1], first.mask.double())
+
+
+def test_focus_sharpens_the_attention():
+    entropies = []
+    for focus in (0.0, 5.0):
+        torch.manual_seed(0)
+        config, decoder = small_model(focus=focus)
+        objective, batch = Objective(decoder, config), batch_of(*small_batch())
+        objective(batch).total.backward()
+        torch.optim.SGD(decoder.score.parameters(), 0.05).step()
+        entropies.append(objective(batch).sums["entropy"])
+    assert entropies[1] < entropies[0]

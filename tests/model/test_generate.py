@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
 from captioning.model.attention.readouts import Expected, find_readout
-from captioning.model.generate import beam_search, penalised_log_prob
-from captioning.model.packing import pad
-from tests.support import DECODERS, small_batch, small_model, teacher_force
+from captioning.model.generate import penalised_log_prob
+from captioning.model.teacher_forcing import pad
+from tests.support import DECODERS, EXAMPLES, search, small_batch, small_model, teacher_force
 
 expected = Expected()
 
@@ -30,16 +30,17 @@ def captions(trace, image=0):
     limit=st.integers(1, 7),
     readout=st.sampled_from(["expected", "argmax"]),
     penalty=st.sampled_from([0, 0.7, 1]),
-    kind=st.sampled_from(DECODERS),
+    kind=st.sampled_from(DECODERS + EXAMPLES),
+    sentinel=st.booleans(),
 )
 def test_results_are_distinct_sorted_and_replayable(
-    seed, beam, words, limit, readout, penalty, kind
+    seed, beam, words, limit, readout, penalty, kind, sentinel
 ):
     torch.manual_seed(seed)
-    _, decoder = small_model(words=words, window="local-m", side=3, decoder=kind)
+    _, decoder = small_model(words=words, window="local-m", side=3, decoder=kind, sentinel=sentinel)
     decoder.output.weight.data *= 5
     features = torch.rand(7, 9, 6, dtype=torch.float64) ** 4
-    found = beam_search(decoder, features, find_readout(readout), beam, limit, penalty)
+    found = search(decoder, features, find_readout(readout), beam, limit, penalty)
     assert_close(found, teacher_force(decoder, features, found.tokens, find_readout(readout)))
     scores = penalised_log_prob(found, penalty)
     for image in range(7):
@@ -47,7 +48,7 @@ def test_results_are_distinct_sorted_and_replayable(
         assert len(set(map(tuple, own))) == len(own) > 0
         ranks = [(caption[-1] == END, scores[image, n]) for n, caption in enumerate(own)]
         assert ranks == sorted(ranks, reverse=True)
-    alone = beam_search(decoder, features[6:], find_readout(readout), beam, limit, penalty)
+    alone = search(decoder, features[6:], find_readout(readout), beam, limit, penalty)
     assert captions(alone) == captions(found, 6)
 
 
@@ -59,7 +60,7 @@ def test_a_beam_of_one_is_greedy():
         options = [*range(4, 9), *[END] * bool(greedy)]
         trace = teacher_force(decoder, features, pad([[[*greedy, o] for o in options]]), expected)
         greedy.append(options[trace.log_prob[0, :, -1].argmax()])
-    assert captions(beam_search(decoder, features, expected, 1, 8, 1)) == [greedy]
+    assert captions(search(decoder, features, expected, 1, 8, 1)) == [greedy]
 
 
 @pytest.mark.parametrize("penalty", [0, 1])
@@ -69,9 +70,7 @@ def test_a_wide_beam_is_exhaustive(penalty):
     every = [[*words, END] for n in (1, 2, 3) for words in itertools.product((4, 5, 6), repeat=n)]
     totals = teacher_force(decoder, features, pad([every]), expected).log_prob.sum(-1)[0]
     ranked = sorted(every, key=lambda c: -totals[every.index(c)] / len(c) ** penalty)
-    assert (
-        captions(beam_search(decoder, features, expected, 200, 4, penalty))[: len(every)] == ranked
-    )
+    assert captions(search(decoder, features, expected, 200, 4, penalty))[: len(every)] == ranked
 
 
 def with_fixed_words(logits):
@@ -82,15 +81,13 @@ def with_fixed_words(logits):
 
 
 def test_a_model_that_never_ends_gives_its_best_unfinished_caption():
-    trace = beam_search(
-        with_fixed_words([0, 0, -50, 0, 1, 2, 0]), small_batch()[0], expected, 3, 5, 1
-    )
+    trace = search(with_fixed_words([0, 0, -50, 0, 1, 2, 0]), small_batch()[0], expected, 3, 5, 1)
     assert captions(trace)[0] == [5] * 5
     assert_close(trace.weights[0, 0].sum(-1), torch.ones(5).double())
 
 
 def test_special_tokens_never_appear():
-    trace = beam_search(with_fixed_words([9, 9, 1, 9, 0, 0]), small_batch()[0], expected, 3, 5, 1)
+    trace = search(with_fixed_words([9, 9, 1, 9, 0, 0]), small_batch()[0], expected, 3, 5, 1)
     assert not {PAD, START, UNKNOWN} & set(trace.tokens[trace.mask].tolist())
     assert len(captions(trace)) == 3 and all(caption[0] != END for caption in captions(trace))
 
@@ -98,6 +95,6 @@ def test_special_tokens_never_appear():
 def test_the_length_penalty_decides():
     decoder = with_fixed_words([-50, -50, 0, -50, 2])
     short, long = (
-        captions(beam_search(decoder, small_batch()[0], expected, 3, 9, p))[0] for p in (0, 1)
+        captions(search(decoder, small_batch()[0], expected, 3, 9, p))[0] for p in (0, 1)
     )
     assert (short, long) == ([4, END], [4, 4, END])

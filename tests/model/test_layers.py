@@ -1,11 +1,10 @@
 import pytest
 import torch
-from torch.func import functional_call
 from torch.testing import assert_close
 
-from captioning.model import output, products
-from captioning.model.layers import Dropout, LoopLinear
-from captioning.model.output import Output, _LogProbs
+from captioning.model import layers
+from captioning.model.votes import pair_log_probs
+from tests.support import small_batch, small_model
 
 
 def doubles(*shapes):
@@ -13,55 +12,39 @@ def doubles(*shapes):
 
 
 def test_dropout_has_its_rate_keeps_the_mean_and_shares_masks():
-    dropped = Dropout(0.3)(torch.ones(600, 333), copies=2)
+    with layers.shared_dropout(dropout := layers.Dropout(0.3), copies=2):
+        dropped = dropout(torch.ones(600, 333))
     assert_close((dropped == 0).float().mean(), torch.tensor(0.3), atol=0.01, rtol=0)
     assert_close(dropped.mean(), torch.tensor(1.0), atol=0.01, rtol=0)
     assert torch.equal(dropped[0::2], dropped[1::2])
     assert not torch.equal(dropped[0], dropped[2])
-    assert Dropout(0.3).eval()(torch.ones(9, 9)).eq(1).all()
+    assert dropout.eval()(torch.ones(9, 9)).eq(1).all()
 
 
-def test_loop_linear_backward():
-    class Loop(LoopLinear):
-        def forward(self, x, rows):
-            rows, layer = self.unroll(rows)
-            first = (rows[:2] + layer(x)).tanh()
-            return first, rows[2:3] + layer(first[:1])  # the last row is filler
-
-    loop = Loop(3, 3)
-    assert torch.autograd.gradcheck(
-        lambda w, *inputs: functional_call(loop, {"weight": w}, inputs),
-        doubles((3, 3), (2, 3), (4, 3)),
-    )
+def test_the_cells_votes_are_dropped_out_in_training_alone():
+    _, decoder = small_model(dropout=0.25, hidden_size=512)
+    features = small_batch()[0]
+    dropped, whole = (decoder.train(mode).prepare(features).values for mode in (True, False))
+    assert (dropped == 0).double().mean().item() == pytest.approx(0.25, abs=0.02)
+    assert_close(dropped[dropped != 0], whole[dropped != 0] / 0.75)
 
 
-@pytest.mark.parametrize("block", [1, 15, 10**6])
-def test_output_log_probs_and_their_backward(block, monkeypatch):
-    monkeypatch.setattr(output, "CPU_BLOCK", block)
-    layer, x, targets = Output(4, 7), torch.randn(5, 4), torch.tensor([0, 6, 2, 2, 3])
-    expected = layer(x).log_softmax(-1)
-    assert_close(layer.log_probs(x, targets), (expected[range(5), targets], expected.mean(1)))
-    assert torch.autograd.gradcheck(_LogProbs.apply, [*doubles((5, 4), (7, 4), 7), targets])
-
-
-def test_log_probs_of_sums_are_those_of_every_pair():
-    layer, targets = Output(4, 7).double(), torch.tensor([[0, 6, 2], [2, 3, 3]])
-    x, y = doubles((2, 3, 4), (2, 5, 4))
-    every = layer(9 * x[:, :, None] + 9 * y[:, None]).log_softmax(-1)
+def test_pair_log_probs_are_those_of_every_sum():
+    (g, u), targets = doubles((2, 3, 7), (2, 5, 7)), torch.tensor([[0, 6, 2], [2, 3, 3]])
+    every = (9 * g[:, :, None] + 9 * u[:, None]).log_softmax(-1)
     chosen = every.gather(-1, targets[..., None, None].expand(-1, -1, 5, 1))[..., 0]
-    assert_close(layer.log_probs_of_sums(9 * x, 9 * y, targets), (chosen, every.mean(-1)))
-    assert torch.autograd.gradcheck(lambda x, y: layer.log_probs_of_sums(x, y, targets), (x, y))
+    assert_close(pair_log_probs(9 * g, 9 * u, targets), (chosen, every.mean(-1)))
 
 
 def test_the_linear_layers_own_backward():
-    assert torch.autograd.gradcheck(products._Linear.apply, doubles((5, 4), (7, 4), 7))
+    assert torch.autograd.gradcheck(layers._OneDnnLinear.apply, doubles((5, 4), (7, 4), 7))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_gives_torchs_products(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "LARGE", 0)
-    layer, x = products.Linear(40, 70), torch.randn(3, 5, 40, requires_grad=True)
+    monkeypatch.setattr(layers, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(layers, "LARGE", 0)
+    layer, x = layers.Linear(40, 70), torch.randn(3, 5, 40, requires_grad=True)
     ours, theirs = layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)
     inputs = x, layer.weight, layer.bias
     assert_close(ours, theirs)

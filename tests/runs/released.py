@@ -1,4 +1,4 @@
-"""Run by test_released_formats.py under the code of the release, to write what it would write."""
+"""Run by test_released_formats.py under the code of a release, to write what it would write."""
 
 import json
 import signal
@@ -11,9 +11,10 @@ import captioning
 from captioning.training import loop, pipeline
 
 if __name__ == "__main__":
-    assert captioning.__version__ == "0.1.0"
     folder, photo, runs = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-    pipeline.OVERLAYS, rate = 0, loop.learning_rate
+    assert Path(captioning.__file__).is_relative_to(folder)
+    sys.modules.get("captioning.training.finishing", pipeline).OVERLAYS = 0
+    rate = loop.learning_rate
 
     def interrupting(config, step, steps):
         if step == 11:

@@ -18,7 +18,7 @@ from captioning.runs.folder import Run
 from captioning.training import final_evaluation
 from tests.support import rows, snapshot
 
-VERSION_1 = "cd34870"
+RELEASES = {1: "cd34870", 2: "0ddd0f1"}
 RUNS = {
     "soft": {"attention": "soft", "doubly_stochastic": 0.1, "estimator": "gumbel"},
     "hard": {"attention": "hard", "window": "local-m"},
@@ -29,20 +29,28 @@ RUNS = {
 }
 
 
+@pytest.fixture(scope="module", params=RELEASES)
+def version(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def lines(tiny, tmp_path_factory):
-    common = {name: value for name, value in tiny.items() if name != "precision"}
+def lines(version, tiny, tmp_path_factory):
+    common = {name: value for name, value in tiny.items() if name != "precision" or version > 1}
     common["cache"] = str(tmp_path_factory.mktemp("old cache"))
-    return {name: common | settings for name, settings in RUNS.items()}
+    lines = {name: common | settings for name, settings in RUNS.items()}
+    if version > 1:  # whose default is votes
+        lines["paper"]["decoder"] = "xu"
+    return lines
 
 
 @pytest.fixture(scope="module")
-def old(lines, toy, tmp_path_factory):
-    here, folder = Path(__file__).parent, tmp_path_factory.mktemp("version 1")
+def old(version, lines, toy, tmp_path_factory):
+    here, folder = Path(__file__).parent, tmp_path_factory.mktemp(f"version {version}")
     if not (here.parents[1] / ".git").exists():
         pytest.skip("needs the repository's history")
     archive = subprocess.check_output(
-        ["git", "archive", VERSION_1, "captioning"], cwd=here.parents[1]
+        ["git", "archive", RELEASES[version], "captioning"], cwd=here.parents[1]
     )
     with tarfile.open(fileobj=io.BytesIO(archive)) as content:
         content.extractall(folder / "code", filter="data")
@@ -63,12 +71,12 @@ def assert_same_losses(run, other):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_model_gives_the_same_captions_and_maps(old, toy, name, tmp_path):
+def test_a_model_gives_the_same_captions_and_maps(old, version, toy, name, tmp_path):
     model = captioning.load(old / name / "model.safetensors")
     result = model.caption(toy / "scenes" / "0040.png", readout="expected")
     then = np.load(old / f"{name}.npz")
     assert (result.text, result.log_prob) == (then["text"], pytest.approx(then["log_prob"], 1e-5))
-    assert result.unfamiliar is None and result.posterior is None
+    assert (result.posterior is None) == (version == 1 or name == "paper")
     np.testing.assert_allclose(result.attention, then["maps"], atol=1e-5)
     scores = captioning.evaluate(old / name, out=tmp_path)
     assert scores["cider"] == pytest.approx(Run(old / name).summary()["test"]["cider"])
@@ -91,26 +99,29 @@ def test_a_stopped_run_goes_on_by_resume_or_by_the_same_line(old, lines, cli):
         assert_same_losses(old / f"{name}-stopped", old / name)
 
 
-def test_a_finished_run_is_left_alone_and_reported_on(old, lines, runs, tmp_path):
+def test_a_finished_run_is_left_alone_and_reported_on(old, version, lines, runs, tmp_path):
     before = snapshot(old / "random")
     summary = captioning.train(captioning.Config(**lines["random"], out=old / "random"))
     assert summary["test"]["images"] == 7 and snapshot(old / "random") == before
     label = "random-resnet18-image-size96{}-hidden-size16-epochs2-batch-size4-lr0.02"
-    for others, decoder in (([], ""), ([runs / "soft"], "-xu")):
+    for others, decoder in (([], ""), ([runs / "soft"], "-xu" if version == 1 else "")):
         study = captioning.report([old / "random", *others], tmp_path / "report.html")
         assert study["cells"][0]["arm"] == label.format(decoder)
 
 
-def test_fine_tuning_keeps_its_decoder(old, tiny, tmp_path):
+def test_fine_tuning_keeps_its_decoder(old, version, tiny, tmp_path):
     captioning.train(captioning.Config("hard", **tiny, init=old / "soft", out=tmp_path))
     settings = Run(tmp_path).settings()
-    assert (settings.decoder, settings.estimator) == ("xu", "leave-one-out")
+    assert (settings.decoder, settings.estimator) == (
+        ("xu", "leave-one-out") if version == 1 else ("votes", "vimco")
+    )
 
 
-def test_the_same_line_finds_its_default_folder(old, lines, cli, tmp_path, monkeypatch):
+def test_the_same_line_finds_its_default_folder(old, version, lines, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = "toy-hard-resnet18-image-size96-local-m-hidden-size16-epochs2-batch-size4-lr0.02"
-    shutil.copytree(old / "hard", Path("runs", name))
-    settings = lines["hard"] | {"estimator": "leave-one-out", "discount": 0.5, "train_images": None}
+    shutil.copytree(old / "hard", Path("runs", name if version == 1 else f"{name}-fp32"))
+    defaults = {"estimator": "leave-one-out", "discount": 0.5} if version == 1 else {}
+    settings = lines["hard"] | defaults | {"train_images": None}
     outcome = cli("train", settings.pop("attention"), **settings)
     assert "already finished" in outcome.err and "does nothing" not in outcome.err

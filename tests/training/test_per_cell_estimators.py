@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioning.data.vocabulary import END, START
+from captioning.data.vocabulary import END, PAD, START
 from captioning.model.attention import readouts
-from captioning.model.teacher_forcing import Forcing
-from captioning.training.estimators import _without_each
+from captioning.training.estimators import Forcing, _without_each
 from captioning.training.objective import Likelihood, Objective, Targets
+from experiments import plain as plain_model
 from experiments.plain_weights import in_plain_names, plain_copy
 from tests.support import batch_of, gradient, small_batch, small_model
 
@@ -63,16 +63,17 @@ def test_exact_is_the_log_of_the_sum_over_all_paths_of_cells():
     assert_same_gradients(objective, plain)
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_vimcos_mean_gradient_is_that_of_its_bound(count, monkeypatch):
-    objective, features = model("vimco", samples=count)
+@pytest.mark.parametrize(("count", "shared"), [(2, False), (3, False), (2, True)])
+def test_vimcos_mean_gradient_is_that_of_its_bound(count, shared, monkeypatch):
+    objective, features = model("vimco", samples=count, shared_draws=shared)
     alpha, chance = by_the_equations(
         plain := plain_copy(objective.decoder, objective.settings), features
     )
     (-bound(alpha, chance, count)).backward()
     forcing = Forcing(objective.decoder, features, TOKENS)
     for cells in itertools.product(range(CELLS), repeat=count):
-        monkeypatch.setattr(readouts, "draw", lambda *_, c=cells: torch.tensor(c).expand(3, -1))
+        name = "draw_shared" if shared else "draw"
+        monkeypatch.setattr(readouts, name, lambda *_, c=cells: torch.tensor(c).expand(3, -1))
         trace, choice, _ = objective.estimator(forcing)
         odds = alpha[:, cells].prod(-1).detach()  # each word's draws are its own
         (-(odds * (trace.log_prob + choice)).sum()).backward()
@@ -114,7 +115,7 @@ def test_leaving_one_out_when_it_is_all_of_the_sum():
 def test_the_posterior_is_bayes_rule():
     objective, features = model("exact")
     alpha, chance = by_the_equations(plain_copy(objective.decoder, objective.settings), features)
-    found = Forcing(objective.decoder, features, TOKENS).ballot().posterior[0, 0]
+    found = Forcing(objective.decoder, features, TOKENS).cell_log_probs().posterior[0, 0]
     assert_close(found, alpha * chance / (alpha * chance).sum(-1, keepdim=True))
 
 
@@ -133,3 +134,53 @@ def test_any_word_loss_goes_with_any_estimator(estimator):
             gradient(objective(batch_of(features, TOKENS)._replace(ids=[-3])).total, objective)
         )
     assert_close(gradients[1], -3 * gradients[0])
+
+
+def test_shared_draws_leave_the_gradient_unbiased():
+    objective, features = model("vimco", samples=2, shared_draws=True)
+    objective.decoder.output.weight.data *= 2
+    plain = plain_copy(objective.decoder, objective.settings)
+    (truth,) = torch.autograd.grad(-bound(*by_the_equations(plain, features), 2), plain.w.weight)
+    forcing = Forcing(objective.decoder, features.expand(4000, -1, -1), TOKENS.expand(4000, 1, 3))
+    trace, choice, _ = objective.estimator(forcing)
+    loss = -(trace.log_prob + choice).sum() / 4000
+    (found,) = torch.autograd.grad(loss, objective.decoder.score.w.weight)
+    assert (found - truth).norm() < 0.1 * truth.norm()
+
+
+@pytest.mark.parametrize("estimator", ["exact", "vimco"])
+def test_label_smoothing_is_that_of_a_cell_drawn_from_alpha(estimator):
+    objective, features = model(estimator, label_smoothing=0.3, samples=1000)
+    plain = plain_copy(objective.decoder, objective.settings)
+    a, keys, state = plain.begin(features)
+    truth = 0
+    for previous, word in itertools.pairwise([START, *TOKENS[0, 0].tolist()]):
+        alpha, logits, state = plain.votes(a, keys, state, torch.tensor([previous]))
+        log_p = logits[0].log_softmax(-1)
+        truth -= 0.7 * (alpha[0] @ log_p[:, word].exp()).log() + 0.3 * alpha[0] @ log_p.mean(-1)
+    found = objective(batch_of(features, TOKENS.expand(1, 20, 3))).sums["loss"] / 20
+    assert found.item() == pytest.approx(truth.item(), abs=1e-9 if estimator == "exact" else 0.02)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "estimator"), [("xu", "paper"), ("votes", "paper"), ("votes", "vimco")]
+)
+def test_the_plain_hard_losses_have_the_packages_gradients(decoder, estimator, monkeypatch):
+    def likeliest(alpha, count):  # in place of chance, so that both sides draw the same cells
+        return alpha.topk(count).indices
+
+    monkeypatch.setattr(readouts, "draw", likeliest)
+    monkeypatch.setattr(plain_model, "draw", likeliest)
+    bare = {"label_smoothing": 0, "entropy_weight": 0, "expected_share": 0, "reinforce_weight": 1}
+    samples = 3 if estimator == "vimco" else 1
+    config, ours = small_model(
+        "hard", decoder=decoder, estimator=estimator, samples=samples, **bare
+    )
+    objective, plain = Objective(ours, config).double(), plain_copy(ours, config)
+    features, tokens = small_batch()
+    features, tokens = features[[0, 2]], tokens[[0, 2], :2]
+    rows = features.repeat_interleave(2, 0), tokens.flatten(0, 1)
+    for _ in range(2):  # the second time, the moving average has moved
+        (objective(batch_of(features, tokens)).total / (tokens != PAD).sum()).backward()
+        (plain.vimco_loss(*rows, 3) if samples > 1 else plain.reinforce_loss(*rows)).backward()
+    assert_same_gradients(objective, plain)

@@ -13,13 +13,13 @@ from captioning.comparison import report
 from captioning.comparison.results import read_results
 from captioning.data.dataset import Example
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from captioning.model.attention.readouts import Expected, Sample
-from captioning.model.packing import pad
-from captioning.model.teacher_forcing import Forcing
+from captioning.model.attention.readouts import Expected, Pick, Sample
+from captioning.model.teacher_forcing import pad
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
 from captioning.training import final_evaluation, loop, self_critical
 from captioning.training.batches import Batch
+from captioning.training.estimators import Forcing
 from captioning.training.objective import Objective
 from tests.support import gradient, rows, small_batch, small_model
 from tests.training.test_interruptions import Crash, assert_same
@@ -65,8 +65,8 @@ def test_the_mean_gradient_is_that_of_the_expected_reward(attention, settings):
     forcing = Forcing(decoder, features, every)
     log_prob = forcing.trace(Expected()).log_prob
     if attention == "hard":
-        ballot = forcing.ballot()
-        log_prob = (ballot.log_alpha + ballot.log_prob).logsumexp(-1) * ballot.mask
+        table = forcing.cell_log_probs()
+        log_prob = (table.log_alpha + table.log_prob).logsumexp(-1) * table.mask
     chances = log_prob.sum(-1).exp()
     assert chances.sum().item() == pytest.approx(1)
     truth = gradient(-(chances * cider(["x"], every)).sum(), decoder)
@@ -81,6 +81,30 @@ def test_the_mean_gradient_is_that_of_the_expected_reward(attention, settings):
     assert loss.sums["reward"].item() / 10_000 == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("decoder", ["xu", "votes"])
+def test_under_a_path_estimator_it_is_that_of_the_reward_over_words_and_cells(decoder):
+    config, model = small_model("hard", words=6, decoder=decoder, estimator="leave-one-out")
+    model.output.bias.data[[PAD, START, UNKNOWN]] = -50
+    model.output.weight.data *= 3  # so that the cell decides the word
+    cider, features = self_critical.Cider(EXAMPLES, VOCABULARY), small_batch()[0][:1]
+    every = pad([[[END], *([word, last] for word in (4, 5) for last in (4, 5, END))]])
+    chances = 0
+    for path in map(torch.tensor, itertools.product(range(4), repeat=2)):
+        trace = model(features, every, lambda x, t, path=path: Pick.one_cell(path[t], x))
+        repeats = 4 ** (~trace.mask).sum(-1)  # a caption of one word is met on four paths
+        chances = chances + (trace.log_prob + trace.log_pick).sum(-1).exp() / repeats
+    assert chances.sum().item() == pytest.approx(1)
+    value = -(chances * cider(["x"], every)).sum()
+
+    word_loss = self_critical.SelfCritical(cider, Sample(), 2, keep_cells=True)
+    batch = Batch(features.expand(6000, -1, -1), every, 0, ["x"] * 6000)
+    found, truth = (
+        gradient(Objective(model, config, word_loss)(batch).total / 30_000, model),
+        gradient(value, model),
+    )
+    assert (found - truth).norm() < 0.04 * truth.norm()
+
+
 def test_every_weight_learns_under_autocast():
     config, decoder = small_model(words=6)
     word_loss = self_critical.SelfCritical(self_critical.Cider(EXAMPLES, VOCABULARY), Expected(), 4)
@@ -89,7 +113,7 @@ def test_every_weight_learns_under_autocast():
             Batch(*small_batch(), 0, ["x", 7, "x"])
         )
     loss.total.backward()
-    assert all(parameter.grad.any() for parameter in decoder.parameters())
+    assert all(x.grad.any() for x in decoder.parameters() if x.requires_grad)
 
 
 @pytest.mark.parametrize("kind", ["soft", "hard"])

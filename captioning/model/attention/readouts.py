@@ -80,6 +80,16 @@ def draw(log_alpha: Tensor, count: int) -> Tensor:
     return cells.clamp(max=log_alpha.shape[-1] - 1)  # a NaN is left for the loss to report
 
 
+def draw_shared(log_alpha: Tensor, count: int, groups: Tensor, group_count: int) -> Tensor:
+    """(R, L) -> (R, count), by the Gumbel-max trick, with the same noise within each group (R,).
+
+    A row's cells are still independent draws from its distribution. Rows that are alike draw the
+    same cells.
+    """
+    noise = -log_alpha.new_empty(group_count, count, log_alpha.shape[-1]).exponential_().log()
+    return (log_alpha.detach()[:, None] + noise[groups]).argmax(-1)
+
+
 READOUTS: dict[str, type[Readout]] = {"expected": Expected, "argmax": Argmax, "sample": Sample}
 
 

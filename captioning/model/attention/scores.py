@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.model.attention.additive import additive_score, factor
+from captioning.model.attention.additive import additive_score
 from captioning.system import plugins
+
+MASKED = -1e7  # the logit of a masked cell: far below even those outside a window
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ class Additive(Score):
         self.v = nn.Parameter(torch.randn(sizes.inner) / math.sqrt(sizes.inner))
 
     def keys(self, values: Tensor) -> Tensor:
-        return factor(self.u(values), self.v.dtype)
+        return self.u(values).to(self.v.dtype)
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
-        return additive_score(factor(self.w(query), self.v.dtype), keys, self.v)
+        return additive_score(self.w(query).to(self.v.dtype), keys, self.v)
 
 
 class Dot(Score):
@@ -157,11 +159,14 @@ class IntraAttention(nn.Module):
         )
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
-    def forward(self, cells: Tensor, veil: Tensor | float = 0) -> Tensor:
-        """(B, L, H) -> (B, L, H). `veil` (1, 1, L) is added to the scores."""
+    def forward(self, cells: Tensor, mask: Tensor | None = None) -> Tensor:
+        """(B, L, H) -> (B, L, H). Only the cells in `mask` (B, L) are attended to."""
         parts = self.split(cells).unflatten(-1, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4).flatten(1, 2)  # (B heads, L, H / heads)
-        heard = (self.score(query, self.score.keys(key)) + veil).softmax(-1) @ value
-        heard = heard.unflatten(0, (-1, self.heads)).transpose(1, 2).flatten(2)
-        cells = self.first_norm(cells + self.merge(heard))
+        logits = self.score(query, self.score.keys(key))
+        if mask is not None:
+            logits = logits.where(mask.repeat_interleave(self.heads, 0)[:, None], MASKED)
+        mixed = logits.softmax(-1) @ value
+        mixed = mixed.unflatten(0, (-1, self.heads)).transpose(1, 2).flatten(2)
+        cells = self.first_norm(cells + self.merge(mixed))
         return self.second_norm(cells + self.feed_forward(cells))
