@@ -10,10 +10,9 @@ from PIL import Image
 import captioning
 from captioning.cli import guarded
 from captioning.data import scenes
-from captioning.inference.caption import figure
 from captioning.runs.models import DEMO_FOLDER, DEMOS
 from captioning.system import files
-from captioning.viz import overlays
+from captioning.viz import figures, overlays
 from experiments.family import EPOCHS, VARIANTS
 
 DOCS = Path(__file__).parents[1] / "docs" / "images"
@@ -31,7 +30,8 @@ def opening() -> None:
         ("man", "taking", "picture", "camera"),
     )
     captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
-    drawn = Image.open(io.BytesIO(figure(captions, "png", words, 5, "attention")))
+    rows = [(f"{name}: {caption.text}", caption.drawing()) for name, caption in captions.items()]
+    drawn = Image.open(io.BytesIO(figures.render(rows, "png", 5, words)))
     save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
 
 

@@ -16,7 +16,7 @@ from PIL.PngImagePlugin import PngInfo
 from tyro.conf import Positional
 
 from captioning.cli.flags import ModelFlags, Opening, parse
-from captioning.inference.caption import Caption, MapName
+from captioning.inference.caption import Caption
 from captioning.system import files
 from captioning.system.console import progress, say
 from captioning.system.errors import CaptioningError
@@ -34,6 +34,8 @@ class CaptionFlags(ModelFlags):
     """Draw each photograph's attention into this folder."""
     map: Literal["attention", "posterior"] = "attention"
     """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    style: Literal["heat", "spotlight"] = "heat"
+    """Draw a map in colour, or by dimming the rest of the photograph."""
     gif: bool = True
     """With --overlay, draw an animation too."""
     top: int | None = None
@@ -71,9 +73,7 @@ def run_caption(arguments: Sequence[str]) -> int:
         prefix=flags.prefix,
         region=flags.region,
     )
-    drawn = (
-        OverlayFiles(flags.overlay, flags.model, flags.map, flags.gif) if flags.overlay else None
-    )
+    drawn = OverlayFiles(flags.overlay, flags) if flags.overlay else None
     failed = False
     if flags.csv:
         start_csv()
@@ -195,21 +195,22 @@ MARK = "show-attend-tell model"  # in a PNG's text, with a hash of where the mod
 class OverlayFiles:
     """The files of `--overlay`. None overwrites another photograph's or another model's."""
 
-    def __init__(self, folder: Path, model: str, map: MapName, gif: bool) -> None:
+    def __init__(self, folder: Path, flags: CaptionFlags) -> None:
         from captioning.runs import models
 
-        self.folder, self.map, self.gif = folder, map, gif
+        self.folder, self.flags, model = folder, flags, flags.model
         self.written: list[Path] = []
         self._label = files.fit_name(models.labels([model])[0])[:20]
         self._mark = hashlib.sha256(bytes(models.model_file(model).resolve())).hexdigest()[:16]
         self._taken: set[str] = set()
 
     def draw(self, photo: Path, result: Caption) -> None:
-        path = self._free(f"{files.fit_name(photo.stem)}-{self.map}")
+        path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}")
+        drawing = result.drawing(self.flags.map, self.flags.style)
         (text := PngInfo()).add_text(MARK, self._mark)
-        overlays.save(path, result.overlay(map=self.map), pnginfo=text)
-        if self.gif:
-            result.save_gif(path.with_suffix(".gif"), map=self.map)
+        overlays.save(path, overlays.figure(drawing, 6), pnginfo=text)
+        if self.flags.gif:
+            overlays.save_gif(path.with_suffix(".gif"), drawing)
         self.written.append(path)
 
     def _free(self, name: str) -> Path:

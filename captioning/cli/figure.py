@@ -8,7 +8,6 @@ from typing import Literal
 from tyro.conf import Positional
 
 from captioning.cli.flags import Opening, parse
-from captioning.system import files
 from captioning.system.console import say
 from captioning.system.errors import CaptioningError
 
@@ -31,6 +30,8 @@ class FigureFlags(Opening):
     """Let them see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
     map: Literal["attention", "posterior"] = "attention"
     """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    style: Literal["heat", "spotlight"] = "heat"
+    """Draw a map in colour, or by dimming the rest of the photograph."""
     columns: int = 8
     """Panels on a line."""
 
@@ -39,19 +40,20 @@ def run_figure(arguments: Sequence[str]) -> None:
     flags = parse(FigureFlags, "figure", arguments)
     if not (models := list(dict.fromkeys(flags.models))):
         raise CaptioningError("Give one or more models, such as: demo-soft demo-hard.")
-    from captioning.inference.caption import figure
+    from captioning.cli.caption import warnings
     from captioning.runs.models import labels
+    from captioning.viz import figures
 
-    captions = {}
+    figures.format_of(flags.out)  # before the slow part
+    rows = []
     for label, model in zip(labels(models), map(flags.open, models), strict=True):
-        captions[label] = (
+        caption = (
             model.caption(flags.photo, region=flags.region)
             if flags.text is None
             else model.explain(flags.photo, flags.text, region=flags.region)
         )
-    kind = flags.out.suffix.lower().removeprefix(".")
-    words = model.vocabulary.split(" ".join(flags.words))
-    files.write_bytes(flags.out, figure(captions, kind, words, flags.columns, flags.map))
-    for label, caption in captions.items():
-        say(f"{label}: {caption.text}")
+        say(heading := f"{label}: {caption.text}")
+        say(warnings(caption), aside=True)
+        rows.append((heading, caption.drawing(flags.map, flags.style)))
+    figures.save(flags.out, rows, flags.columns, model.vocabulary.split(" ".join(flags.words)))
     say(f"Figure: {flags.out}")

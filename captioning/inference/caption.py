@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,11 +13,12 @@ from PIL import Image
 from captioning.config.options import Tokenizer
 from captioning.data.images import load_image
 from captioning.data.tokenizers import detokenize
-from captioning.system import files
 from captioning.system.errors import CaptioningError
-from captioning.viz import overlays
+from captioning.viz import maps, overlays
+from captioning.viz.maps import Style
 
 MapName = Literal["attention", "posterior"]
+QUANTITIES = {"attention": "attention before the word", "posterior": "the map after the word"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,9 @@ class Caption:
     tokenizer: Tokenizer = field(default="characters", repr=False)
     # With a sentinel, how much each word used the picture, from 0 to 1: the sum of its `attention`.
     picture_share: np.ndarray | None = field(default=None, repr=False)
+    forced: int = 0  # how many of the first words were given
+    visible: np.ndarray | None = field(default=None, repr=False)  # the cells that a region kept
+    moved: Sequence[int] = field(default=(), repr=False)  # words whose cell was chosen for them
 
     @property
     def text(self) -> str:
@@ -60,13 +64,17 @@ class Caption:
         phrases = [tuple(self.words[n : n + 3]) for n in range(len(self.words) - 2)]
         return len(set(phrases)) / len(phrases) if phrases else 1
 
-    def overlay(self, columns: int = 6, *, map: MapName = "attention") -> Image.Image:
-        """The photograph once per word: smooth for a weighted mean, marked for one cell."""
-        return overlays.figure(self._drawing(map), columns)
+    def overlay(
+        self, columns: int = 6, *, map: MapName = "attention", style: Style = "heat"
+    ) -> Image.Image:
+        """The photograph once per word, with its map. A hard model's cell is outlined."""
+        return overlays.figure(self.drawing(map, style), columns)
 
-    def save_gif(self, path: str | Path, *, map: MapName = "attention") -> None:
+    def save_gif(
+        self, path: str | Path, *, map: MapName = "attention", style: Style = "heat"
+    ) -> None:
         """The overlay as an animation, a frame per word."""
-        overlays.save_gif(Path(path), self._drawing(map))
+        overlays.save_gif(Path(path), self.drawing(map, style))
 
     def save_figure(
         self,
@@ -75,10 +83,12 @@ class Caption:
         words: Sequence[str] = (),
         columns: int = 8,
         map: MapName = "attention",
+        style: Style = "heat",
     ) -> None:
         """The overlay as PDF, SVG or PNG, with real text. `words` chooses the panels."""
-        kind = Path(path).suffix.lower().removeprefix(".")
-        files.write_bytes(Path(path), figure({"": self}, kind, words, columns, map))
+        from captioning.viz import figures  # matplotlib is slow to import
+
+        figures.save(Path(path), [(self.text, self.drawing(map, style))], columns, words)
 
     def details(self) -> dict[str, Any]:
         """What is known of each word, as JSON holds it."""
@@ -93,46 +103,42 @@ class Caption:
             "alternatives": [dict(pairs) for pairs in self.alternatives],
         }
 
-    def _drawing(self, name: MapName) -> overlays.Drawing:
-        photo = load_image(self.image, overlays.FRAME_SIDE)
-        if name == "attention":
-            hard = overlays.is_one_hot(self.attention)
-            return overlays.Drawing(photo, self.words, self.attention, hard)
-        if name != "posterior":
-            raise CaptioningError(f"--map cannot be {name!r}. Choose from: attention, posterior.")
-        if self.posterior is None:
+    def drawing(self, map: str = "attention", style: Style = "heat") -> overlays.Drawing:
+        """What overlays, figures and the explorer draw."""
+        if map not in ("attention", "posterior"):
+            raise CaptioningError(f"--map cannot be {map!r}. Choose from: attention, posterior.")
+        if (weights := getattr(self, map)) is None:
             raise CaptioningError(
                 "This model's decoder has no map after the word; only votes has one. Leave "
                 "out --map posterior."
             )
-        return overlays.Drawing(photo, self.words, self.posterior, False, "map after the word")
+        marks = dict.fromkeys(range(self.forced), "forced") | dict.fromkeys(self.moved, "moved")
+        marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
+        notes = [
+            self.forced and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
+            self.unknown and f"Unknown to the model: {', '.join(self.unknown)}.",
+            self.moved and "Moved: the cell was chosen for the model.",
+            self.unfamiliar and "Warning: this picture is unlike those that it was trained on.",
+        ]
+        return overlays.Drawing(
+            load_image(self.image, overlays.FRAME_SIDE),
+            self.words,
+            weights,
+            hard=map == "attention" and self._chose_cells(),
+            boxes=maps.grid_boxes(*weights.shape[1:]),
+            quantity=QUANTITIES[map],
+            style=style,
+            picture_share=None if self.picture_share is None else self.picture_share.tolist(),
+            visible=self.visible,
+            marks=marks,
+            notes=[note for note in notes if isinstance(note, str)],
+        )
+
+    def _chose_cells(self) -> bool:
+        """Whether each word read a few whole cells, and not a blend. Each head may choose one."""
+        most = np.count_nonzero(self.attention, axis=(1, 2)).max(initial=0)
+        return bool(most <= 1 or (self.readout != "expected" and most < self.attention[0].size))
 
     def _repr_png_(self) -> bytes:
         self.overlay().save(content := io.BytesIO(), "PNG")
         return content.getvalue()
-
-
-def figure(
-    captions: Mapping[str, Caption],
-    kind: str,
-    words: Sequence[str] = (),
-    columns: int = 8,
-    map: MapName = "attention",
-) -> bytes:
-    """Named captions of one photograph, a row for each. With `words`, only their panels."""
-    from captioning.viz import figures  # matplotlib is slow to import
-
-    chosen = " ".join([words] if isinstance(words, str) else words).lower().split()
-    if absent := [w for w in chosen if not any(w in c.words for c in captions.values())]:
-        texts = "; ".join(caption.text for caption in captions.values())
-        raise CaptioningError(
-            f"No caption has the word {absent[0]!r} ({texts}). Choose from their words, or "
-            "impose a caption that has it."
-        )
-    rows = []
-    for name, caption in captions.items():
-        drawing = caption._drawing(map)
-        kept = [n for n, word in enumerate(caption.words) if word in chosen or not chosen]
-        drawing = drawing._replace(words=[caption.words[n] for n in kept], maps=drawing.maps[kept])
-        rows.append((f"{name}: {caption.text}" if name else caption.text, drawing))
-    return figures.render(rows, kind, columns)

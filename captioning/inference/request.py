@@ -70,7 +70,7 @@ def _checked(region: Any) -> Region:
         )
         if 0 <= left < right <= 1 and 0 <= top < bottom <= 1:
             return left, top, right, bottom
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise CaptioningError(
         f"The region cannot be {region!r}. Give its left, top, right and bottom as shares of the "
@@ -149,6 +149,8 @@ def describe(
                 list(zip(*pair, strict=True)) for pair in zip(names, chances[b][n], strict=False)
             ],
             unknown=vocabulary.unknown(given),
+            forced=len(given),
+            visible=None if visible is None else visible.view(grid).numpy(),
         )
 
     counts = trace.mask.any(-1).sum(-1).tolist()

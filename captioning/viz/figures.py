@@ -1,52 +1,100 @@
 """Overlays for a paper or a slide: models in rows, with real text in PDF and SVG."""
 
 import io
-import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
-from PIL import ImageOps
+from matplotlib.text import Text
+from PIL import Image
 
+from captioning.system import files
 from captioning.system.console import printable
 from captioning.system.errors import CaptioningError
-from captioning.viz import fonts, overlays, plots
+from captioning.system.process import in_chunks
+from captioning.viz import fonts, maps, overlays, plots
 
 FORMATS = ("pdf", "svg", "png")
 PIXELS = 320  # along a panel's longer side
-PANEL, GAP, LINE = 1.25, 0.05, 0.2  # inches: that side, the space between panels, a line of text
+# Inches: that side, the space between panels, a line of text, and a line of small text.
+PANEL, GAP, LINE, SMALL_LINE = 1.25, 0.05, 0.2, 0.13
+SMALL = 6.5  # points
+MARK_COLOUR = "#a33a00"
+Row = tuple[str, overlays.Drawing]  # with its heading
 
 
-def render(rows: Sequence[tuple[str, overlays.Drawing]], kind: str, columns: int = 8) -> bytes:
-    """Each drawing under its heading. One with more panels than `columns` takes several lines."""
+def check_format(kind: str) -> None:
     if kind not in FORMATS:
         raise CaptioningError(f"A figure cannot be a .{kind} file. Name it .pdf, .svg or .png.")
+
+
+def format_of(path: Path) -> str:
+    check_format(kind := path.suffix.lower().removeprefix("."))
+    return kind
+
+
+def save(path: Path, rows: Sequence[Row], columns: int = 8, words: Sequence[str] = ()) -> None:
+    files.write_bytes(path, render(rows, format_of(path), columns, words))
+
+
+def render(rows: Sequence[Row], kind: str, columns: int = 8, words: Sequence[str] = ()) -> bytes:
+    """Drawings of one photograph, in lines of `columns` panels. With `words`, only theirs."""
+    check_format(kind)
     overlays.check_columns(columns)
-    photo = ImageOps.contain(rows[0][1].photo, (PIXELS, PIXELS))
-    wide, high = (PANEL * side / PIXELS for side in photo.size)
-    across, down = max(wide, PANEL * 0.7) + GAP, high + LINE + GAP
-    columns = min(columns, max(len(drawing.words) for _, drawing in rows) + 1)
-    page = Figure(figsize=(1, 1))  # so that its unit is the inch; saving fits it to its content
-    top = 0.0
+    only = " ".join([words] if isinstance(words, str) else words).lower().split()
+    if absent := [word for word in only if not any(word in drawing.words for _, drawing in rows)]:
+        texts = "; ".join(dict.fromkeys(" ".join(drawing.words) for _, drawing in rows))
+        raise CaptioningError(
+            f"No caption has the word {absent[0]!r} ({texts}). Choose from their words, or "
+            "impose a caption that has it."
+        )
+    panels = [list(drawing.panels(PIXELS, only)) for _, drawing in rows]
+    wide, high = (PANEL * side / PIXELS for side in panels[0][0].picture.size)
+    across = max(wide, 0.9 * PANEL) + GAP
+    width = max(min(columns, max(map(len, panels))) * across, 3)
+    page, y = Figure(figsize=(1, 1)), 0.0  # its unit is the inch; saving fits it to its content
 
-    def write(x: float, y: float, text: str, size: int = 9, **style: Any) -> None:
-        font = FontProperties(fname=fonts.path_for(text := printable(text)), size=size)
-        page.text(x, y, text, fontproperties=font, parse_math=False, va="baseline", **style)
-
-    for heading, drawing in rows:
-        for line in textwrap.wrap(heading, int(12 * max(columns * across, 3))):
-            write(0, (top := top - LINE), line, 10)
-        looks = (overlays.lit(photo, weights, drawing.hard) for weights in drawing.maps)
-        labels = zip([drawing.title, *drawing.words], ["", *drawing.peaks], strict=True)
-        for number, (picture, (word, peak)) in enumerate(zip([photo, *looks], labels, strict=True)):
-            x, y = number % columns * across, top - GAP - LINE - number // columns * down
-            axes = page.add_axes((x, y - high, wide, high))
-            axes.imshow(picture, aspect="auto")
-            axes.set_axis_off()
-            write(x, y + GAP, word, *((9,) if number else (6,)))
-            write(x + wide - GAP, y - high + GAP, peak, 6, ha="right", color="white")
-        top -= math.ceil((len(drawing.words) + 1) / columns) * down + 2 * GAP
+    for (heading, drawing), row in zip(rows, panels, strict=True):
+        for text in textwrap.wrap(heading, int(12 * width)):
+            _write(page, 0, y := y - LINE, text, 10)
+        for text in textwrap.wrap(drawing.legend, int(20 * width)):
+            _write(page, 0, y := y - SMALL_LINE, text, SMALL)
+        if drawing.has_colour_bar:
+            _write(page, 0, y := y - SMALL_LINE, "0", SMALL)
+            _place(page, maps.colour_bar(PIXELS, 20), 2 * GAP, y - 0.01, PANEL - 2 * GAP, 0.08)
+            _write(page, PANEL + GAP, y, "peak", SMALL)
+        for line in in_chunks(row, columns):
+            y -= LINE + GAP + high
+            for column, panel in enumerate(line):
+                _draw(page, panel, column * across, y, wide, high)
+            y -= SMALL_LINE * any(panel.footnote for panel in line)
+        y -= 2 * GAP
     plots.write(page, content := io.BytesIO(), format=kind, dpi=PIXELS / PANEL, bbox_inches="tight")
     return content.getvalue()
+
+
+def _draw(
+    page: Figure, panel: overlays.Panel, x: float, y: float, wide: float, high: float
+) -> None:
+    _place(page, panel.picture, x, y, wide, high)
+    letters = len(panel.word) + len(panel.mark)
+    word = _write(page, x, y + high + GAP, panel.word, min(9, max(4, 140 / letters)))
+    if panel.mark:
+        after = word.get_window_extent().x1 / page.dpi + GAP
+        _write(page, after, y + high + GAP, panel.mark, SMALL).set_color(MARK_COLOUR)
+    _write(page, x, y - SMALL_LINE + 0.02, panel.footnote, SMALL)
+
+
+def _place(
+    page: Figure, picture: Image.Image, x: float, y: float, wide: float, high: float
+) -> None:
+    axes = page.add_axes((x, y, wide, high))
+    axes.imshow(picture, aspect="auto")
+    axes.set_axis_off()
+
+
+def _write(page: Figure, x: float, y: float, text: str, size: float) -> Text:
+    font = FontProperties(fname=fonts.path_for(text := printable(text)), size=size)
+    return page.text(x, y, text, fontproperties=font, parse_math=False, va="baseline")

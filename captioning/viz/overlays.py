@@ -1,60 +1,103 @@
-"""The paper's figure: the photograph once per word, lit where the model looked."""
+"""The paper's figure: the photograph once per word, with a map of where the model looked."""
 
 import math
 import numbers
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from captioning.system import files
 from captioning.system.console import printable
 from captioning.system.errors import CaptioningError
+from captioning.viz import maps
 from captioning.viz.fonts import font_for
 
 PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side
-LABEL, GAP = 26, 6
-MARKER = (255, 140, 0)
-BRIGHT = 4  # a weight must be this many times the mean to get full light, so a flat map is dim
+LABEL, LINE, GAP = 26, 17, 6  # pixels: a word's line, a line of small text, between panels
 
 
-class Drawing(NamedTuple):
+class Panel(NamedTuple):
+    picture: Image.Image
+    word: str
+    mark: str = ""  # beside the word
+    footnote: str = ""  # under the picture
+
+
+@dataclass(frozen=True, eq=False)
+class Drawing:
+    """A caption's maps, and all that a reader must be told about them."""
+
     photo: Image.Image
     words: Sequence[str]
-    maps: np.ndarray  # (words, rows, columns)
-    hard: bool  # whether each map is one cell
-    title: str = "map before the word"  # over the first panel, which is the photograph alone
+    weights: np.ndarray  # (words, rows, columns); each map sums to 1 at most
+    hard: bool  # whether the cells with any weight were chosen, and so are outlined
+    boxes: np.ndarray  # (rows, columns, 4)
+    quantity: str = "attention before the word"
+    style: maps.Style = "heat"
+    picture_share: Sequence[float] | None = None  # for each word, if the model has a sentinel
+    visible: np.ndarray | None = None  # (rows, columns): the cells that steering kept
+    marks: Mapping[int, str] = field(default_factory=dict)  # by a word's place, such as "forced"
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.style not in (styles := get_args(maps.Style)):
+            raise CaptioningError(
+                f"--style cannot be {self.style!r}. Choose from: {', '.join(styles)}."
+            )
 
     @property
-    def peaks(self) -> list[str]:
-        """Each map's greatest weight, since each is lit by its own. One cell needs no number."""
-        return ["" if self.hard else f"peak {m.max() / m.sum():.0%}" for m in self.maps]
+    def has_colour_bar(self) -> bool:
+        return self.style == "heat" and not self.hard
 
+    @property
+    def legend(self) -> str:
+        scale = f"from 0 to each map's peak ({maps.least_top(self.boxes):.0%} at least)"
+        sentences = [
+            "Outline: what was read for the word."
+            if self.hard
+            else f"{'Colour' if self.has_colour_bar else 'Light'}: {self.quantity}, {scale}."
+        ]
+        if self.picture_share is not None:
+            sentences.append("Picture: how much the word used it.")
+        if self.visible is not None:
+            kept = f"{self.visible.sum()} of {self.visible.size}"
+            sentences.append(f"Steered to the {kept} cells in the blue outline.")
+        return " ".join([*sentences, *self.notes])
 
-def is_one_hot(maps: np.ndarray) -> bool:
-    return bool((np.count_nonzero(maps, axis=(1, 2)) == 1).all())
+    def panels(self, side: int, only: Sequence[str] = ()) -> Iterator[Panel]:
+        """The photograph with no map, and then a panel for each word, or for `only` those."""
+        photo = maps.fit(self.photo, side)
+        yield Panel(self._with_region(photo, dim=True), "photograph")
+        paint = maps.heat if self.style == "heat" else maps.spotlight
+        for n, (word, weights) in enumerate(zip(self.words, self.weights, strict=True)):
+            if only and word not in only:
+                continue
+            if self.hard:
+                read = self.boxes[weights > 0]  # outlined again, over the region's outline
+                picture = maps.cells(self._with_region(maps.cells(photo, read)), read, dim=False)
+            else:
+                picture = self._with_region(paint(photo, weights, self.boxes))
+            yield Panel(picture, word, self.marks.get(n, ""), self._footnote(n))
 
+    def _with_region(self, picture: Image.Image, dim: bool = False) -> Image.Image:
+        if self.visible is None:
+            return picture
+        return maps.cells(picture, self.boxes[self.visible], maps.REGION_COLOUR, dim)
 
-def lit(photo: Image.Image, weights: np.ndarray, hard: bool) -> Image.Image:
-    """`photo`, dimmed except where `weights` (rows, columns) lie."""
-    rows, columns = weights.shape
-    full = weights.max() if hard else max(weights.max(), BRIGHT * weights.mean())
-    mask = Image.fromarray((255 * (weights / full)).astype(np.uint8))
-    if hard:
-        mask = mask.resize(photo.size, Image.Resampling.NEAREST)
-    else:
-        blur = ImageFilter.GaussianBlur((photo.width / columns / 6, photo.height / rows / 6))
-        mask = mask.resize(photo.size, Image.Resampling.BICUBIC).filter(blur)
-    glowing = photo if hard else Image.blend(photo, Image.new("RGB", photo.size, "white"), 0.25)
-    picture = Image.composite(glowing, ImageEnhance.Brightness(photo).enhance(0.35), mask)
-    if hard and (cell := mask.getbbox()):
-        left, top, right, bottom = cell
-        ImageDraw.Draw(picture).rectangle(
-            (left, top, right - 1, bottom - 1), outline=MARKER, width=2
-        )
-    return picture
+    def _footnote(self, n: int) -> str:
+        """The peak is printed because each map has a scale of its own."""
+        peak = self.weights[n].max()
+        if self.hard and not peak:
+            return "looked nowhere"
+        parts = [] if self.hard else [f"peak {peak:.0%}"]
+        if self.picture_share is not None:
+            parts.append(f"picture {self.picture_share[n]:.0%}")
+        return ", ".join(parts)
 
 
 def check_columns(columns: int) -> None:
@@ -64,11 +107,11 @@ def check_columns(columns: int) -> None:
 
 def figure(drawing: Drawing, columns: int) -> Image.Image:
     check_columns(columns)
-    return grid(_panels(drawing, PANEL_SIDE), columns)
+    return _with_legend(grid(_tiles(drawing, PANEL_SIDE), columns), drawing)
 
 
 def save_gif(path: Path, drawing: Drawing) -> None:
-    frames = _panels(drawing, FRAME_SIDE)
+    frames = (_with_legend(tile, drawing) for tile in _tiles(drawing, FRAME_SIDE))
     first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     with files.atomic(path) as temporary:
         first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
@@ -98,25 +141,37 @@ def grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
     return sheet
 
 
-def labelled(picture: Image.Image, text: str) -> Image.Image:
-    """`picture` under a line of text, which shrinks to fit."""
-    page = Image.new("RGB", (max(picture.width, 80), picture.height + LABEL), "white")
+def labelled(picture: Image.Image, text: str, footnote: str = "") -> Image.Image:
+    """`picture` between two lines of text, which shrink to fit."""
+    size = max(picture.width, 120), LABEL + picture.height + LINE * bool(footnote)
+    pen = ImageDraw.Draw(page := Image.new("RGB", size, "white"))
     page.paste(picture, ((page.width - picture.width) // 2, LABEL))
-    font = font_for(text := printable(text), 17)
-    if (length := font.getlength(text)) > page.width:
-        font = font_for(text, max(6, int(17 * page.width / length)))
-    ImageDraw.Draw(page).text((page.width / 2, LABEL / 2), text, "black", font, anchor="mm")
+    for line, points, y in (printable(text), 17, LABEL / 2), (footnote, 12, page.height - LINE / 2):
+        font = font_for(line, points)
+        if (length := font.getlength(line)) > page.width:
+            font = font_for(line, max(6, int(points * page.width / length)))
+        pen.text((page.width / 2, y), line, "black", font, anchor="mm")
     return page
 
 
-def _panels(drawing: Drawing, side: int) -> list[Image.Image]:
-    photo, words, maps, hard, title = drawing
-    scale = side / max(photo.size)
-    photo = photo.resize((max(1, round(photo.width * scale)), max(1, round(photo.height * scale))))
-    panels = [labelled(photo, title)]
-    for word, weights, peak in zip(words, maps, drawing.peaks, strict=True):
-        pen = ImageDraw.Draw(picture := lit(photo, weights, hard))
-        corner, font = (photo.width - 4, photo.height - 3), font_for(peak, 12)
-        pen.text(corner, peak, "white", font, "rd", stroke_width=1, stroke_fill="black")
-        panels.append(labelled(picture, word))
-    return panels
+def _tiles(drawing: Drawing, side: int) -> list[Image.Image]:
+    return same_size(
+        [
+            labelled(picture, f"{word} ({mark})" if mark else word, footnote)
+            for picture, word, mark, footnote in drawing.panels(side)
+        ]
+    )
+
+
+def _with_legend(picture: Image.Image, drawing: Drawing) -> Image.Image:
+    lines = textwrap.wrap(printable(drawing.legend), picture.width // 7)
+    height = LINE * (len(lines) + drawing.has_colour_bar) + GAP
+    pen = ImageDraw.Draw(page := ImageOps.expand(picture, (0, 0, 0, height), "white"))
+    if drawing.has_colour_bar:
+        width = min(PANEL_SIDE, picture.width) - 60
+        page.paste(maps.colour_bar(width, LINE - GAP), (GAP + 12, picture.height + 2))
+        pen.text((GAP + 16 + width, picture.height), "peak", "black", font_for("peak", 12))
+        lines.insert(0, "0")
+    for n, line in enumerate(lines):
+        pen.text((GAP, picture.height + n * LINE), line, "black", font_for(line, 12))
+    return page

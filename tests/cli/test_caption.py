@@ -149,9 +149,9 @@ def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     for name in ("attention", "posterior"):
         assert cli("caption", runs / "hard", photo, overlay=tmp_path, map=name).code == 0
     before, after = (Image.open(tmp_path / f"0001-{n}.png") for n in ("attention", "posterior"))
-    title = (0, 0, 200, 30)
-    assert before.crop(title).tobytes() != after.crop(title).tobytes()
+    assert before.tobytes() != after.tobytes()
     result = captioning.load(runs / "hard").caption(photo)
+    assert "after the word" in result.drawing("posterior").legend
     assert result.posterior.shape == result.distribution.shape
     np.testing.assert_allclose(result.posterior.sum((1, 2)), 1, rtol=1e-5)
 

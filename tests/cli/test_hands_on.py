@@ -61,3 +61,10 @@ def test_figures_have_real_text_and_the_chosen_words(cli, runs, photo, tmp_path)
     assert "No caption has the word 'cat'" in cli(*line, words="cat", out=tmp_path / "b.pdf").err
     assert ".pdf, .svg or .png" in cli(*line, out=tmp_path / "b.jpg").err
     assert not list(tmp_path.glob("b.*"))
+
+
+def test_a_figure_warns_of_an_unfamiliar_picture(cli, runs, photo, tmp_path, monkeypatch):
+    monkeypatch.setattr("captioning.inference.novelty.unfamiliar", lambda *_: [True])
+    outcome = cli("figure", runs / "soft", photo=photo, out=tmp_path / "a.svg", style="spotlight")
+    text = " ".join(x.text for x in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text"))
+    assert "unlike those" in outcome.err and "unlike those" in text and "Light: attention" in text
