@@ -102,7 +102,7 @@ def plot(study: Mapping[str, Any], path: Path) -> None:
         panel.set(xscale="log", title=title, xlabel="K, cells drawn for each word")
         panel.set_xticks(counts, map(str, counts))
         panel.minorticks_off()
-    plots.legend(figure, palette)
+    plots.legend(figure, {name: {"color": colour} for name, colour in palette.items()})
     plots.save(figure, path)
 
 

@@ -131,7 +131,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         panel.set_xticks([1, 2, 4, 8], list("1248"))
         panel.minorticks_off()
     axes[0].set_ylabel("gradient variance")
-    plots.legend(figure, palette)
+    plots.legend(figure, {name: {"color": colour} for name, colour in palette.items()})
     plots.save(figure, path)
 
 

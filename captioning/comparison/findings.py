@@ -68,7 +68,7 @@ def method(study: Study) -> str:
 
 
 def interval(estimate: Mapping[str, float], sign: str = "") -> str:
-    return f"{estimate['mean']:{sign}.1f} ± {estimate['margin']:.1f}"
+    return f"{estimate['mean']:{sign}z.1f} ± {estimate['margin']:.1f}"
 
 
 def _name(row: Mapping[str, Any]) -> list[str]:

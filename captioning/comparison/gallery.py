@@ -11,12 +11,13 @@ from captioning.comparison.results import Result
 from captioning.data.images import UnreadableImage, load_image
 from captioning.data.tokenizers import detokenize
 from captioning.evaluation.metrics import CIDER
-from captioning.system.console import printable
-from captioning.viz import html, overlays
+from captioning.system.console import printable, progress
+from captioning.viz import html, maps, overlays
 from captioning.viz.tables import Table
 
 PER_SECTION = 6
-DRAWN = 4
+DRAWN = 4  # images in the sheet
+PHOTO_SIDE, THUMBNAIL_SIDE = 420, 72
 
 
 def sections(pair: Sequence[Result], labels: Mapping[str, str]) -> dict[str, list[dict[str, Any]]]:
@@ -39,13 +40,30 @@ def sheet(pair: Sequence[Result], labels: Mapping[str, str]) -> Image.Image | No
     figures = []
     for row in _at_random(pair)[:DRAWN]:
         for result in pair:
-            image = result.images[row]
-            if photo := _photo(image):
-                maps = np.array(image["attention"])
-                drawing = overlays.Drawing(photo, image["words"], maps, _is_hard(result))
-                figure = overlays.figure(drawing, 5)
-                figures.append(overlays.labelled(figure, labels[result.arm]))
+            if photo := _photo(image := result.images[row], PHOTO_SIDE):
+                drawing = overlays.Drawing(
+                    photo,
+                    image["words"],
+                    _weights(image),
+                    _is_hard(result),
+                    cell_boxes(result),
+                    picture_share=image.get("picture_share"),
+                )
+                figures.append(overlays.labelled(overlays.figure(drawing, 5), labels[result.arm]))
     return overlays.grid(figures, len(pair)) if figures else None
+
+
+def cell_boxes(result: Result) -> np.ndarray:
+    """(rows, columns, 4)."""
+    shapes = (np.shape(image["attention"])[1:] for image in result.images if image["words"])
+    return maps.grid_boxes(*next(shapes, (1, 1)))
+
+
+def _weights(image: Mapping[str, Any]) -> np.ndarray:
+    """A run stores each map with a peak of 255. This scales it back to its share of the picture."""
+    stored = np.array(image["attention"], float, ndmin=3)
+    shares = np.reshape(image.get("picture_share") or 1, (-1, 1, 1))
+    return shares * stored / stored.sum((1, 2), keepdims=True).clip(min=1)
 
 
 def _at_random(pair: Sequence[Result]) -> np.ndarray:
@@ -53,33 +71,49 @@ def _at_random(pair: Sequence[Result]) -> np.ndarray:
 
 
 def _is_hard(result: Result) -> bool:
-    return result.settings.attention in ("hard", "random") and result.settings.readout != "expected"
+    return result.summary["test"]["readout"] in ("argmax", "sample")
 
 
-def _photo(image: dict[str, Any]) -> Image.Image | None:
+def _name(image: Mapping[str, Any]) -> str:
+    return printable(image.get("name") or Path(image["path"]).name)
+
+
+def _photo(image: Mapping[str, Any], side: int) -> Image.Image | None:
     try:
-        return load_image(Path(image["path"]), html.PHOTO_SIDE)
+        return load_image(Path(image["path"]), side)
     except UnreadableImage:
         return None
 
 
+def _photo_uri(image: Mapping[str, Any], side: int) -> str | None:
+    photo = _photo(image, side)
+    return html.photo_uri(photo, side) if photo else None
+
+
 def _card(pair: Sequence[Result], row: int, labels: Mapping[str, str]) -> dict[str, Any]:
-    images = [result.images[row] for result in pair]
-    photo = _photo(images[0])
+    def side(result: Result) -> dict[str, Any]:
+        image = result.images[row]
+        shares = image.get("picture_share") or [None] * len(image["words"])
+        weights = _weights(image).round(4).tolist()
+        return {
+            "arm": labels[result.arm],
+            "hard": _is_hard(result),
+            "cider": 100 * image["tally"][CIDER],
+            "words": list(zip(image["words"], weights, shares, strict=False)),
+        }
+
+    first = pair[0].images[row]
     return {
-        "name": images[0].get("name") or Path(images[0]["path"]).name,
-        "photo": photo and html.photo_uri(photo),
-        "references": images[0]["references"],
-        "sides": [
-            {
-                "arm": labels[result.arm],
-                "hard": _is_hard(result),
-                "cider": 100 * image["tally"][CIDER],
-                "words": list(zip(image["words"], image["attention"], strict=True)),
-            }
-            for result, image in zip(pair, images, strict=True)
-        ],
+        "name": _name(first),
+        "photo": _photo_uri(first, PHOTO_SIDE),
+        "references": first["references"],
+        "sides": [side(result) for result in pair],
     }
+
+
+def thumbnails(result: Result) -> list[str | None]:
+    images = progress(result.images, "Making thumbnails", "image")
+    return [_photo_uri(image, THUMBNAIL_SIDE) for image in images]
 
 
 class Line(NamedTuple):
@@ -87,16 +121,19 @@ class Line(NamedTuple):
     references: list[str]
     captions: list[tuple[str, float]]  # for each arm, with its CIDEr
 
-    @property
-    def gains(self) -> list[float]:
-        """Of each later arm over the first."""
-        return [cider - self.captions[0][1] for _, cider in self.captions[1:]]
+    def difference(self, first: int, second: int) -> float:
+        return self.captions[first][1] - self.captions[second][1]
+
+
+def subtractions(results: Sequence[Result], baseline: str | None) -> list[tuple[int, int]]:
+    """The first arm against each other, the same way round as in the study's differences."""
+    return [(n, 0) if results[0].arm == baseline else (0, n) for n in range(1, len(results))]
 
 
 def lines(results: Sequence[Result]) -> list[Line]:
     return [
         Line(
-            printable(images[0].get("name") or Path(images[0]["path"]).name),
+            _name(images[0]),
             [printable(text) for text in images[0]["references"]],
             [
                 (printable(detokenize(x["words"], r.settings.tokenizer)), 100 * x["tally"][CIDER])
@@ -107,17 +144,18 @@ def lines(results: Sequence[Result]) -> list[Line]:
     ]
 
 
-def table(results: Sequence[Result], labels: Mapping[str, str]) -> Table:
-    first, *later = arms = [labels[result.arm] for result in results]
+def table(results: Sequence[Result], baseline: str | None) -> Table:
+    arms, pairs = [result.arm for result in results], subtractions(results, baseline)
     found = lines(results)
     most = max(len(line.references) for line in found)
     header = ["image", *(f"{arm} {part}" for arm in arms for part in ("caption", "CIDEr"))]
-    header += [f"{arm} - {first}" for arm in later] + [f"reference {n + 1}" for n in range(most)]
+    header += [f"{arms[a]} - {arms[b]}" for a, b in pairs]
+    header += [f"reference {n + 1}" for n in range(most)]
     rows = [
         [
             line.name,
             *(field for text, cider in line.captions for field in (text, f"{cider:.1f}")),
-            *(f"{gain:.1f}" for gain in line.gains),
+            *(f"{line.difference(*pair):z.1f}" for pair in pairs),
             *line.references,
             *[""] * (most - len(line.references)),
         ]

@@ -73,7 +73,7 @@ def _write_files(
     """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
     short = study["labels"]
     exact = {**tables, **findings.tables(study), "scores": findings.scores(study, plain=False)}
-    texts = {"images.csv": gallery.table(firsts, {arm: arm for arm in short}).csv()}
+    texts = {"images.csv": gallery.table(firsts, study["baseline"]).csv()}
     for name, table in tables.items():
         if table.rows:
             texts[f"{name}.csv"], texts[f"{name}.md"] = exact[name].csv(), table.markdown()
@@ -109,7 +109,9 @@ def _page(
     tables: Mapping[str, Table],
     links: Mapping[str, str],
 ) -> str:
-    short, colours = shown["labels"], palette(shown)
+    short, styles = shown["labels"], palette(shown)
+    drawn = [short[result.arm] for result in featured]
+    baseline = next((arm for arm in short if short[arm] == shown["baseline"]), None)
     return html.render(
         data=shown["data"],
         verdict=findings.verdict(shown),
@@ -119,13 +121,18 @@ def _page(
         tables=tables,
         links=links,
         curves={
-            title: html.plot_uri(plots.learning_curves({title: lines}, colours, plots.PHONE))
+            title: html.plot_uri(plots.learning_curves({title: lines}, styles, plots.PHONE))
             for title, lines in curves(results, short).items()
         },
         sizes=has_sizes(results) and html.plot_uri(size_plot(shown, plots.PHONE)),
         gallery=gallery.sections(featured, short),
+        drawn=drawn,
+        left_out=[label for label in short.values() if label not in drawn],
+        boxes=[gallery.cell_boxes(result).reshape(-1, 4).round(4).tolist() for result in featured],
+        has_sentinel=any(result.images[0].get("picture_share") for result in featured),
         arms=[short[result.arm] for result in firsts],
-        images=gallery.lines(firsts),
+        subtractions=gallery.subtractions(firsts, baseline),
+        images=zip(gallery.lines(firsts), gallery.thumbnails(firsts[0]), strict=True),
     )
 
 
@@ -137,8 +144,8 @@ CURVES = {
 Curves = dict[str, list[tuple[str, plots.Curve]]]
 
 
-def palette(study: Mapping[str, Any]) -> dict[str, str]:
-    return plots.colours(row["arm"] for row in study[ROWS])
+def palette(study: Mapping[str, Any]) -> plots.Palette:
+    return plots.line_styles(row["arm"] for row in study[ROWS])
 
 
 def size_plot(study: Mapping[str, Any], width: float = plots.COLUMN) -> Figure:

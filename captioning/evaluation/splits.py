@@ -171,8 +171,11 @@ def _score(
             "words": caption.words,
             "tally": tally.tolist(),
             "attention": [
-                (255 * m / m.max()).round().astype(int).tolist() for m in caption.attention
+                (255 * m / (m.max() or 1)).round().astype(int).tolist() for m in caption.attention
             ],
+            "picture_share": None
+            if caption.picture_share is None
+            else caption.picture_share.tolist(),
         }
         for (photo, caption), tally in zip(known, tallies, strict=True)
     ]

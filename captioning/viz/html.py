@@ -6,25 +6,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-from PIL import Image, ImageOps
+from PIL import Image
 
-from captioning.viz.tables import NUMBER
+from captioning.viz import maps
+from captioning.viz.tables import NUMBER, with_minus
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PAGE = Path(__file__).with_name("page")
-PHOTO_SIDE = 420
+# The constants that shared.js draws maps with.
+LOOK = {
+    "HEAT": maps.HEAT.tolist(),
+    **{name: getattr(maps, name) for name in ("OPACITY", "BRIGHT", "CELL_COLOUR", "REGION_COLOUR")},
+}
 
 
 def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def photo_uri(photo: Image.Image, side: int = PHOTO_SIDE) -> str:
-    small = ImageOps.contain(photo, (side, side))
-    small.save(content := io.BytesIO(), "JPEG", quality=82)
-    return data_uri(content.getvalue(), "jpeg")
+def photo_uri(photo: Image.Image, side: int) -> str:
+    maps.fit(photo, side).save(content := io.BytesIO(), "WEBP", quality=80, method=0)
+    return data_uri(content.getvalue(), "webp")
 
 
 def plot_uri(figure: "Figure") -> str:
@@ -43,4 +47,5 @@ def render(**content: Any) -> str:
         lstrip_blocks=True,
     )
     pages.tests["number_text"] = NUMBER.fullmatch
-    return pages.get_template("report.html").render(content)
+    pages.filters["with_minus"] = with_minus
+    return pages.get_template("report.html").render(content, look=LOOK)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,8 +18,11 @@ from captioning.viz import fonts
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#7f7f7f", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# With these, lines also differ in grey print. The lengths share no factor, so looks seldom recur.
+DASHES, MARKERS = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^DvPX"
 COLUMN, PHONE = 4.75, 3.5  # inches; the line of LaTeX's article has 4.77
 Curve = Sequence[tuple[float, float]]
+Palette = Mapping[str, Mapping[str, Any]]  # for each name, the properties of its line
 
 
 def panels(count: int, width: float = COLUMN, height: float = 2.6) -> tuple[Figure, list[Axes]]:
@@ -36,17 +40,30 @@ def panels(count: int, width: float = COLUMN, height: float = 2.6) -> tuple[Figu
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    return {name: COLOURS[n % len(COLOURS)] for n, name in enumerate(dict.fromkeys(names))}
+    return dict(zip(dict.fromkeys(names), cycle(COLOURS), strict=False))
 
 
-def legend(figure: Figure, palette: Mapping[str, str]) -> None:
+def line_styles(names: Iterable[str]) -> Palette:
+    looks = zip(colours(names).items(), cycle(DASHES), cycle(MARKERS), strict=False)
+    return {
+        name: {"color": colour, "linestyle": dashes, "marker": marker, "markersize": 3.5}
+        for (name, colour), dashes, marker in looks
+    }
+
+
+def legend(figure: Figure, palette: Palette) -> None:
     """Below the panels, for which the figure grows."""
     width, height = figure.get_size_inches()
-    columns = max(1, int(width / (0.65 + 0.075 * max(map(len, palette)))))
+    columns = max(1, int(width / (0.8 + 0.075 * max(map(len, palette)))))
     figure.set_size_inches(width, height + 0.2 * math.ceil(len(palette) / columns))
-    handles = [Line2D([], [], color=colour) for colour in palette.values()]
+    handles = [Line2D([], [], **look) for look in palette.values()]
     box = figure.legend(
-        handles, ["."] * len(palette), loc="outside lower center", ncols=columns, frameon=False
+        handles,
+        ["."] * len(palette),
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        handlelength=3,
     )
     for text, name in zip(box.get_texts(), palette, strict=True):
         font = FontProperties(fname=fonts.path_for(name), size=9)
@@ -55,15 +72,15 @@ def legend(figure: Figure, palette: Mapping[str, str]) -> None:
 
 def learning_curves(
     curves: Mapping[str, Sequence[tuple[str, Curve]]],
-    palette: Mapping[str, str],
+    palette: Palette,
     width: float = COLUMN,
 ) -> Figure:
     """A panel for each title, and in it a line for each (arm, points)."""
     figure, axes = panels(len(curves), width, 2.6 if len(curves) == 1 else 1.8)
     for panel, (title, lines) in zip(axes, curves.items(), strict=True):
         for arm, points in lines:
-            marker = "o" if len(points) == 1 else ""
-            panel.plot(*zip(*points, strict=True), color=palette[arm], linewidth=1.2, marker=marker)
+            every = max(1, len(points) // 5)
+            panel.plot(*zip(*points, strict=True), linewidth=1.2, markevery=every, **palette[arm])
         panel.set_xlabel("epoch")
         panel.title.set_text(title)
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -73,7 +90,7 @@ def learning_curves(
 
 def score_by_size(
     points: Mapping[str, Sequence[tuple[int, float, float]]],
-    palette: Mapping[str, str],
+    palette: Palette,
     width: float = COLUMN,
 ) -> Figure:
     """Each arm's (training images, CIDEr, margin), nudged apart so that the bars can be seen."""
@@ -81,7 +98,7 @@ def score_by_size(
     for index, (arm, series) in enumerate(points.items()):
         sizes, means, margins = zip(*sorted(series), strict=True)
         nudged = [size * 1.025 ** (index - (len(points) - 1) / 2) for size in sizes]
-        panel.errorbar(nudged, means, margins, color=palette[arm], marker="o", capsize=3)
+        panel.errorbar(nudged, means, margins, capsize=3, **palette[arm])
     ticks = sorted({size for series in points.values() for size, _, _ in series})
     panel.set(xscale="log", xlabel="training images", ylabel="test CIDEr, 95% interval")
     panel.set_xticks(ticks, [f"{size:,}" for size in ticks])

@@ -25,6 +25,12 @@ ARMS = {
 @pytest.fixture(scope="module")
 def names(runs, tmp_path_factory):
     root = tmp_path_factory.mktemp("study")
+    runs = shutil.copytree(runs, root / "originals")
+    for file in runs.glob("*/*/test-details.json"):
+        details = json.loads(file.read_text())
+        for n, image in enumerate(details["images"]):
+            image["name"] = f"photo {12 - n}.png"  # in the order of neither the ids nor the letters
+        file.write_text(json.dumps(details))
     return {
         str(altered(runs / kind, root / f"{n}-{size}-{seed}", size, seed=seed)): arm
         for n, (arm, kind) in enumerate(ARMS.items())
@@ -92,32 +98,56 @@ def test_every_image_as_csv(beside):
 
 
 @needs_chromium
-def test_links_and_sorting(browser, page, beside):
+def test_links_and_explanations(browser, page, beside):
     with visit(browser, page.as_uri()) as tab:
         links = {unquote(link.get_attribute("href")) for link in tab.locator("a").all()}
         inner = {link for link in links if link.startswith("#")}
         assert links - inner == {f"{beside.name}/{path.name}" for path in beside.iterdir()}
-        assert inner == {f"#{x.get_attribute('id')}" for x in tab.locator("section").all()}
+        sections = {f"#{x.get_attribute('id')}" for x in tab.locator("section").all()}
+        assert inner == {*sections, "#the-worst-cases"} and tab.is_visible("#the-worst-cases")
+        tab.keyboard.press("Tab")
+        assert tab.inner_text(":focus").startswith("Skip")
         assert list(ARMS)[1] in tab.inner_text("#key") and list(ARMS)[1] not in tab.inner_text(
             "#scores"
         )
         assert "likeliest cell" in tab.inner_text("#scores") and "read-out" not in tab.inner_text(
             "main"
         )
-        assert tab.locator("#gallery summary").first.inner_text().startswith("References")
-        for backwards in (True, False):
-            tab.locator("#by-image th button").nth(1).click()
-            scores = list(map(int, tab.locator("#by-image td:nth-child(2) b").all_inner_texts()))
-            assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
+        assert "CIDEr measures" in tab.inner_text("main")
+        assert "Left out: " in tab.inner_text("#gallery")
         assert not tab.evaluate(OVERFLOWING, ".figures td")
+
+
+@needs_chromium
+def test_the_table_of_images(browser, page):
+    def column(number):
+        return tab.locator(f"#by-image td:nth-child({number}) b").all_inner_texts()
+
+    with visit(browser, page.as_uri(), viewport={"width": 1100, "height": 400}) as tab:
+        widths = tab.locator("#by-image img").evaluate_all("all => all.map(x => x.naturalWidth)")
+        assert len(widths) == 7 and all(widths)
+        headings = tab.locator("#by-image th button")
+        for backwards in (True, False):
+            tab.locator(".long").evaluate("table => table.scrollTop = 100")
+            headings.nth(1).click()
+            scores = list(map(int, column(2)))
+            assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
+            assert tab.locator(".long").evaluate("table => table.scrollTop") == 0
+        headings.first.click()
+        assert column(1) == [f"photo {n}.png" for n in range(6, 13)]
+        tab.click("#worst-first")
+        assert column(1)[0] in tab.locator("#the-worst-cases + div header").first.inner_text()
+        pairs = tab.locator("#differences td:first-child").all_inner_texts()
+        assert {heading.inner_text() for heading in headings.all()[4:]} < set(pairs)
+        gaps = tab.locator("#by-image .number").all_inner_texts()
+        assert "0" in gaps and not {"-0", "−0", "+0"} & set(gaps)
 
 
 @needs_chromium
 @pytest.mark.parametrize("theme", ["light", "dark"])
 def test_on_a_phone(browser, page, theme):
-    with visit(
-        browser, page.as_uri(), viewport={"width": 390, "height": 800}, color_scheme=theme
-    ) as tab:
+    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True}
+    with visit(browser, page.as_uri(), color_scheme=theme, **phone) as tab:
         assert not tab.evaluate(OVERFLOWING, "td, img, p, figure")
         assert tab.evaluate("document.documentElement.scrollWidth") == 390
         assert (brightness(tab, "backgroundColor") < brightness(tab, "color")) == (theme == "dark")
@@ -126,6 +156,13 @@ def test_on_a_phone(browser, page, theme):
             "[...document.querySelectorAll('.plot')].map(x => x.width / x.naturalWidth)"
         )
         assert min(sizes) * 9 / 72 * 220 > 12
+        card = tab.locator("article").first
+        places = "words => words.map(word => [word.offsetLeft, word.offsetTop])"
+        before = card.locator("[data-map]").evaluate_all(places)
+        for word in card.locator("[data-map]").all()[::4]:
+            word.tap()
+            assert word.get_attribute("class") == "current"
+            assert card.locator("[data-map]").evaluate_all(places) == before
 
 
 @needs_chromium
@@ -137,6 +174,7 @@ def test_in_print(browser, page, beside):
             assert f"{row['CIDEr']} ± {row['CIDEr margin']}" in text
         tab.emulate_media(media="print")  # at the width of A4 between its margins
         assert not tab.evaluate(OVERFLOWING, ".figures td, img")
+        assert tab.locator("article").first.locator("li:visible").count() == 5
         first = tab.locator(".unrolled figure").first
         assert first.locator("canvas:visible").count() == first.locator("[data-map]").count()
         assert sum(len(sheet.images) for sheet in printed.pages) > 30

@@ -8,7 +8,7 @@ import captioning
 from captioning.comparison import findings
 from captioning.runs.folder import Run
 from tests.browser import LIT, chromium, needs_chromium, visit
-from tests.support import altered
+from tests.support import altered, picture
 
 NASTY = '<script>window.hacked=1</script>"><img src=x> $x_1$'
 
@@ -22,6 +22,7 @@ def page(runs, tmp_path_factory):
         details = json.loads(file.read_text())
         for image in details["images"]:
             image["words"][0] = image["references"][0] = NASTY
+            image["words"][1] = kind
             image["references"][1] = "half a pair, \ud83d"
         file.write_text(json.dumps(details))
     names = {str(folder / "hard"): f"={NASTY}"}
@@ -49,7 +50,7 @@ def test_the_page_in_a_browser(page):
     with chromium() as browser, visit(browser, page.as_uri(), offline=True) as tab:
         card = tab.locator("article").first
         soft, hard = (card.locator(f'figure[data-hard="{n}"]') for n in (0, 1))
-        words, canvas = hard.locator("[data-map]"), hard.locator(".photo canvas")
+        words, canvas = hard.locator("[data-map]"), hard.locator(".photo canvas").first
 
         def read(index):
             weights = json.loads(words.nth(index).get_attribute("data-map"))
@@ -58,11 +59,14 @@ def test_the_page_in_a_browser(page):
         assert canvas.evaluate(LIT) == read(-1)
         soft.locator("[data-map]").first.hover()
         assert canvas.evaluate(LIT) == read(0) and "peak" in soft.inner_text()
-        assert soft.locator(".photo canvas").evaluate(LIT) != [[True] * 3] * 3
+        assert soft.locator(".photo canvas").first.evaluate(LIT) != [[True] * 3] * 3
         assert hard.locator(".current").inner_text() == NASTY
         words.first.focus()
         tab.keyboard.press("Tab")
         assert canvas.evaluate(LIT) == read(1)
+        assert soft.locator(".by-position").inner_text() == "soft"
+        assert "matched by position" in soft.inner_text() and "position" not in hard.inner_text()
+        assert card.locator("header img").is_visible()
         assert tab.evaluate("window.hacked") is None
         assert "one seed" in tab.locator("#verdict").inner_text()
 
@@ -94,4 +98,17 @@ def test_the_gallery_shows_the_arms_of_the_verdict(runs, tmp_path):
     study = captioning.report(list(names), tmp_path / "r.html", names=names)
     assert "first" in study["verdict"] and "third" in study["verdict"]
     _, gallery, _ = re.split('id="(?:gallery|images)"', (tmp_path / "r.html").read_text())
-    assert "third" in gallery and "lone" not in gallery
+    assert "<b>third" in gallery and "<b>lone" not in gallery and "Left out: lone." in gallery
+
+
+def test_a_sliver_and_words_that_looked_nowhere(runs, tmp_path):
+    picture(sliver := tmp_path / "sliver.png", size=(5000, 3))
+    file = Run(shutil.copytree(runs / "hard", tmp_path / "a")).evaluations / "test-details.json"
+    details = json.loads(file.read_text())
+    for image in details["images"]:
+        image["path"], image["attention"][0] = str(sliver), [[0] * 3] * 3
+        image["picture_share"] = [0] + [1] * (len(image["words"]) - 1)
+    file.write_text(json.dumps(details))
+    captioning.report(tmp_path / "a", tmp_path / "r.html")
+    text = (tmp_path / "r.html").read_text("utf-8")
+    assert 'data-share="0"' in text and "[NaN" not in text and "no longer" not in text

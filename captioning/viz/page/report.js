@@ -1,54 +1,74 @@
 // The gallery's maps, and the sorting of the table of images.
 
-const wordsOf = (figure) => [...figure.querySelectorAll("[data-map]")];
+const wordsOf = (figure) => $$("[data-map]", figure);
 const textsOf = (figure) => wordsOf(figure).map((word) => word.textContent);
-const mapOf = (word) => JSON.parse(word.dataset.map);
-const peakText = (figure, map) => figure.dataset.hard === "1" ? "" : `peak ${Math.round(100 * peakOf(map))}%`;
+const boxesOf = JSON.parse($("#boxes").textContent); // by a figure's place in its card
 
-// Lights one word of a figure, and its counterpart in each other figure of the card.
+// Draws a word's map on a .photo, and returns a few words about it.
+function drawWord(frame, figure, word) {
+  const map = JSON.parse(word.dataset.map).flat(), hard = figure.dataset.hard === "1";
+  if (frame) drawMap(frame, map, boxesOf[figure.dataset.side], hard ? "cells" : "heat");
+  if (hard && !sum(map)) return "looked nowhere";
+  const share = word.dataset.share && `picture ${percent(word.dataset.share)}`;
+  return [!hard && `peak ${percent(Math.max(...map))}`, share].filter(Boolean).join(", ");
+}
+
+// Shows one word of a figure, and its counterpart in each other figure of the card.
 function mark(from, index) {
+  const own = textsOf(from);
   for (const figure of from.parentElement.children) {
-    const words = wordsOf(figure), word = words[counterpart(textsOf(from), index, textsOf(figure))];
-    words.forEach((other) => other.classList.toggle("current", other === word));
-    const canvas = figure.querySelector(".photo canvas"), peak = peakText(figure, mapOf(word));
-    figure.querySelector(".peak").textContent = peak && `, ${peak}`;
-    if (canvas) light(cleared(canvas), mapOf(word));
+    const words = wordsOf(figure), word = words[counterpart(own, index, textsOf(figure))];
+    if (!word) continue;
+    const byPosition = word.textContent !== own[index];
+    words.forEach((other) => { other.className = ""; });
+    word.className = byPosition ? "current by-position" : "current";
+    const facts = [drawWord($(":scope > .photo", figure), figure, word), byPosition && "matched by position"];
+    $(".facts", figure).textContent = facts.filter(Boolean).join("; ");
   }
 }
 
 // Paper cannot be pointed at, so there every word has a picture of its own.
 function unroll(figure) {
-  const photo = figure.querySelector("img");
-  if (!photo) return;
-  const strip = figure.appendChild(Object.assign(document.createElement("div"), { className: "strip" }));
-  for (const word of wordsOf(figure)) {
-    const size = { width: 120, height: Math.max(1, 120 * photo.naturalHeight / photo.naturalWidth) };
-    const canvas = Object.assign(document.createElement("canvas"), size), pen = canvas.getContext("2d");
-    pen.drawImage(photo, 0, 0, canvas.width, canvas.height);
-    light(pen, mapOf(word));
-    const peak = Object.assign(document.createElement("div"), { textContent: peakText(figure, mapOf(word)) });
-    strip.appendChild(document.createElement("div")).append(word.textContent, canvas, peak);
-  }
+  const tiles = wordsOf(figure).map((word) => {
+    const frame = $(".photo", figure).cloneNode(true), facts = drawWord(frame, figure, word);
+    return element("div", {}, word.textContent, frame, facts);
+  });
+  figure.append(element("div", { className: "strip" }, ...tiles));
 }
 
-for (const figure of document.querySelectorAll("figure")) {
+for (const figure of $$("figure")) {
+  const plain = $(".plain", figure.closest("article")); // the page holds each photograph once
+  if (plain) $("img", figure).src = plain.src;
   wordsOf(figure).forEach((word, index) => {
     for (const event of ["pointerenter", "focus"]) word.addEventListener(event, () => mark(figure, index));
   });
 }
 
 addEventListener("load", () => {
-  for (const figure of document.querySelectorAll("figure:first-child")) {
+  $$(".unrolled figure:has(.photo)").forEach(unroll);
+  for (const figure of $$("figure:first-child")) {
     mark(figure, wordsOf(figure).length - 1); // the last word is most often a noun
   }
-  document.querySelectorAll(".unrolled figure").forEach(unroll);
 });
 
-const headings = [...document.querySelectorAll("#by-image th")];
-headings.forEach((heading, column) => heading.querySelector("button").addEventListener("click", () => {
-  const sign = heading.ariaSort === "descending" ? 1 : -1, body = document.querySelector("#by-image tbody");
-  headings.forEach((other) => other.removeAttribute("aria-sort"));
-  heading.ariaSort = sign > 0 ? "ascending" : "descending";
-  const order = (row) => sign * row.cells[column].dataset.order;
-  body.replaceChildren(...[...body.rows].sort((a, b) => order(a) - order(b)));
+// Sorting
+
+const headings = $$("#by-image th");
+const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+
+function sortRows(compare) {
+  const body = $("#by-image tbody");
+  body.replaceChildren(...[...body.rows].sort(compare));
+  headings.forEach((heading) => heading.removeAttribute("aria-sort"));
+  $(".long").scrollTop = 0;
+}
+
+headings.forEach((heading, column) => $("button", heading).addEventListener("click", () => {
+  const ascending = heading.ariaSort ? heading.ariaSort === "descending" : column === 0;
+  const key = (row) => row.cells[column].dataset.order;
+  const compare = column === 0 ? byName : (a, b) => a - b;
+  sortRows((a, b) => (ascending ? 1 : -1) * compare(key(a), key(b)));
+  heading.ariaSort = ascending ? "ascending" : "descending";
 }));
+
+$("#worst-first").addEventListener("click", () => sortRows((a, b) => a.dataset.total - b.dataset.total));

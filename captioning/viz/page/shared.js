@@ -1,47 +1,98 @@
-// Lighting a photograph by an attention map, as viz/overlays.py does.
+// What the report and the explorer share: above all, drawing a map as viz/maps.py does.
+// A map is a flat list of weights, and `boxes` has each cell's [left, top, right, bottom].
 
-const BRIGHT = 4; // a weight must be this many times the mean to get full light
-const MARKER = "#ff8c00";
+const { HEAT, OPACITY, BRIGHT, CELL_COLOUR, REGION_COLOUR } = JSON.parse(document.body.dataset.look);
+const RASTER = 64; // a map is computed at this many points a side, and then stretched
 
-function cleared(canvas) {
-  canvas.width = canvas.clientWidth || 300; // this also clears it
-  canvas.height = canvas.clientHeight || 300;
+const $ = (selector, root = document) => root.querySelector(selector);
+const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+
+// Strings among the children become text nodes, never markup.
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function percent(share) {
+  if (share < 0.001) return share > 0 ? "<0.1%" : "0%";
+  return `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+}
+
+// The word of another caption that goes with words[index]: the nearest that is the same, or else
+// the one in the same position.
+function counterpart(words, index, others) {
+  const same = [...others.keys()].filter((n) => others[n] === words[index]);
+  same.sort((a, b) => Math.abs(a - index) - Math.abs(b - index));
+  return same[0] ?? Math.min(index, others.length - 1);
+}
+
+// Takes any map off a .photo, and returns the pen of its canvas.
+function cleared(frame) {
+  const canvas = $("canvas", frame);
+  frame.classList.remove("grey");
+  canvas.width = canvas.clientWidth || 160; // which also clears it; a hidden canvas has no size
+  canvas.height = canvas.clientHeight || 160;
   return canvas.getContext("2d");
 }
 
-function peakOf(map) {
-  const weights = map.flat();
-  return Math.max(...weights) / weights.reduce((a, b) => a + b);
+// At each point of the raster, from 0 to 1: the weight of the cells over it, against the peak.
+function levels(map, boxes) {
+  const softness = 0.4 / Math.max(8, Math.sqrt(map.length));
+  const cover = (start, stop) => Array.from({ length: RASTER }, (_, n) => {
+    const past = (edge) => Math.tanh(((n + 0.5) / RASTER - edge) / softness);
+    return (past(start < 1e-6 ? -1 : start) - past(stop > 1 - 1e-6 ? 2 : stop)) / 2;
+  });
+  const field = new Float32Array(RASTER * RASTER);
+  boxes.forEach(([left, top, right, bottom], cell) => {
+    const across = cover(left, right);
+    cover(top, bottom).forEach((down, y) => {
+      for (let x = 0; x < RASTER; x++) field[y * RASTER + x] += map[cell] * down * across[x];
+    });
+  });
+  const areas = boxes.map(([left, top, right, bottom]) => (right - left) * (bottom - top));
+  const full = Math.max(...field, Math.min(1, BRIGHT * sum(areas) / areas.length));
+  return field.map((weight) => Math.max(weight / full, 0));
 }
 
-function outline(pen, [left, top, right, bottom], colour) {
-  const { width, height } = pen.canvas;
-  pen.strokeStyle = colour;
-  pen.lineWidth = 2;
-  pen.strokeRect(left * width + 1, top * height + 1, (right - left) * width - 2, (bottom - top) * height - 2);
+// Stretches a grid of [red, green, blue, opacity] over the whole canvas.
+function paint(pen, pixels, width) {
+  const raster = new ImageData(new Uint8ClampedArray(pixels.flat()), width);
+  const small = new OffscreenCanvas(raster.width, raster.height);
+  small.getContext("2d").putImageData(raster, 0, 0);
+  pen.drawImage(small, 0, 0, pen.canvas.width, pen.canvas.height);
 }
 
-function cellBox(map, cell) {
-  const rows = map.length, columns = map[0].length;
-  const row = Math.floor(cell / columns), column = cell % columns;
-  return [column / columns, row / rows, (column + 1) / columns, (row + 1) / rows];
+const heatAt = (level) => [...HEAT[Math.floor(255 * level)], 255 * OPACITY];
+const shadeAt = (level) => [0, 0, 0, 255 * OPACITY * (1 - level)];
+
+// Outlines the part that `boxes` cover. With `dim`, the rest is dimmed.
+function drawCells(pen, boxes, colour, dim) {
+  const { width, height } = pen.canvas, line = 2;
+  const layer = new OffscreenCanvas(width, height).getContext("2d");
+  const along = (share, side) => Math.min(Math.max(Math.round(share * side), line), side - line);
+  const rectangles = boxes.map(([left, top, right, bottom]) => {
+    const x = along(left, width), y = along(top, height);
+    return [x, y, along(right, width) - x, along(bottom, height) - y];
+  });
+  layer.fillStyle = `rgb(0 0 0 / ${dim ? OPACITY : 0})`;
+  layer.fillRect(0, 0, width, height);
+  layer.fillStyle = colour;
+  for (const [x, y, w, h] of rectangles) layer.fillRect(x - line, y - line, w + 2 * line, h + 2 * line);
+  for (const rectangle of rectangles) layer.clearRect(...rectangle);
+  pen.drawImage(layer.canvas, 0, 0);
 }
 
-// Dims the canvas, except where the map's weight lies. A map of one cell is outlined.
-function light(pen, map) {
-  const weights = map.flat(), peak = Math.max(...weights), hard = peakOf(map) === 1;
-  const full = hard ? peak : Math.max(peak, BRIGHT * peak / peakOf(map) / weights.length);
-  const shade = new ImageData(map[0].length, map.length);
-  weights.forEach((weight, cell) => { shade.data[4 * cell + 3] = 180 * (1 - weight / full); });
-  const cells = new OffscreenCanvas(shade.width, shade.height);
-  cells.getContext("2d").putImageData(shade, 0, 0);
-  pen.imageSmoothingEnabled = !hard;
-  pen.drawImage(cells, 0, 0, pen.canvas.width, pen.canvas.height);
-  if (hard) outline(pen, cellBox(map, weights.indexOf(peak)), MARKER);
+// `style` is "heat", "spotlight", or "cells" for those that a hard model read.
+function drawMap(frame, map, boxes, style) {
+  const pen = cleared(frame);
+  frame.classList.toggle("grey", style === "heat");
+  if (style === "cells") drawCells(pen, boxes.filter((_, cell) => map[cell] > 0), CELL_COLOUR, true);
+  else paint(pen, Array.from(levels(map, boxes), style === "heat" ? heatAt : shadeAt), RASTER);
+  return pen;
 }
 
-// The word of another caption that goes with words[index]: the same one, as near as can be.
-function counterpart(words, index, others) {
-  const same = others.map((_, n) => n).filter((n) => others[n] === words[index]);
-  return same.sort((a, b) => Math.abs(a - index) - Math.abs(b - index))[0] ?? Math.min(index, others.length - 1);
+for (const bar of $$(".colour-bar")) {
+  paint(bar.getContext("2d"), HEAT.map((_, n) => heatAt(n / 255)), HEAT.length);
 }
