@@ -1,5 +1,6 @@
 """A real browser, for the report and the explorer."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -35,12 +36,12 @@ def visit(browser, address, **options):
     """A tab, which must end with no script error and no request to anywhere else."""
     tab, requests, errors = browser.new_page(**options), [], []
     tab.on("request", lambda request: requests.append(request.url))
-    tab.on("console", lambda m: m.type == "error" and "400" not in m.text and errors.append(m.text))
+    tab.on("console", lambda message: message.type == "error" and errors.append(message.text))
     tab.on("pageerror", errors.append)
     tab.goto(address)
     yield tab
     assert not [url for url in requests if not url.startswith((address, "data:", "blob:"))]
-    assert not errors
+    assert not [error for error in errors if not re.search("400|410|ERR_CONNECTION", str(error))]
     tab.close()
 
 

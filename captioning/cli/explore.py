@@ -1,5 +1,6 @@
 """`captioning explore`."""
 
+import os
 import sys
 import webbrowser
 from collections.abc import Sequence
@@ -21,21 +22,28 @@ class ExploreFlags(Opening):
     """Else 8765, or any free one if that is taken. 0 takes any."""
     host: str = "127.0.0.1"
     """The address to listen on. With 0.0.0.0, whoever can reach this machine can use the page."""
+    origin: list[str] = field(default_factory=list)
+    """The address of a proxy that the page is opened through, such as https://hub.example.org."""
 
 
 def run_explore(arguments: Sequence[str]) -> None:
     flags = parse(ExploreFlags, "explore", arguments)
     log.info("Loading the models.")
-    from captioning.explorer.server import listen
+    from captioning.explorer.server import checked_origin, listen
     from captioning.explorer.session import Session
     from captioning.runs.models import DEMOS, labels
 
+    origins = list(map(checked_origin, flags.origin))
     names = list(dict.fromkeys(flags.models or DEMOS))
     session = Session(dict(zip(labels(names), map(flags.open, names), strict=True)))
-    with listen(session, flags.host, flags.port) as (server, address):
+    with listen(session, flags.host, flags.port, origins) as (server, address):
         say(address)
         sys.stdout.flush()
         log.info("Ctrl-C stops the page.")
         if sys.stdout.isatty():
             webbrowser.open(address)
-        server.serve_forever()
+        server.serve_forever()  # until Ctrl-C
+    # Python aborts if it shuts down while another thread is inside torch. The lock keeps new
+    # requests out. One that is running has nothing to save, so there is no need to wait for it.
+    if not session.lock.acquire(blocking=False):
+        os._exit(0)

@@ -110,8 +110,8 @@ def load_image(source: Path | IO[bytes] | Image.Image, size: int) -> Image.Image
         raise UnreadableImage(name, "no such file; check the path") from error
     except UnidentifiedImageError as error:
         reason = "it is empty or not an image; replace or remove it"
-        if str(name).lower().endswith((".heic", ".heif")):
-            reason = "HEIC needs `pip install pillow-heif`, or save it as JPEG"
+        if "HEIF" not in Image.OPEN and not isinstance(source, Image.Image) and _is_heic(source):
+            reason = "HEIC needs the [heic] extra; `pip install pillow-heif`, or save it as JPEG"
         raise UnreadableImage(name, reason) from error
     except (
         OSError,
@@ -126,6 +126,13 @@ def load_pixels(source: Path | IO[bytes] | Image.Image, size: int) -> np.ndarray
     """(size, size, 3) bytes: the whole picture squashed, so that every part of it has a cell."""
     picture = load_image(source, 2 * size)
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def _is_heic(source: Path | IO[bytes]) -> bool:
+    """By its first bytes, since an upload has no name."""
+    with source.open("rb") if isinstance(source, Path) else contextlib.nullcontext(source) as file:
+        file.seek(4)
+        return file.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -2,8 +2,9 @@
 
 import ipaddress
 import logging
+import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,62 +15,53 @@ from flask import request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import BaseWSGIServer, make_server, select_address_family
 
-from captioning.explorer.session import SIDE, Forgotten, Session
-from captioning.inference.caption import Caption, figure
+from captioning.explorer.session import MAPS, SIDE, PhotoExpired, Query, Session
+from captioning.inference.caption import Caption
 from captioning.runs.models import DEMO_FOLDER
 from captioning.system.errors import CaptioningError
-from captioning.viz import html
+from captioning.viz import figures, html
+from captioning.viz.overlays import Drawing
 
 PORT = 8765
-MAX_UPLOAD = 40_000_000  # bytes
+MAX_UPLOAD, MAX_QUERY = 40_000_000, 100_000  # bytes
+TOO_LARGE = f"That file is over the limit of {MAX_UPLOAD // 10**6} MB. Save a smaller copy."
 PAGE, PHOTOS = Path(__file__).with_name("page"), sorted(DEMO_FOLDER.glob("photos/*.jpg"))
-# All that is ever read from the disk for a browser.
-SERVED = {
-    path.name: path for path in (*PAGE.glob("explorer.*"), *html.PAGE.glob("shared.*"), *PHOTOS)
-}
-HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-REASONS = {413: f"That file is over the limit of {MAX_UPLOAD // 10**6} MB. Save a smaller copy."}
 # Windows may have other types on record for these.
 TYPES = {".js": "text/javascript", ".css": "text/css", ".jpg": "image/jpeg"}
+# All that is ever read from the disk for a browser.
+SERVED = {
+    path.name: path
+    for path in (*PAGE.iterdir(), *html.PAGE.glob("shared.*"), *PHOTOS)
+    if path.suffix in TYPES
+}
+POLICY = "default-src 'self'; img-src 'self' data:; connect-src 'self' data:; frame-ancestors"
+KINDS = {
+    "soft": "soft attention: a blend of cells",
+    "hard": "hard attention: chosen cells",
+    "none": "no attention: the mean of cells",
+    "random": "no attention: a random cell",
+}
 
 
-def build_app(session: Session, host: str) -> flask.Flask:
+def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask.Flask:
+    """`origins` are those of proxies that the page may be opened through."""
     app = flask.Flask(__name__, static_folder=None, template_folder=PAGE)
-    app.config["MAX_CONTENT_LENGTH"] = MAX_UPLOAD
     app.json.sort_keys = False  # type: ignore[attr-defined]
-
-    @app.before_request
-    def refuse_strangers() -> None:
-        if not _is_ours(urlsplit(f"//{request.host}").hostname or "", host):
-            flask.abort(403, "This page does not answer to that name. Use the printed address.")
-        if request.origin not in (None, f"http://{request.host}"):
-            flask.abort(403, "This page answers no other site.")
-
-    @app.after_request
-    def add_headers(response: flask.Response) -> flask.Response:
-        response.headers.update(HEADERS)
-        return response
+    _guard(app, host, origins)
 
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> tuple[dict[str, Any], int]:
-        return {"error": REASONS.get(code := error.code or 500, error.description)}, code
+        return {"error": error.description}, error.code or 500
 
     @app.errorhandler(CaptioningError)
     def mistaken(error: CaptioningError) -> tuple[dict[str, Any], int]:
-        return {"error": str(error)}, 410 if isinstance(error, Forgotten) else 400
+        return {"error": str(error)}, 410 if isinstance(error, PhotoExpired) else 400
 
     @app.get("/")
     def page() -> str:
+        content = {"models": session.models, "kinds": KINDS, "photos": PHOTOS, "maps": MAPS}
         return flask.render_template(
-            "index.html",
-            models=session.models,
-            photos=PHOTOS,
-            limit=MAX_UPLOAD,
-            refusal=REASONS[413],
+            "index.html", look=html.LOOK, limit=MAX_UPLOAD, refusal=TOO_LARGE, **content
         )
 
     @app.get("/<name>")
@@ -79,30 +71,95 @@ def build_app(session: Session, host: str) -> flask.Flask:
 
     @app.post("/photos")
     def add_photo() -> dict[str, str]:
-        key, photo = session.add(request.get_data())
+        content = _body(MAX_UPLOAD, TOO_LARGE)
+        with session.lock:
+            key, photo = session.add(content)
         return {"photo": key, "picture": html.photo_uri(photo, SIDE)}
-
-    def asked_for() -> dict[str, Caption]:
-        if not isinstance(asked := request.get_json(), dict):
-            flask.abort(400, "Send a JSON object.")
-        steering = asked.get("text"), asked.get("region"), bool(asked.get("whole"))
-        return session.captions(str(asked.get("photo")), *steering)
 
     @app.post("/captions")
     def captions() -> list[dict[str, Any]]:
-        signs = ("text", "confidence", "unfamiliar")
-        return [
-            result.details() | {name: getattr(result, name) for name in signs}
-            for result in asked_for().values()
-        ]
+        query = _query()
+        with session.lock:
+            return [_as_json(name, *result) for name, result in session.answer(query).items()]
 
     @app.post("/figure.<kind>")
     def saved_figure(kind: str) -> flask.Response:
-        results = asked_for()
-        with session.lock:  # matplotlib's settings are global
-            return flask.Response(figure(results, kind), mimetype="application/octet-stream")
+        query = _query()
+        with session.lock:  # also for matplotlib, whose settings are global
+            results = session.answer(query).items()
+            rows = [(f"{name}: {caption.text}", drawing) for name, (caption, drawing) in results]
+            return flask.Response(figures.render(rows, kind), mimetype="application/octet-stream")
 
     return app
+
+
+def _body(limit: int, refusal: str) -> bytes:
+    """A body sent in chunks states no length, and werkzeug cuts it at its limit without a word."""
+    request.max_content_length = limit + 1
+    if (request.content_length or 0) > limit or len(content := request.get_data()) > limit:
+        flask.abort(413, refusal)
+    return content
+
+
+def _query() -> Query:
+    _body(MAX_QUERY, f"A request may have {MAX_QUERY:,} bytes at most.")
+    try:
+        return Query(**request.get_json())
+    except (TypeError, RecursionError):
+        flask.abort(400, f"Send a JSON object, with any of: {', '.join(Query.__annotations__)}.")
+
+
+def _as_json(name: str, caption: Caption, drawing: Drawing) -> dict[str, Any]:
+    """The page takes a map as a flat list of cells."""
+    rows, columns, _ = drawing.boxes.shape
+    facts = ("text", "confidence", "unfamiliar", "forced", "moved")
+    return {
+        "name": name,
+        **caption.details(),
+        **{fact: getattr(caption, fact) for fact in facts},
+        "picture_share": drawing.picture_share,
+        "grid": [rows, columns],
+        "boxes": drawing.boxes.reshape(-1, 4).tolist(),
+        "maps": drawing.weights.reshape(-1, rows * columns).tolist(),
+        "visible": None if drawing.visible is None else drawing.visible.ravel().tolist(),
+        "hard": drawing.hard,
+        "movable": False,
+    }
+
+
+def checked_origin(address: str) -> str:
+    """As a browser writes it: in lower case, with no path and no default port."""
+    try:
+        url = urlsplit(address.lower())
+        if url.hostname and (default := {"http": 80, "https": 443}.get(url.scheme)):
+            return f"{url.scheme}://{url.netloc.removesuffix(f':{default}')}"
+    except ValueError:
+        pass
+    raise CaptioningError(
+        f"--origin cannot be {address!r}. Give the start of the address in your browser, such as "
+        "https://gateway.example.org."
+    )
+
+
+def _guard(app: flask.Flask, host: str, origins: Sequence[str]) -> None:
+    """Answer the page itself, opened directly or through one of `origins`, and no other site."""
+    proxies = {urlsplit(origin).hostname for origin in origins}
+    remedy = "If it is a proxy of yours, start `captioning explore` with --origin"
+
+    @app.before_request
+    def refuse_strangers() -> None:
+        name = re.sub(r":\d+$", "", request.host.lower()).strip("[]")
+        if name not in proxies and not _is_ours(name, host):
+            flask.abort(403, f"This page does not answer to {name}. {remedy} https://{name}")
+        if request.origin not in (None, f"http://{request.host}", *origins):
+            flask.abort(403, f"This page answers no other site. {remedy} {request.origin}")
+
+    @app.after_request
+    def add_headers(response: flask.Response) -> flask.Response:
+        response.headers["Content-Security-Policy"] = " ".join([POLICY, *(origins or ["'none'"])])
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers["Cache-Control"] = "no-cache"
+        return response
 
 
 def _is_ours(name: str, host: str) -> bool:
@@ -125,11 +182,14 @@ def _is_loopback(name: str) -> bool:
 
 
 @contextmanager
-def listen(session: Session, host: str, port: int | None) -> Iterator[tuple[BaseWSGIServer, str]]:
+def listen(
+    session: Session, host: str, port: int | None, origins: Sequence[str] = ()
+) -> Iterator[tuple[BaseWSGIServer, str]]:
     """A server that is bound and has yet to serve, and its address."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with _bound(host, port) as bound:
-        server = make_server(host, 0, build_app(session, host), threaded=True, fd=bound.fileno())
+        app = build_app(session, host, origins)
+        server = make_server(host, 0, app, threaded=True, fd=bound.fileno())
         name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         with server:
             yield server, f"http://{f'[{name}]' if ':' in name else name}:{bound.getsockname()[1]}/"
