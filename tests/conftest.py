@@ -85,7 +85,7 @@ def tiny(toy, weights):
         "epochs": 2,
         "batch_size": 4,
         "lr": 0.02,
-        "device": "cpu",
+        "device": os.environ.get("CAPTIONING_TEST_DEVICE", "cpu"),
         "precision": "fp32",
         "wandb": "off",
     }

@@ -105,7 +105,8 @@ class Decoder(nn.Module):
 
     def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
         """From the encoder's (B, ..., depth). Only the `visible` cells, (L,) or (B, L), count."""
-        cells = self.cells(features.flatten(1, -2).to(self.dtype))
+        projected = isinstance(self.cells, Cells)  # which converts half precision piece by piece
+        cells = self.cells(features.flatten(1, -2).to(features.dtype if projected else self.dtype))
         mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
             cells = self.intra(cells, mask)

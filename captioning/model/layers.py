@@ -35,11 +35,16 @@ class Cells(nn.Module):
         self.place.weight.data *= gain
 
     def forward(self, features: Tensor) -> Tensor:
-        """(B, L, D) -> (B, L, width)."""
-        x = self.dropout(self.normalise(features))
+        """(B, L, D) -> (B, L, width). A CPU normalises image by image, inside its cache."""
+        by_image = features.is_cpu and not torch.compiler.is_compiling()
+        blocks = features.split(1) if by_image else [features]
+        x = self.project(torch.cat([self._normalised(block) for block in blocks]))
+        return self.norm(x.to(self.places.dtype)) + self.place(self.places)
+
+    def _normalised(self, features: Tensor) -> Tensor:
+        x = self.dropout(self.normalise(features.to(self.places.dtype)))
         # Without centring, the part that all cells share dominates the updates and slows learning.
-        x = self.project(for_products(x - x.mean(-1, keepdim=True)))
-        return self.norm(x.to(features.dtype)) + self.place(self.places)
+        return for_products(x - x.mean(-1, keepdim=True))
 
 
 @torch.no_grad()

@@ -65,8 +65,14 @@ def teacher_force(
 
 def target_log_probs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the mean log-probability over the vocabulary."""
-    log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    return log_probs.gather(-1, targets[..., None])[..., 0], log_probs.mean(-1)
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    blocks = 8 if logits.is_cpu else 1  # so that the backward pass needs less memory
+    target, total = [], []
+    for block, wanted in zip(logits.chunk(blocks), targets.chunk(blocks), strict=True):
+        log_probs = block.log_softmax(-1, dtype=dtype)
+        target.append(log_probs.gather(-1, wanted[..., None])[..., 0])
+        total.append(log_probs.sum(-1))
+    return torch.cat(target), torch.cat(total) / logits.shape[-1]
 
 
 def leading(tree: Any, *sizes: int) -> Any:

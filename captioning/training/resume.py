@@ -34,17 +34,25 @@ class Progress:
 
 
 def save(
-    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress
+    path: Path,
+    objective: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    average: nn.Module | None,
+    progress: Progress,
 ) -> None:
     if distributed.is_main():
         tensors = {f"objective.{name}": x for name, x in objective.state_dict().items()}
+        if average:
+            tensors |= average.state_dict(prefix="average.")
         for index, parameter in enumerate(objective.parameters()):
             state = optimizer.state.get(parameter, {})
             tensors |= {f"optimizer.{index}.{name}": x for name, x in state.items()}
         formats.write_tensors(path, "checkpoint", tensors, {"progress": asdict(progress)})
 
 
-def restore(path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
+def restore(
+    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, average: nn.Module | None
+) -> Progress:
     """Rank 0 reads the file for all, since the other machines may not have it."""
     found = (
         formats.read_tensors(path, "checkpoint")
@@ -54,7 +62,7 @@ def restore(path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) 
     if (found := distributed.from_main(found)) is None:
         return Progress()
     tensors, header = found
-    weights = {}
+    weights: dict[str, dict[str, Tensor]] = {"objective": {}, "average": {}}
     # The file numbers the parameters as the model does, and the optimiser group by group.
     grouped = (parameter for group in optimizer.param_groups for parameter in group["params"])
     numbers = {parameter: number for number, parameter in enumerate(grouped)}
@@ -62,12 +70,14 @@ def restore(path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) 
     state: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         owner, name = key.split(".", 1)
-        if owner == "objective":
-            weights[name] = tensor
+        if owner in weights:
+            weights[owner][name] = tensor
         else:
             index, name = name.split(".")
             state[numbers[parameters[int(index)]]][name] = tensor
-    objective.load_state_dict(weights)
+    objective.load_state_dict(weights["objective"])
+    if average:
+        average.load_state_dict(weights["average"])
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
     return Progress(**header["progress"])
 
