@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import captioning
-from captioning.model import products
+from captioning.model import layers
 from captioning.runs.folder import Run
 from captioning.training.batches import Batch
 from captioning.training.loop import backpropagate
@@ -13,7 +13,8 @@ from experiments import publish, variance, workload
 
 @pytest.mark.parametrize("decoder", ["votes", "xu"])
 def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(decoder, monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: False)  # torch cannot count its work
+    monkeypatch.setattr(layers, "prefers_onednn", lambda: False)  # torch cannot count its work
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     config, grid, cpu = (
         workload.settings(decoder=decoder),
         workload.GRIDS["7x7"],
