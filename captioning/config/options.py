@@ -83,6 +83,9 @@ class Config(Source):
     """Fine-tune this model (a run, a file, demo-soft, ...), whose architecture is kept."""
     trust: bool = False
     """Let the model of --init import the plug-ins that it names."""
+    credit: str | None = None
+    """Who made the data, and its terms. The model's card shows this, as do the cards of models
+    that are fine-tuned from it."""
 
     encoder: str | None = None
     """resnet18 (on scenes), resnet50 (else), resnet50-detr, vgg19, dinov2-small, a timm name, or
@@ -143,8 +146,8 @@ class Config(Source):
     """At most this many of an image's captions are drawn for a step: 5, or 2 on scenes."""
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
     """The paper has RMSProp for Flickr8k and Adam for the larger data."""
-    lr: float = 3e-3
-    """The highest learning rate."""
+    lr: float | None = None
+    """The highest learning rate: 0.003."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """cosine warms up for a tenth of the steps, then falls to zero."""
     weight_decay: float | None = None
@@ -198,6 +201,9 @@ class Config(Source):
     """Beam width for validation and test, and the model's default afterwards."""
     length_penalty: float = 0.5
     """Captions are ranked by log-probability / length ** this."""
+    no_repeat: int | None = None
+    """Decoding lets no phrase of this many words come twice; 0 allows any. It is 2, or more if
+    over a tenth of the training captions repeat such a phrase."""
 
     device: str = "auto"
     """auto, cpu, cuda, cuda:<n> or mps."""
@@ -239,6 +245,7 @@ USUAL: dict[str, Any] = {
     "average": 0.0,
     "entropy_decay": True,
     "temperature": 1.0,
+    "lr": 3e-3,
     "reward_epochs": 3,
     "reward_lr": 3e-4,
 }
@@ -267,6 +274,7 @@ PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
             "dropout": 0.5,
             "cell_dropout": 0.0,
             "label_smoothing": 0.0,
+            "no_repeat": 0,
         },
         "soft": {"attention_size": 512, "doubly_stochastic": 1.0},
         "hard": {"attention_size": 512, "estimator": "paper", "entropy_decay": False},
@@ -290,7 +298,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "image_size": (32, 1024),
     "grid": (1, 64),
     "reward_epochs": (1, math.inf),
-    "no_repeat": (1, MAX_WORDS),
+    "no_repeat": (0, MAX_WORDS),
     "max_words": (1, MAX_WORDS),
 }
 

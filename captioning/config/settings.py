@@ -94,6 +94,7 @@ class Settings(
     out: str | None
     train_images: int | None
     init: str | None
+    credit: str | None = None
     tokenizer: Tokenizer = "v1"  # as in the files that lack it
     min_count: int
     max_vocabulary: int
@@ -104,6 +105,7 @@ class Settings(
     reward_lr: float = USUAL["reward_lr"]
     beam: int
     length_penalty: float
+    no_repeat: int = 0
     device: str
     precision: Literal["fp32", "bf16"]
     wandb: WandbMode

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 import regex
 
@@ -33,6 +34,14 @@ _CLOSER = regex.compile(
     r"(?r)(?:(?:\bendseq|<(?:end|/s|eos|pad|\|endoftext\|)>|\[(?:end|sep|eos|pad)\])[\s.]*)+",
     regex.I,
 )
+# A space that the tokeniser adds: before a clitic or a closing symbol, or after an opening one.
+_NO_SPACE = regex.compile(r" (?=(?:'(?:s|m|d|re|ve|ll)|n't|[])}%°])(?: |$))|(?<=[(\[{\p{Sc}]) ")
+_INNER_WORD = regex.compile(r"(?<=[\w,;][ \t]+)\p{L}[\w&-]*")
+_FULL_STOPS = [
+    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"), "。"),
+    (regex.compile(r"[\p{Devanagari}\p{Bengali}]"), "।"),
+    (regex.compile(r"[^\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"), "."),
+]
 SAMPLE = 2000  # captions, by which a data set is judged
 
 
@@ -46,6 +55,28 @@ def tokenize(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
 
 def detokenize(words: Iterable[str], tokenizer: Tokenizer = "characters") -> str:
     return " ".join(words) if tokenizer == "spaces" else _GAP.sub("", " ".join(words))
+
+
+def sentence(words: Iterable[str], spellings: Mapping[str, str]) -> str:
+    """As a person writes it: "joe 's dog" becomes "Joe's dog."."""
+    text = _NO_SPACE.sub("", " ".join(spellings.get(word, word) for word in words))
+    text = _GAP.sub("", text)
+    return text[:1].title() + text[1:] + full_stop(text)
+
+
+def full_stop(text: str) -> str:
+    """The mark that ends a sentence in the script of the last letter. Thai and Lao have none."""
+    return next((stop for script, stop in _FULL_STOPS if script.search(text[-1:])), "")
+
+
+def usual_spellings(captions: Iterable[str]) -> dict[str, str]:
+    """The words that mostly have capitals inside a sentence, such as Joe and TV, by lower case."""
+    counts = Counter(form for caption in captions for form in _INNER_WORD.findall(caption))
+    commonest: dict[str, str] = {}
+    for form, count in counts.most_common():
+        if count > counts[form.lower()]:
+            commonest.setdefault(form.lower(), form)
+    return commonest
 
 
 def unmarked(caption: str) -> str:
@@ -71,6 +102,21 @@ def has_short_runs(captions: Iterable[str]) -> bool:
     runs = _RUN.findall(sample := " ".join(itertools.islice(captions, SAMPLE)))
     longest = 8 if regex.search(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]", sample) else 3
     return sum(map(len, runs)) <= longest * len(runs)
+
+
+def seldom_repeated(captions: Iterable[str], tokenizer: Tokenizer) -> int:
+    """The fewest words, from 2, in a phrase that at most a tenth of `captions` say twice.
+
+    It is 0 if they often repeat even long phrases.
+    """
+    texts = [tokenize(caption, tokenizer) for caption in captions]
+
+    def repeats(words: list[str], size: int) -> bool:
+        phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
+        return len(set(phrases)) < len(phrases)
+
+    sizes = (n for n in range(2, 9) if sum(repeats(text, n) for text in texts) <= len(texts) / 10)
+    return next(sizes, 0)
 
 
 def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:

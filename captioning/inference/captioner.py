@@ -45,6 +45,8 @@ class Captioner:
         self.decoder.to(encoder.device).eval()
         self.seen = set(seen)  # short hashes of the photographs that it was trained on
         self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
+        self.spellings: dict[str, str] = {}  # of the words that are written with capitals
+        self.ancestors: list[models.Origin] = []  # the models it was fine-tuned from, nearest first
 
     def caption(
         self,
@@ -57,9 +59,9 @@ class Captioner:
         prefix: str | None = None,
         region: Sequence[float] | str | None = None,
     ) -> Caption:
-        """Caption a path or a PIL image. `beam` and `readout` default to the model's own.
+        """Caption a path or a PIL image. `beam`, `readout` and `no_repeat` default to its own.
 
-        With `no_repeat`, no phrase of that many words comes twice. The caption starts with
+        No phrase of `no_repeat` words comes twice; 0 allows any. The caption starts with
         `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
         """
         return self._one(photo, self._request(beam, readout, top, no_repeat, prefix, region))
@@ -170,6 +172,8 @@ class Captioner:
     ) -> list[Caption]:
         """Caption images that are already encoded, (B, ..., D)."""
         grids = torch.from_numpy(features).view(-1, *self.encoder.shape).to(self.encoder.device)
+        if request.no_repeat is None:
+            request = replace(request, no_repeat=self.settings.no_repeat)
         with self.running():
             found = describe(self.decoder, self.vocabulary, self.settings, grids, images, request)
         known = [] if request.brief else self.novelty_detectors
@@ -184,7 +188,8 @@ class Captioner:
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
         tensors |= novelty.to_tensors(self.novelty_detectors)
-        header = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
+        header: dict[str, Any] = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
+        header |= {"spellings": self.spellings, "ancestors": self.ancestors}
         formats.write_tensors(path, "model", tensors, models.shareable(self.settings) | header)
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
@@ -246,6 +251,8 @@ def load(
         model = Captioner(settings, vocabulary, encoder, tensors["seen"].tolist())
         model.take_weights(tensors)
         model.novelty_detectors = novelty.from_tensors(tensors)
+        model.spellings = dict(header.get("spellings", {}))
+        model.ancestors = list(header.get("ancestors", ()))
     except (KeyError, TypeError, RuntimeError) as error:
         remedy = "Copy the file again."
         if any(map(plugins.is_plugin, settings.parts)):

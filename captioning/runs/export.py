@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from captioning.runs import formats, models
+from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.system import files, plugins
 from captioning.system.console import log
@@ -41,6 +41,5 @@ def export(model: str, folder: Path) -> None:
         plugins=[part for part in settings.parts if plugins.is_plugin(part)],
         test=run.summary()["test"] if run.finished else {},
     )
-    kept = {name: header[name] for name in ("words", "encoder")}
-    formats.write_tensors(file, "model", tensors, kept | shared)
+    models.write_shared(file, settings, tensors, header)
     files.write_text(card, text + "\n")

@@ -90,6 +90,8 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     depend on the data are filled in only if the number of training `images` is given.
     """
     then: dict[str, Any] = {}
+    if version < 3 and images:
+        then |= {"lr": 3e-3, "no_repeat": 0}
     if version < 3 and images and config.attention == "hard":
         then |= {"shared_draws": False}
     if version < 3 and not config.init:

@@ -12,13 +12,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
-from captioning.runs.formats import parse_settings, read_tensors
+from captioning.runs.formats import parse_settings, read_tensors, write_tensors
 from captioning.system import files, hub
 from captioning.system.errors import CaptioningError
 
@@ -88,6 +88,29 @@ def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
         if not _note(key).exists():
             files.write_json(_note(key), whole)
     return {"config": config, "paths": key}
+
+
+def write_shared(
+    file: Path, settings: Settings, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+) -> None:
+    """What `read_model` gave, as a file in the current format, with no path of this machine."""
+    kept = {k: v for k, v in header.items() if k not in ("format_version", "paths")}
+    write_tensors(file, "model", tensors, kept | shareable(settings, remember=False))
+
+
+class Origin(TypedDict):
+    """Where a model came from, with no path of this machine."""
+
+    name: str
+    data: list[str]
+    credit: str | None
+
+
+def origin(model: str, settings: Settings) -> Origin:
+    """`settings` are those of `model`."""
+    data = [_elided(data).removeprefix(ELIDED) for data in (settings.data, *settings.more_data)]
+    name = model if hub.is_address(model) else labels([model])[0]
+    return Origin(name=name, data=data, credit=settings.credit)
 
 
 def restored(settings: Settings, header: Mapping[str, Any], file: Path) -> Settings:

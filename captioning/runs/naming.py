@@ -21,6 +21,7 @@ UNNAMED = OPERATIONAL | {
     "delimiter",
     "encoding",
     "tokenizer",
+    "credit",
 }
 LONGEST = 120
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from captioning.config.options import USUAL, Config, Tokenizer, flag
 from captioning.config.settings import Settings
 from captioning.data.dataset import Dataset
-from captioning.data.tokenizers import suited_to
+from captioning.data.tokenizers import SAMPLE, seldom_repeated, suited_to
 from captioning.encoders.networks import usual_grid, usual_size
 from captioning.model import find_decoder
 from captioning.model.attention.readouts import find_readout
@@ -26,12 +26,15 @@ class Amount(NamedTuple):
     images: int
     captions: int
     tokenizer: Tokenizer = "characters"  # the one that suits them
+    no_repeat: int = 2  # the length of the shortest phrases that they seldom repeat
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Amount":
         examples = dataset.split("train")
         captions = sum(len(example.captions) for example in examples)
-        return cls(max(len(examples), 1), captions, suited_to(dataset.captions()))
+        tokenizer = suited_to(dataset.captions())
+        sample = (text for e in examples[:: len(examples) // SAMPLE + 1] for text in e.captions[:1])
+        return cls(max(len(examples), 1), captions, tokenizer, seldom_repeated(sample, tokenizer))
 
 
 def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Settings:
@@ -53,6 +56,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "embedding_size": hidden,
         "attention_size": max(hidden // 2, 1),
         "tokenizer": amount.tokenizer,
+        "no_repeat": amount.no_repeat,
         "min_count": 4 if amount.captions >= 1000 else 1,
         "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
         # At the default rate, the weights then forget in about four epochs at any size.

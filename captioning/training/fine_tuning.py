@@ -8,7 +8,7 @@ import torch
 from captioning.config.options import PRESETS, USUAL, Config, flag
 from captioning.config.settings import ARCHITECTURE
 from captioning.inference.captioner import Captioner
-from captioning.runs.models import is_elided, read_model
+from captioning.runs.models import is_elided, origin, read_model
 from captioning.system import plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -57,5 +57,7 @@ def inherit(model: Captioner, parent: Captioner) -> None:
     for name, weights in parent.decoder.state_dict().items():
         if name in own:  # a control has no attention
             own[name][tuple(map(slice, weights.shape))] = weights
+    model.ancestors = [origin(str(model.settings.init), parent.settings), *parent.ancestors]
+    model.spellings = parent.spellings | model.spellings
     model.seen |= parent.seen
     model.novelty_detectors += parent.novelty_detectors

@@ -181,7 +181,7 @@ def _model_and_batches(
     photos: Sequence[Photo],
     parent: Captioner | None,
 ) -> tuple[Captioner, Batches]:
-    captions = (caption for photo in photos for caption in photo.example.captions)
+    captions = [caption for photo in photos for caption in photo.example.captions]
     vocabulary = Vocabulary.build(
         captions, settings.min_count, settings.max_vocabulary, settings.tokenizer
     )
@@ -190,6 +190,8 @@ def _model_and_batches(
     batches = Batches(photos, cache, vocabulary, settings, encoder.device)
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
+    spellings = tokenizers.usual_spellings(captions)
+    model.spellings = {word: spellings[word] for word in vocabulary.words if word in spellings}
     # Otherwise the first epoch goes on learning which words are common.
     bias = getattr(getattr(model.decoder, "output", None), "bias", None)
     if bias is not None and len(bias) == len(vocabulary):

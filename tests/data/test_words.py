@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from captioning.data import tokenizers
 from captioning.data.tokenizers import detokenize, has_words, tokenize
 from captioning.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary
 
@@ -55,3 +56,27 @@ def test_a_cut_caption_has_no_end():
 
 def test_version_1_keeps_markers_and_drops_symbols():
     assert tokenize("startseq 5% (off) <end>", "v1") == ["startseq", "5", "off", "end"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A man's dog on a beach.",
+        "Joe's cat doesn't watch TV with Ann.",
+        "It costs $5 (or 10% less) and I'm sure.",
+        "Élodie läuft mit dem Hund.",
+        "一只狗在沙滩上。",
+        "สุนัขวิ่ง",
+    ],
+)
+def test_a_sentence_comes_back_as_it_was_written(text):
+    spellings = tokenizers.usual_spellings([text, "A Dog On A Beach", *["a dog on a beach"] * 2])
+    assert tokenizers.sentence(tokenizers.tokenize(text), spellings) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("a cat on a mat", 2), ("left of a star and left of a cross", 4), ("ha " * 20, 0)],
+)
+def test_phrases_that_the_captions_repeat_stay_allowed(text, size):
+    assert tokenizers.seldom_repeated([text, "a dog", "a bird"], "characters") == size
