@@ -37,7 +37,7 @@ def test_the_python_interface(runs, toy, kind):
 def test_captioning_sees_the_features_that_training_saw(runs, toy):
     model, path = captioning.load(runs / "soft", device="cpu"), toy / "scenes" / "0005.png"
     cached = FeatureCache(files.cache_folder(), model.encoder).read([content_hash(path)])
-    assert np.array_equal(cached.ravel(), model.encoder(load_pixels(path, 96)[None]).ravel())
+    assert np.array_equal(cached.ravel(), model.encoder.encode(load_pixels(path, 96)[None]).ravel())
 
 
 def test_alone_or_in_a_batch(runs, toy):
@@ -111,13 +111,13 @@ def test_bad_model_files_are_refused_and_run_nothing(runs, weights, tmp_path):
     torch.save(Trap(tmp_path / "sprung"), tmp_path / "pickle")
     tensors, header = formats.read_tensors(good, "model")
     safetensors.torch.save_file(
-        tensors, tmp_path / "newer", {formats.MARK: json.dumps(header | {"format_version": 3})}
+        tensors, tmp_path / "newer", {formats.MARK: json.dumps(header | {"format_version": 99})}
     )
     formats.write_tensors(tmp_path / "other", "model", tensors, header | {"encoder": "0"})
     for path, cause in {
         tmp_path / "cut": "cut short",
         tmp_path / "pickle": "not a show-attend-tell model",
-        tmp_path / "newer": "format version 3.*Upgrade",
+        tmp_path / "newer": "format version 99.*Upgrade",
         tmp_path / "other": "other resnet18 weights",
         weights: "not written by show-attend-tell",
         runs / "soft" / "last.safetensors": "is not a model",
@@ -158,7 +158,7 @@ def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     assert cli("train", "soft", **tiny, decoder="xu", train_images=4, out=tmp_path / "xu").code == 0
     assert captioning.load(tmp_path / "xu").caption(photo).posterior is None
     refused = cli("caption", tmp_path / "xu", photo, overlay=tmp_path, map="posterior")
-    assert refused.code == 1 and "only votes has a map after the word" in refused.err
+    assert refused.code == 1 and "no map after the word" in refused.err
 
 
 def test_the_package_leaves_globals_as_it_found_them(runs, toy):

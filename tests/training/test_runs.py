@@ -24,7 +24,7 @@ from tests.support import picture, rows, small_model, snapshot
 @pytest.mark.parametrize(("kind", "readout"), [("soft", "expected"), ("hard", "argmax")])
 def test_a_run_folder(runs, kind, readout):
     run = runs / kind
-    assert json.loads((run / "config.json").read_text())["format_version"] == 2
+    assert json.loads((run / "config.json").read_text())["format_version"] == 3
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
     assert losses[-1] < 0.9 * losses[0]
@@ -301,5 +301,5 @@ def test_only_matrices_decay():
         parameter.grad = torch.zeros_like(parameter)
     build_optimizer(decoder, settings).step()
     for name, parameter in decoder.named_parameters():
-        spared = name.endswith(("bias", "norm.weight", "log_k"))
+        spared = "bias" in name or name.endswith(("norm.weight", "log_k"))
         torch.testing.assert_close(parameter, before[name] * (1 if spared else 0.9), msg=name)
