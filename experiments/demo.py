@@ -1,15 +1,14 @@
 """Trains the two demo models, and scores them.
 
-    python -m experiments.demo path/to/coco-sample path/to/flickr8k
+    python -m experiments.demo coco-wide coco-more coco-sample flickr8k
 
-They learn from the training and validation splits of all the data sets given. The test splits are
-read only at the end, by the finished files.
+They learn from the training splits of all the data sets given, and no test image.
 """
 
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
@@ -17,42 +16,38 @@ import captioning
 from captioning.cli import guarded
 from captioning.cli.evaluate import score_line
 from captioning.config.options import Source
-from captioning.data.dataset import shuffled
-from captioning.data.sources import load_dataset
-from captioning.runs import formats, models
+from captioning.data.sources import read_annotations
+from captioning.runs import models
 from captioning.runs.folder import Run
-from captioning.system import files
 
-HELD_OUT = 100  # validation images of each data set, by which a run is watched
-LIMIT = 6_000_000  # bytes. It holds the LSTM to this width, and the vocabulary to this size.
-SMALL = {"hidden_size": 256, "max_vocabulary": 3300}
-QUICK = {"image_size": 224}  # a third of the preset's time to encode, which the explorer waits for
-
-
-def pooled(sources: list[str], file: Path) -> None:
-    """One annotation file. A run makes its own test split, out of the held-out images."""
-    rows = []
-    for source in sources:
-        dataset = load_dataset(Source(data=source))
-        val = shuffled(dataset.split("val"), "demo")
-        splits = {"train": dataset.split("train") + val[HELD_OUT:], "val": val[:HELD_OUT]}
-        rows += [
-            {"image": str(example.path), "caption": example.captions, "split": split}
-            for split, examples in splits.items()
-            for example in examples
-            if example.path
-        ]
-    files.write_json(file, rows, indent=None)
+LIMIT = 10_000_000  # bytes, which the sizes below are chosen to fit
+SETTINGS: dict[str, Any] = {
+    "encoder": "dinov2-small",
+    "hidden_size": 384,
+    "embedding_size": 256,
+    "max_vocabulary": 5000,
+    "batch_size": 64,
+    "epochs": 12,
+    "lr": 3e-3,
+    "weight_decay": 0.1,
+    "dropout": 0.2,
+    "cell_dropout": 0.2,
+    "average": 1.0,
+}
+CREDIT = (
+    "MS-COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
+    "licence, some of which forbid commercial use. Flickr8k (Hodosh, Young and Hockenmaier 2013): "
+    "published for research. Use the model for research and teaching."
+)
 
 
 def pack(run: Run, file: Path) -> None:
-    """The last epoch's weights, in half precision. The held-out images are too few to choose."""
+    """The run's model, in half precision, with its data's credit."""
     settings, tensors, header = models.read_model(run.folder)
-    last = formats.read_tensors(run.checkpoint_file, "checkpoint")[0]
-    tensors |= {k: last[f"objective.{k}"].half() for k in tensors if k.startswith("decoder.")}
-    kept = {name: header[name] for name in ("words", "encoder")}
-    shared = models.shareable(replace(settings, wandb="auto"), remember=False)
-    formats.write_tensors(file, "model", tensors, kept | shared)
+    tensors |= {name: x.half() for name, x in tensors.items() if name.startswith("decoder.")}
+    # It captions in fp32 everywhere, so that all readers see the same words.
+    settings = replace(settings, credit=CREDIT, wandb="auto", precision="fp32")
+    models.write_shared(file, settings, tensors, header)
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")
 
@@ -65,15 +60,20 @@ def main(
     out: Path = models.DEMO_FOLDER,
 ) -> None:
     """Train on all the `sources` together, into `runs`, and write the models into `out`."""
-    pooled(sources, data := runs / "demo" / "demo-photographs.json")
     for kind in kinds:
-        run, file = Run(runs / "demo" / kind), out / f"demo-{kind}.safetensors"
-        settings = {"data": data, "out": run.folder, "wandb": "off", "patience": 100}
-        captioning.train(captioning.Config.from_preset("best", kind, **settings, **SMALL, **QUICK))
+        run, file = Run(runs / f"demo-{kind}"), out / f"demo-{kind}.safetensors"
+        places: dict[str, Any] = {"data": sources[0], "more_data": sources[1:], "out": run.folder}
+        captioning.train(captioning.Config(kind, wandb="off", **places, **SETTINGS))
         pack(run, file)
         for source in sources:
-            scores = captioning.evaluate(file, data=source, out=run.evaluations)
-            print(f"{file.stem} on {source}: {score_line(scores)}")
+            if not _only_for_training(source):
+                scores = captioning.evaluate(file, data=source, out=run.evaluations)
+                print(f"{file.stem} on {source}: {score_line(scores)}")
+
+
+def _only_for_training(source: str) -> bool:
+    examples = read_annotations(Source(data=source)).examples
+    return all(example.split == "train" for example in examples)
 
 
 if __name__ == "__main__":

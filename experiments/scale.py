@@ -10,16 +10,15 @@ import time
 from pathlib import Path
 
 import numpy as np
-import tyro
 
-from captioning.config.options import Source
+from captioning.cli.train import config_from
 from captioning.data.sources import load_dataset
 from captioning.runs.folder import Run
 from experiments import workload
 
 READ = """
 import sys
-from captioning.config import Source
+from captioning.config.options import Source
 from captioning.data.sources import load_dataset
 from captioning.data.tokenizers import tokenize
 from captioning.data.vocabulary import Vocabulary
@@ -63,14 +62,15 @@ def annotations(folder: Path) -> None:
     )
 
 
-def epochs(folder: Path, data: str) -> None:
+def epochs(folder: Path, flags: list[str]) -> None:
     """One epoch on a tenth of the training images, and on all. The model is small, and the same."""
-    whole = len(load_dataset(Source(data=data)).split("train"))
+    config = config_from(flags)
+    whole = config.train_images or len(load_dataset(config).split("train"))
     small = "--epochs 1 --hidden-size 128 --captions-per-image 2 --max-vocabulary 400 --wandb off"
     found = []
     for count in (whole // 10, whole // 10 * 10):
         run = Run(folder / str(count))
-        own = ("--data", data, "--train-images", count, "--out", run.folder)
+        own = (*flags, "--batch-size", 16, "--train-images", count, "--out", run.folder)
         _, memory = watch("-m", "captioning", "train", "soft", *small.split(), *own)
         found.append((seconds := run.summary()["seconds"], memory))
         print(f"{count:,} images: {seconds:.1f} s an epoch, {memory:.0f} MB private at the peak")
@@ -78,13 +78,13 @@ def epochs(folder: Path, data: str) -> None:
     print(f"Ten times the images: {longer:.1f}x the time, {larger:.2f}x the memory")
 
 
-def main(data: str = "scenes") -> None:
-    """Read a made-up annotation file of full COCO's size, then train on `data` at two sizes."""
+def main(flags: list[str]) -> None:
+    """Train at two sizes, with `flags` for `captioning train`; then read a file of COCO's size."""
     os.environ["CAPTIONING_METEOR"] = "0"
     with tempfile.TemporaryDirectory() as name:
+        epochs(Path(name), flags)
         annotations(Path(name))
-        epochs(Path(name), data)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main(sys.argv[1:])
