@@ -23,11 +23,13 @@ class TrainFlags(Config):
     attention: Positional[Attention] = "soft"
     """soft: a weighted mean. hard: one cell. none and random: the two controls."""
     preset: PresetName = "default"
-    """paper: the set-up of Xu et al. best: the strongest known. Other flags go on top."""
+    """paper: the set-up of Xu et al. best: the strongest known. faithful: hard attention on
+    tiles, where a word depends on its cell's box alone. Other flags go on top."""
 
 
 def config_from(arguments: Sequence[str]) -> Config:
-    asked = parse(TrainFlags, "train", arguments)
+    usual = Config.from_preset(parse(TrainFlags, "train", arguments).preset).attention
+    asked = parse(TrainFlags, "train", arguments, default=TrainFlags(usual))
     preset = TrainFlags(**asdict(Config.from_preset(asked.preset, asked.attention)))
     settings = asdict(parse(TrainFlags, "train", arguments, default=preset))
     del settings["preset"]

@@ -17,7 +17,7 @@ from tyro.conf import DisallowNone
 from captioning.system.errors import CaptioningError
 
 Attention = Literal["soft", "hard", "none", "random"]
-PresetName = Literal["default", "paper", "best"]
+PresetName = Literal["default", "paper", "best", "faithful"]
 PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
 Tokenizer = Literal["characters", "spaces", "v1"]
@@ -96,11 +96,16 @@ class Config(Source):
     """Pixels a side: 256 for resnet50, else the encoder's own. A ResNet has a cell for every 32."""
     grid: int | None = None
     """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
+    tiles: tuple[float, ...] = ()
+    """Encode each cell from its own tile alone. These are the tiles' sides, as shares of the
+    picture's; several take turns. --grid (5) tiles a side are each resized to --image-size."""
 
     decoder: str | None = None
     """votes (the default): each cell votes on the next word. xu: the paper's. Or module:Class."""
     sentinel: Switch = None
     """Let the model look nowhere for a word (Lu et al. 2017). Off unless given."""
+    blind_start: Switch = None
+    """Make the decoder's first state without the picture. Off unless given."""
     score: str | None = None
     """additive (the default), dot, scaled-dot, general, cosine, location, or module:Class."""
     window: str | None = None
@@ -221,10 +226,11 @@ class Config(Source):
 
     @classmethod
     def from_preset(
-        cls, name: PresetName, attention: Attention = "soft", **settings: Any
+        cls, name: PresetName, attention: Attention | None = None, **settings: Any
     ) -> "Config":
-        """A named set-up, with any `settings` on top."""
+        """A named set-up, with any `settings` on top. All but faithful are soft by default."""
         preset = PRESETS[_checked("preset", name, PresetName)]
+        attention = attention or ("hard" if name == "faithful" else "soft")
         return cls(attention, **(preset["all"] | preset.get(attention, {}) | settings))
 
 
@@ -235,6 +241,7 @@ USUAL: dict[str, Any] = {
     "window": "global",
     "window_radius": 0.4,
     "sentinel": False,
+    "blind_start": False,
     "intra": False,
     "intra_score": "scaled-dot",
     "intra_heads": 4,
@@ -254,6 +261,14 @@ OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
     "best": {"all": {"encoder": "dinov2-small", "image_size": 336}},
+    "faithful": {
+        "all": {
+            "encoder": "dinov2-small",
+            "tiles": (0.6, 0.35),
+            "image_size": 168,
+            "blind_start": True,
+        }
+    },
     "paper": {
         "all": {
             "encoder": "vgg19",
@@ -297,6 +312,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "seed": (0, 2**32 - 1),
     "image_size": (32, 1024),
     "grid": (1, 64),
+    "tiles": (0.05, 1),
     "reward_epochs": (1, math.inf),
     "no_repeat": (0, MAX_WORDS),
     "max_words": (1, MAX_WORDS),

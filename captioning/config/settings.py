@@ -23,6 +23,7 @@ class EncoderSettings:
     encoder_weights: str | None  # None: the published ones
     image_size: int
     grid: int | None  # None: not pooled
+    tiles: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,7 @@ class DecoderSettings:
     project_cells: bool
     project_word: bool
     sentinel: bool = False
+    blind_start: bool = False
     dropout: float
     cell_dropout: float
 
@@ -132,5 +134,5 @@ class Settings(
 ARCHITECTURE = (
     *("encoder", "image_size", "grid", "decoder", "score", "window", "window_radius"),
     *("intra", "intra_score", "intra_heads", "hidden_size", "embedding_size", "attention_size"),
-    *("project_cells", "project_word", "sentinel"),
+    *("project_cells", "project_word", "sentinel", "tiles", "blind_start"),
 )

@@ -28,6 +28,10 @@ class Backbone(nn.Module):
         mean, deviation = (images.new_tensor(x)[:, None, None] for x in (self.mean, self.deviation))
         return (images - mean) / deviation
 
+    def summarise(self, images: Tensor) -> Tensor:
+        """One vector (B, D) for each preprocessed picture. Under --tiles, it is a tile's cell."""
+        return self(images).mean((2, 3))
+
     def normalise(self, cells: Tensor) -> Tensor:
         """Evens out cached cells (B, L, D), on their way into the decoder."""
         return layer_norm(cells) if self.signed else root(cells)

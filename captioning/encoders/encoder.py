@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from captioning.config.settings import EncoderSettings
 from captioning.encoders import networks
 from captioning.encoders.backbone import Backbone
+from captioning.encoders.tiles import Tiles, grid_boxes
 from captioning.system import devices, plugins
 from captioning.system.errors import CaptioningError
 
@@ -42,12 +43,16 @@ class Encoder(nn.Module):
         device: torch.device,
         side: int | None = None,
         precision: devices.Precision = "fp32",
+        tiles: Tiles | None = None,
     ) -> None:
-        """`side` pools the cells to that many rows and columns."""
+        """`side` pools the cells to that many rows and columns. With `tiles`, a cell is a tile."""
         super().__init__()
         self.name, self.size, self.precision = name, size, precision
         self.register_buffer("_anchor", torch.zeros((), device=device), persistent=False)
         self.batch_size = 64 if device.type == "cuda" else 4
+        self.tiles = tiles
+        if tiles:
+            self.size, self.batch_size = tiles.picture_size, self.batch_size // 4
         file = Path(weights) if weights else None
         backbone = networks.build(name, size, file)
         self.spare_weights = backbone.load(file)  # a sign that they are a deeper network's
@@ -69,6 +74,7 @@ class Encoder(nn.Module):
             self._side = rows = columns = side
         self.shape = (rows, columns, depth)
         self.grid = Grid(rows, columns, depth, backbone.normalise)
+        self.boxes = tiles.boxes() if tiles else grid_boxes(rows, columns)  # (rows, columns, 4)
 
     def train(self, mode: bool = True) -> "Encoder":
         return super().train(False)
@@ -81,6 +87,7 @@ class Encoder(nn.Module):
     def identity(self) -> str:
         """Differs with the network, its weights and its grid."""
         pooled = f"-grid{self._side}" if self._side else ""
+        pooled += f"-{self.tiles.name}" if self.tiles else ""
         return re.sub(r"[^\w.-]", "-", self.name) + f"-{self.size}{pooled}-{self.digest}"
 
     @property
@@ -97,7 +104,11 @@ class Encoder(nn.Module):
         # Left to itself, cuDNN would round fp32 convolutions to TF32.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         with exact, devices.autocast(self.device, self.precision):
-            maps = self.backbone(self.backbone.preprocess(images))
+            inputs = self.backbone.preprocess(images)
+            if self.tiles:
+                maps = self.tiles.encode(self.backbone.summarise, inputs)
+            else:
+                maps = self.backbone(inputs)
         if not isinstance(maps, Tensor) or maps.ndim != 4:
             raise CaptioningError(
                 f"--encoder {self.name} must return one tensor of (images, features, rows, "
@@ -140,8 +151,9 @@ class Encoder(nn.Module):
         try:
             return self.encode(noise)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
+            seen = self.tiles.pixels if self.tiles else self.size
             raise CaptioningError(
-                f"--encoder {self.name} fails on a picture of {self.size} pixels a side "
+                f"--encoder {self.name} fails on a picture of {seen} pixels a side "
                 f"({str(error).splitlines()[0]}). Give the --image-size that it was made for."
             ) from error
 
@@ -150,7 +162,8 @@ def build_encoder(
     settings: EncoderSettings, device: torch.device, precision: devices.Precision
 ) -> Encoder:
     name, size, weights = settings.encoder, settings.image_size, settings.encoder_weights
-    return Encoder(name, size, weights, device, settings.grid, precision)
+    tiles = Tiles(settings.tiles, settings.grid, size) if settings.tiles and settings.grid else None
+    return Encoder(name, size, weights, device, settings.grid, precision, tiles)
 
 
 def _fold_batch_norms(network: nn.Module) -> None:

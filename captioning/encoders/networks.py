@@ -90,6 +90,13 @@ class Timm(Wrapped):
         channels_last = maps.shape[1] == maps.shape[2] != maps.shape[3]
         return maps.permute(0, 3, 1, 2) if channels_last else maps
 
+    def summarise(self, images: Tensor) -> Tensor:
+        """A ViT's class token beside its mean patch, or else the mean cell."""
+        if not getattr(self.network, "has_class_token", False):
+            return super().summarise(images)
+        tokens = self.network.forward_features(images)
+        return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], -1)
+
 
 class Published(Timm):
     """One of timm's networks, with the weights in a repository that may name them otherwise."""

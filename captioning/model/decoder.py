@@ -30,7 +30,7 @@ class Memory(NamedTuple):
 
     values: Tensor  # (B, L, D), what can be read; with a sentinel, L + 1
     keys: Tensor  # (B, L, ...), for the score
-    mean: Tensor  # (B, 1, D), of the visible cells
+    mean: Tensor  # (B, 1, D), of the visible cells; zeros under --blind-start
     mask: Tensor | None  # (B, L), the visible cells, unless all are
     extra: Any = None  # a subclass's own: any tree of (B, ...) tensors
 
@@ -82,6 +82,7 @@ class Decoder(nn.Module):
         if settings.intra:
             between = find_score(settings.intra_score, "--intra-score")
             self.intra = IntraAttention(between, width, settings.intra_heads, sizes.cells)
+        self.blind_start = settings.blind_start
         self.initial = nn.Linear(width, 2 * hidden)
 
         self.embedding = nn.Embedding(words, embedding)
@@ -110,7 +111,9 @@ class Decoder(nn.Module):
         mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
             cells = self.intra(cells, mask)
-        if mask is None:
+        if self.blind_start:
+            mean = torch.zeros_like(cells[:, :1])
+        elif mask is None:
             mean = cells.mean(1, keepdim=True)
         else:
             mean = (cells * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]

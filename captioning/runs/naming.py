@@ -86,6 +86,8 @@ def _word(name: str, value: Any) -> str:
     if name == "reward":
         return f"reward-{value}"
     name = name.replace("_", "-")
+    if isinstance(value, tuple):
+        return name + "-".join(map(str, value)) if value else f"no-{name}"
     if isinstance(value, bool):
         return name if value else f"no-{name}"
     return f"{name}{value:g}" if isinstance(value, float) else f"{name}{value}"

@@ -18,6 +18,7 @@ from captioning.system.errors import CaptioningError
 from captioning.training.estimators import Estimator, find_estimator
 
 READOUTS = {"soft": "expected", "hard": "argmax", "none": "expected", "random": "sample"}
+TILES_A_SIDE, MOST_TILES_A_SIDE = 5, 12
 
 
 class Amount(NamedTuple):
@@ -50,7 +51,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
     chosen: dict[str, Any] = USUAL | {
         "encoder": encoder,
         "image_size": size,
-        "grid": usual_grid(encoder, size),
+        "grid": TILES_A_SIDE if config.tiles else usual_grid(encoder, size),
         "readout": READOUTS[config.attention],
         "hidden_size": hidden,
         "embedding_size": hidden,
@@ -92,6 +93,11 @@ def refuse_conflicts(settings: Settings) -> None:
                 f"--score {settings.score} needs cells as wide as the state. Add --project-cells."
             )
     find_readout(settings.readout)
+    if settings.tiles and (settings.grid or 0) > MOST_TILES_A_SIDE:
+        raise CaptioningError(
+            f"--tiles encodes every cell as a picture, so --grid {settings.grid} is too many. "
+            f"Give at most {MOST_TILES_A_SIDE}."
+        )
     if settings.attention == "soft" and settings.readout in ("argmax", "sample"):
         raise CaptioningError(
             f"--readout {settings.readout} passes no gradient to the attention. Train hard, or "

@@ -38,7 +38,7 @@ def without_overruled(config: Config) -> Config:
     """Fine-tuning keeps a model's architecture, whatever the flags say."""
     kept = with_parents_architecture(config)
     for name in ARCHITECTURE:
-        if (asked := getattr(config, name)) not in (None, getattr(kept, name)):
+        if (asked := getattr(config, name)) not in (None, (), getattr(kept, name)):
             reason = (
                 f"{config.init} has {flag(name)} {getattr(kept, name)}, and fine-tuning keeps a "
                 "model's architecture"
