@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from captioning.comparison.report import report
     from captioning.config.options import Config
+    from captioning.evaluation.faithfulness import faithfulness
     from captioning.evaluation.scoring import score
     from captioning.evaluation.splits import evaluate
     from captioning.inference.caption import Caption
@@ -24,6 +25,7 @@ __all__ = [
     "CaptioningError",
     "Config",
     "evaluate",
+    "faithfulness",
     "load",
     "report",
     "resume",
@@ -37,6 +39,7 @@ _HOMES = {
     "CaptioningError": "system.errors",
     "Config": "config.options",
     "evaluate": "evaluation.splits",
+    "faithfulness": "evaluation.faithfulness",
     "load": "inference.captioner",
     "report": "comparison.report",
     "resume": "training.pipeline",

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "train a captioner, score it on the test split, and draw its attention",
     "resume": "continue a run that was stopped",
     "evaluate": "score a trained model on a split, or on other data",
+    "faithfulness": "test whether a model's words depend on where its maps point",
     "caption": "caption photographs, with overlays if wanted",
     "explain": "see where a model looks for a caption of yours, and how likely it finds it",
     "explore": "caption, steer and force models on a local web page",
@@ -27,7 +28,13 @@ COMMANDS = {
     "report": "compare runs in one HTML page",
 }
 # A command is `run_<name>` in the module of its own name, or in the one given here.
-MODULES = {"resume": "train", "explain": "caption", "score": "evaluate", "report": "compare"}
+MODULES = {
+    "resume": "train",
+    "explain": "caption",
+    "score": "evaluate",
+    "faithfulness": "evaluate",
+    "report": "compare",
+}
 LESS = "Close other programs, or ask for less: a smaller --beam or --top, or fewer models."
 USAGE = "\n".join(
     [
@@ -35,7 +42,7 @@ USAGE = "\n".join(
         "",
         "Show, Attend and Tell: train, compare and see attention in image captioning.",
         "",
-        *(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<14}{summary}" for name, summary in COMMANDS.items()),
         "",
         "Start with: captioning explore, or captioning train soft",
     ]

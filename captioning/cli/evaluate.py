@@ -1,8 +1,9 @@
-"""`captioning evaluate` and `captioning score`, and how scores are printed."""
+"""`captioning evaluate`, `faithfulness` and `score`, and how their results are printed."""
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,15 +16,23 @@ from captioning.system.console import say
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateFlags(Source, ModelFlags):
-    """Score a trained model by free-running decoding, and save its predictions."""
-
+class SplitFlags(Source, ModelFlags):
     data: str = ""
     """Other data to score the model on; else the data that it was trained on."""
     split: Literal["val", "test", "all"] = "test"
     """all takes every image of the data."""
     out: str | None = None
-    """The folder for the predictions; else eval/ beside the model."""
+    """The folder for the results; else eval/ beside the model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateFlags(SplitFlags):
+    """Score a trained model by free-running decoding, and save its predictions."""
+
+    arrays: str | None = None
+    """Save every caption's words and maps in this .npz file."""
+    phrases: str | None = None
+    """Score the attention against the phrases in this folder, in Flickr30k Entities' format."""
 
 
 def run_evaluate(arguments: Sequence[str]) -> None:
@@ -34,6 +43,22 @@ def run_evaluate(arguments: Sequence[str]) -> None:
     scores = evaluate(**settings)
     if os.environ.get("RANK", "0") == "0":
         say(json.dumps(scores) if flags.json else evaluation(scores))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaithfulnessFlags(SplitFlags):
+    """Test whether a model's words depend on the places that its attention maps show."""
+
+    limit: int | None = None
+    """How many images to test: 30, or 300 on a GPU; a sixth of that under --tiles."""
+
+
+def run_faithfulness(arguments: Sequence[str]) -> None:
+    flags = parse(FaithfulnessFlags, "faithfulness", arguments)
+    from captioning.evaluation.faithfulness import faithfulness
+
+    found = faithfulness(**{name: value for name, value in vars(flags).items() if name != "json"})
+    say(json.dumps(found) if flags.json else faithfulness_table(found))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +115,44 @@ def evaluation(scores: Mapping[str, Any]) -> str:
         if (peak := part["grounding"]["generated"]["peak"]) is not None:
             line += f", peak in box {peak:.2f}"
         lines.append(f"    {count} objects, {line.format_map(part)}")
+    if phrases := scores.get("phrase_grounding"):
+        lines.append(f"  Attention in the boxes of human phrases, on {phrases['images']:,} images")
+        lines.append(f"    {'':<12}  phrases  best word  mean word  uniform  centre prior")
+        line = "{phrases:>9,}{correctness:>11.2f}{mean:>11.2f}{uniform:>9.2f}{centre:>14.2f}"
+        for kind, part in {"all": phrases, **phrases["by_kind"]}.items():
+            lines.append(f"    {kind:<12}{line.format_map(part)}")
     return "\n".join(lines)
+
+
+FAITHFULNESS_ROWS = {
+    "deletion": "Nats lost when a tenth of the pixels is grey, chosen by",
+    "insertion": "Nats lost when all but a tenth is grey, chosen by",
+    "replaced_map": "Nats lost when the word's map is replaced",
+    "swapped": "Nats lost when another photograph gives",
+    "sources": "The word's probability, by where it comes from",
+    "box": "The top cell's box: nats moved by greying all outside it, and its area",
+    "agreement": "Rank correlation of attention with",
+}
+
+
+def faithfulness_table(found: Mapping[str, Any]) -> str:
+    def row(label: str, cells: Iterable[str]) -> str:
+        return f"    {label:<22}" + "".join(f"{cell:>20}" for cell in cells)
+
+    def interval(mean: float, margin: float | None) -> str:
+        return f"{mean:z.2f}" + ("" if margin is None else f" ± {margin:.2f}")
+
+    kinds = found["kinds"]
+    lines = [
+        "{split} split, {images:,} images, {readout} read-out; 95% intervals".format_map(found),
+        row("", (f"{tests['words']:,} {kind} words" for kind, tests in kinds.items())),
+    ]
+    for test, title in FAITHFULNESS_ROWS.items():
+        lines.append(f"  {title}")
+        for variant in next(iter(kinds.values()))[test]:
+            cells = (interval(**tests[test][variant]) for tests in kinds.values())
+            lines.append(row(variant.replace("_", " "), cells))
+    return "\n".join([*lines, "", *(textwrap.fill(text, 80) for text in found["conclusions"])])
 
 
 def stages(summary: Mapping[str, Any]) -> str:

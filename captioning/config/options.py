@@ -298,10 +298,10 @@ PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
 
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("train_images", "min_count", "max_vocabulary", "epochs"), (1, math.inf)),
-    **dict.fromkeys(("val_images", "test_images"), (1, math.inf)),
+    **dict.fromkeys(("val_images", "test_images", "limit"), (1, math.inf)),
     **dict.fromkeys(("patience", "batch_size", "captions_per_image"), (1, math.inf)),
     **dict.fromkeys(("hidden_size", "embedding_size", "attention_size"), (1, 8192)),
-    **dict.fromkeys(("beam", "top", "samples", "intra_heads"), (1, 1000)),
+    **dict.fromkeys(("beam", "top", "samples", "intra_heads", "steps"), (1, 1000)),
     **dict.fromkeys(("dropout", "cell_dropout", "label_smoothing"), (0, 0.95)),
     **dict.fromkeys(("discount", "expected_share", "anneal"), (0, 1)),
     **dict.fromkeys(("weight_decay", "average", "doubly_stochastic", "focus"), (0, math.inf)),

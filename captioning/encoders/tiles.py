@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -66,6 +67,14 @@ def grid_boxes(rows: int, columns: int) -> np.ndarray:
     return np.stack([column / columns, row / rows, (column + 1) / columns, (row + 1) / rows], -1)
 
 
+def grey_outside(picture: Image.Image, region: Box) -> Image.Image:
+    """Keeps the pixels whose centres are in `region`."""
+    left, top, right, bottom = np.multiply(region, picture.size * 2).round().astype(int).tolist()
+    grey = Image.new("RGB", picture.size, (128, 128, 128))
+    grey.paste(picture.crop((left, top, right, bottom)), (left, top))
+    return grey
+
+
 def areas(boxes: np.ndarray) -> np.ndarray:
     """(..., 4) -> (...), as shares of the picture."""
     return (boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(-1)
@@ -76,9 +85,8 @@ def overlaps(boxes: np.ndarray, region: Box) -> np.ndarray:
     return areas(boxes.clip(region[:2] * 2, region[2:] * 2))
 
 
-def pixel_masks(boxes: np.ndarray, side: int) -> np.ndarray:
-    """(..., 4) -> (..., side, side): whether each pixel's centre is in the box."""
+def pixel_spans(boxes: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """(..., 4) -> two of (..., side): the pixel rows, and columns, whose centres are in the box."""
     centres = (np.arange(side) + 0.5) / side
     left, top, right, bottom = np.moveaxis(boxes, -1, 0)[..., None]
-    across, down = (left <= centres) & (centres < right), (top <= centres) & (centres < bottom)
-    return down[..., :, None] & across[..., None, :]
+    return (top <= centres) & (centres < bottom), (left <= centres) & (centres < right)

@@ -1,9 +1,12 @@
 """Running a model over a split whose features are cached, shared among the ranks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from captioning.data.screening import Photo
 from captioning.encoders.cache import FeatureCache
@@ -11,12 +14,13 @@ from captioning.evaluation.grounding import Attended
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import SEARCH_ROWS, Captioner
 from captioning.inference.request import Request
-from captioning.model.attention.readouts import find_readout
+from captioning.model.attention.readouts import Pick, Readout, find_readout
 from captioning.model.teacher_forcing import pad
 from captioning.system import distributed
 from captioning.system.console import progress
 from captioning.system.process import in_chunks
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
@@ -34,10 +38,14 @@ def decode(
 
 
 def attend_to_references(
-    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, readout: str
+    model: Captioner,
+    photos: Sequence[Photo],
+    cache: FeatureCache,
+    readout: str,
+    max_words: int | None = None,
 ) -> list[Attended]:
     """Where the model looks when it is led through the references, word by word."""
-    limit = model.settings.max_words
+    limit = max_words or model.settings.max_words
 
     def batch(photos: Sequence[Photo]) -> list[Attended]:
         words = [
@@ -53,7 +61,7 @@ def attend_to_references(
         alpha = trace.log_alpha[..., : features.shape[1]].exp()  # without a sentinel's share
         maps = alpha.unflatten(-1, model.encoder.shape[:2]).cpu().numpy()
         return [
-            Attended(photo.example.id, caption, maps[b, n, : len(caption)])
+            Attended(photo.example.id, caption, maps[b, n, : len(caption)], model.encoder.boxes)
             for b, photo in enumerate(photos)
             for n, caption in enumerate(words[b])
         ]
@@ -61,8 +69,37 @@ def attend_to_references(
     return _each_batch(batch, photos, 32, model.settings.seed)
 
 
+def losses_under_uniform(
+    model: Captioner, photos: Sequence[Photo], captions: Sequence[Caption], cache: FeatureCache
+) -> list[np.ndarray]:
+    """The nats that each word of `captions` loses when all cells are read alike, for every word."""
+    uniform = _Uniform(model.encoder.shape[0] * model.encoder.shape[1])
+
+    def batch(pairs: Sequence[tuple[Photo, Caption]]) -> list[np.ndarray]:
+        tokens = pad([[model.vocabulary.encode(c.words, len(c.words))] for _, c in pairs])
+        features = torch.from_numpy(cache.read([photo.key for photo, _ in pairs]))
+        with model.running():
+            trace = model.decoder(features.to(model.encoder.device), tokens, uniform)
+        rows = zip(pairs, trace.log_prob[:, 0].cpu().numpy(), strict=True)
+        return [c.word_log_probs - row[: len(c.words)] for (_, c), row in rows]
+
+    return _each_batch(batch, list(zip(photos, captions, strict=True)), 128, model.settings.seed)
+
+
+@dataclass(frozen=True)
+class _Uniform(Readout):
+    """The mean of the cells. A sentinel keeps its share."""
+
+    cells: int
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        weights = log_alpha.exp()
+        weights[..., : self.cells] = weights[..., : self.cells].mean(-1, keepdim=True)
+        return Pick.mixture(weights)
+
+
 def _each_batch(
-    work: Callable[[Sequence[Photo]], list[T]], photos: Sequence[Photo], size: int, seed: int
+    work: Callable[[Sequence[Item]], list[T]], photos: Sequence[Item], size: int, seed: int
 ) -> list[T]:
     """Whole batches are dealt out, each with its own seed, so the ranks' number does not show."""
     done = {}

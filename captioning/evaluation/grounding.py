@@ -12,12 +12,12 @@ import numpy as np
 from pycocotools.coco import COCO
 
 from captioning.data.dataset import BoxFile, ImageId
+from captioning.encoders.tiles import Box, grid_boxes
 from captioning.evaluation.metrics import Words
 from captioning.evaluation.object_words import ObjectWords
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
 FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one is the centre
 
 
@@ -25,6 +25,7 @@ class Attended(NamedTuple):
     image: ImageId
     words: Words
     maps: np.ndarray  # (words, rows, columns), the attention's distribution before each word
+    cells: np.ndarray | None = None  # (rows, columns, 4), their boxes; else an even grid's
 
 
 class Boxes:
@@ -65,18 +66,32 @@ class Boxes:
         return sum(map(len, self.objects[image].values()))
 
 
+def object_words(sources: Sequence[BoxFile], images: Iterable[ImageId]) -> ObjectWords:
+    """The names of the kinds of object that the data has boxes for, or else of COCO's 80."""
+    if sources:
+        return Boxes(sources, images).names
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights as Detector
+
+    return ObjectWords(set(Detector.COCO_V1.meta["categories"]) - {"__background__", "N/A"})
+
+
+def given_looking(maps: np.ndarray) -> np.ndarray:
+    """Maps (..., rows, columns) that each sum to 1, without a sentinel's share."""
+    return maps / maps.sum((-2, -1), keepdims=True).clip(min=1e-30)
+
+
 def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
     """Means over the words that name an object which is there.
 
     People are left out: they fill so much of most photographs that any map would hit them.
     """
     rows = []
-    for image, words, maps in captions:
+    for image, words, maps, cells in captions:
         height, width = maps.shape[1:]
         for position, category in boxes.names.find(words):
             if category != "person" and (own := boxes.objects.get(image, {}).get(category)):
-                share, centre_inside = cover(own, height, width)
-                alpha = maps[position]
+                share, centre_inside = cover(own, height, width, cells)
+                alpha = given_looking(maps[position])
                 peak = centre_inside[alpha == alpha.max()].mean()  # ties share the credit
                 centre = centre_inside[height // 2, width // 2]
                 rows.append(((alpha * share).sum(), peak, share.mean(), centre))
@@ -115,14 +130,21 @@ def hallucination(
     }
 
 
-def cover(boxes: Sequence[Box], rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, the share of it inside any box, and whether its centre is."""
-    y, x = ((np.arange(side * FINE) + 0.5) / (side * FINE) for side in (rows, columns))
-    inside = np.zeros((len(y), len(x)), bool)
+def cover(
+    boxes: Sequence[Box], rows: int, columns: int, cells: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each cell, the share of it inside any of `boxes`, and whether its centre is.
+
+    `cells` (rows, columns, 4) are the cells' own boxes, which may overlap; else an even grid's.
+    """
+    cells = grid_boxes(rows, columns) if cells is None else cells
+    along = (np.arange(FINE) + 0.5) / FINE
+    x, y = (cells[..., n, None] * (1 - along) + cells[..., n + 2, None] * along for n in (0, 1))
+    x, y = x[..., None, :], y[..., None]
+    inside = np.zeros((rows, columns, FINE, FINE), bool)
     for left, top, right, bottom in boxes:
-        inside |= np.outer((top <= y) & (y <= bottom), (left <= x) & (x <= right))
-    cells = inside.reshape(rows, FINE, columns, FINE)
-    return cells.mean((1, 3)), cells[:, FINE // 2, :, FINE // 2]
+        inside |= ((top <= y) & (y <= bottom)) & ((left <= x) & (x <= right))
+    return inside.mean((2, 3)), inside[..., FINE // 2, FINE // 2]
 
 
 TIE = 1e-6  # masses this close differ by rounding alone
@@ -144,12 +166,13 @@ def swap_test(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
     map that never moves scores 0.5. A kind of object counts once, at its first mention.
     """
     margins = []
-    for image, words, maps in captions:
+    for image, words, maps, cells in captions:
         there = boxes.objects.get(image, {})
         named: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for position, category in boxes.names.find(words):
             if category in there and category not in named:
-                named[category] = maps[position], cover(there[category], *maps.shape[1:])[0]
+                share = cover(there[category], maps.shape[1], maps.shape[2], cells)[0]
+                named[category] = given_looking(maps[position]), share
         for (first_map, first_box), (second_map, second_box) in itertools.combinations(
             named.values(), 2
         ):

@@ -1,6 +1,6 @@
 """Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -9,12 +9,12 @@ import numpy as np
 
 from captioning.config.options import PrecisionName, Source
 from captioning.data import tokenizers
-from captioning.data.dataset import Dataset
+from captioning.data.dataset import Dataset, shuffled
 from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, warn_of_unused_settings
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation import metrics
-from captioning.evaluation.decoding import attend_to_references, decode
+from captioning.evaluation.decoding import attend_to_references, decode, losses_under_uniform
 from captioning.evaluation.grounding import (
     Attended,
     Boxes,
@@ -23,7 +23,9 @@ from captioning.evaluation.grounding import (
     movement,
     swap_test,
 )
+from captioning.evaluation.phrases import Annotated, phrase_grounding, read_phrases
 from captioning.evaluation.scoring import all_scores, prepare_references
+from captioning.evaluation.words import save_arrays, save_word_table
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import Captioner, load, short_hash
 from captioning.runs.folder import Run
@@ -42,6 +44,13 @@ class Assessment(NamedTuple):
     captions: list[Caption]
 
 
+class OpenSplit(NamedTuple):
+    dataset: Dataset
+    photos: list[Photo]
+    cache: FeatureCache
+    stem: Path  # with which the names of the results' files start
+
+
 @reporting()
 def evaluate(
     model: str | Path,
@@ -55,24 +64,67 @@ def evaluate(
     precision: PrecisionName | None = None,
     trust: bool = False,
     out: str | Path | None = None,
+    arrays: str | Path | None = None,
+    phrases: str | Path | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """Score a run or model file on its own data, or on other `data`.
 
-    Predictions go to the folder `out`, by default eval/ beside the model, or under runs/ for
-    a model that is given by name. `reading` takes the
-    settings of `Config` that say how data is read, such as `images` and `cache`.
+    Predictions and a table by word go to the folder `out`: by default eval/ beside the model, or
+    under runs/ for a model that is given by name. `arrays` is an .npz file for all words and maps,
+    and `phrases` a folder in Flickr30k Entities' format. `reading` takes the settings of `Config`
+    that say how data is read, such as `images` and `cache`.
     """
     captioner = load(
         model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
     )
     beam, readout = captioner.decoding(beam, readout)
-    home = Run(model_file(model).parent if is_path(model) else Path("runs", safe(str(model))))
-    in_a_run = Path(model).is_dir() and home.config_file.exists()
+    if arrays and Path(arrays).is_dir():
+        raise CaptioningError(f"--arrays {arrays} is a folder. Name a file, such as maps.npz.")
+    with distributed.process_group(captioner.encoder.device):
+        dataset, photos, cache, stem = open_split(
+            "evaluate", captioner, model, split, data, beam, readout, precision, out, reading
+        )
+        stem = _beside_the_record(stem)
+        annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
+        cache.fill({photo.key: photo.path for photo in photos})
+        scores, captions = assess(
+            captioner, dataset, photos, cache, stem, split, beam, readout, annotated, by_word=True
+        )
+        if arrays and distributed.is_main():
+            save_arrays(Path(arrays), photos, captions)
+            log.info("Arrays: %s", arrays)
+        return scores
+
+
+def open_split(
+    caller: str,
+    captioner: Captioner,
+    model: str | Path | None,
+    split: str,
+    data: str | Path | None,
+    beam: int,
+    readout: str,
+    precision: PrecisionName | None,
+    out: str | Path | None,
+    reading: Mapping[str, Any],
+    limit: int | None = None,
+) -> OpenSplit:
+    """From the arguments of `evaluate`. `model` is what `captioner` was loaded from, if known.
+
+    With a `limit`, the images are a fixed random sample. Nothing is encoded yet.
+    """
+    if split not in ("train", "val", "test", "all"):
+        raise CaptioningError(f"--split cannot be {split!r}. Choose from: val, test, all.")
+    on_disk = model and is_path(model)
+    home = Run(model_file(model).parent if model and on_disk else Path("runs", safe(str(model))))
+    in_a_run = model and Path(model).is_dir() and home.config_file.exists()
     own = home.settings() if in_a_run else captioner.settings
-    Source.reading("evaluate", **reading)
+    Source.reading(caller, **reading)
     if not data and any(map(is_elided, (own.data, *own.more_data))):
-        raise CaptioningError(f"{model} does not say where its data is. Give --data.")
+        raise CaptioningError(
+            f"{model or 'The model'} does not say where its data is. Give --data."
+        )
     given = {name: value for name, value in reading.items() if value}
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
 
@@ -87,22 +139,23 @@ def evaluate(
         words.append(safe(readout))
     if precision and captioner.encoder.precision != own.precision:
         words.append(captioner.encoder.precision)
-    stem = _beside_the_record(Path(out or home.evaluations) / "-".join(words))
-    with distributed.process_group(captioner.encoder.device):
-        dataset = load_dataset(source)
-        warn_of_unused_settings(Source(data=source.data, **given), dataset)
-        tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
-        features = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
-        if not (photos := usable_photos(dataset, [split], features)):
-            raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
-        if seen := sum(short_hash(photo.key) in captioner.seen for photo in photos):
-            log.warning(
-                "%d of these %d images are training images of this model, which flatters it.",
-                seen,
-                len(photos),
-            )
-        features.fill({photo.key: photo.path for photo in photos})
-        return assess(captioner, dataset, photos, features, stem, split, beam, readout).scores
+    stem = Path(out or home.evaluations) / "-".join(words)
+
+    dataset = load_dataset(source)
+    warn_of_unused_settings(Source(data=source.data, **given), dataset)
+    tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
+    if limit:
+        dataset = replace(dataset, examples=shuffled(dataset.split(split), "subset")[:limit])
+    cache = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
+    if not (photos := usable_photos(dataset, [split], cache)):
+        raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
+    if seen := sum(short_hash(photo.key) in captioner.seen for photo in photos):
+        log.warning(
+            "%d of these %d images are training images of this model, which flatters it.",
+            seen,
+            len(photos),
+        )
+    return OpenSplit(dataset, photos, cache, stem)
 
 
 def _beside_the_record(stem: Path) -> Path:
@@ -122,6 +175,8 @@ def assess(
     split: str,
     beam: int,
     readout: str,
+    annotated: Sequence[Annotated] = (),
+    by_word: bool = False,
 ) -> Assessment:
     """Decode, save the predictions as `stem`-predictions.json, and only then score them."""
     captions = decode(model, photos, cache, beam, readout)
@@ -129,6 +184,8 @@ def assess(
     led: list[Attended] = []
     if dataset.instances and known:
         led = attend_to_references(model, [photo for photo, _ in known], cache, readout)
+    losses = losses_under_uniform(model, photos, captions, cache) if by_word else []
+    on_phrases = phrase_grounding(model, annotated, cache, readout) if annotated else None
     scores: dict[str, Any] = {
         "split": split,
         "images": len(known or photos),
@@ -148,16 +205,31 @@ def assess(
                 len(photos) - len(known),
                 len(photos),
             )
+        boxes = _boxes(dataset, photos)
         if known:
-            scores |= _score(dataset, known, led, stem)
+            scores |= _score(boxes, known, led, stem)
+        if on_phrases:
+            scores["phrase_grounding"] = on_phrases
+        if by_word:
+            table = stem.with_name(f"{stem.name}-words.csv")
+            save_word_table(table, photos, captions, losses, boxes)
+            log.info("Table by word: %s", table)
         scores |= movement([caption.attention for caption in captions])
         scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
         write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
     return Assessment(distributed.from_main(scores), captions)
 
 
+def _boxes(dataset: Dataset, photos: Sequence[Photo]) -> Boxes | None:
+    try:
+        return Boxes(dataset.instances, [photo.example.id for photo in photos])
+    except CaptioningError as error:
+        log.warning("Grounding is left out: %s", error)
+        return None
+
+
 def _score(
-    dataset: Dataset, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
+    boxes: Boxes | None, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
 ) -> dict[str, Any]:
     texts = [photo.example.captions for photo, _ in known]
     references = prepare_references(texts, known[0][1].tokenizer)
@@ -180,12 +252,9 @@ def _score(
         for (photo, caption), tally in zip(known, tallies, strict=True)
     ]
     write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
-    try:
-        boxes = Boxes(dataset.instances, [photo.example.id for photo, _ in known])
-    except CaptioningError as error:
-        log.warning("Grounding is left out: %s", error)
+    if not boxes:
         return corpus
-    written = [Attended(p.example.id, c.words, c.distribution) for p, c in known]
+    written = [Attended(p.example.id, c.words, c.distribution, c.boxes) for p, c in known]
     return corpus | _against_boxes(boxes, written, led, references, tallies)
 
 

@@ -7,7 +7,7 @@ are added in squares. That counts their interaction twice, and so errs on the wi
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit  # quantiles; scipy.stats takes a second to import
@@ -57,3 +57,17 @@ def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Interva
     """`first` minus `second`, seed by seed and image by image."""
     pairs = zip(first, second, strict=True)
     return estimate([Measured(a.value - b.value, a.resampled - b.resampled) for a, b in pairs])
+
+
+def over_images(values: np.ndarray, images: np.ndarray) -> dict[str, Any]:
+    """The mean of `values` (words, ...), and its margin where words of one image go together.
+
+    The variance is the cluster-robust one. A single image gives no margin.
+    """
+    mean, groups = values.mean(0, dtype=float), np.unique(images, return_inverse=True)[1]
+    if (count := groups.max() + 1) < 2:
+        return {"mean": mean.tolist(), "margin": None}
+    residuals = np.zeros((count, *mean.shape))
+    np.add.at(residuals, groups, values - mean)
+    error = np.sqrt((residuals**2).sum(0) * count / (count - 1)) / len(values)
+    return {"mean": mean.tolist(), "margin": (stdtrit(count - 1, (1 + LEVEL) / 2) * error).tolist()}

@@ -13,8 +13,9 @@ from PIL import Image
 from captioning.config.options import Tokenizer
 from captioning.data.images import load_image
 from captioning.data.tokenizers import detokenize
+from captioning.encoders.tiles import grid_boxes
 from captioning.system.errors import CaptioningError
-from captioning.viz import maps, overlays
+from captioning.viz import overlays
 from captioning.viz.maps import Style
 
 MapName = Literal["attention", "posterior"]
@@ -45,6 +46,12 @@ class Caption:
     forced: int = 0  # how many of the first words were given
     visible: np.ndarray | None = field(default=None, repr=False)  # the cells that a region kept
     moved: Sequence[int] = field(default=(), repr=False)  # words whose cell was chosen for them
+    # (rows, columns, 4): each cell's left, top, right and bottom, as shares of the photograph.
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.boxes.size:
+            object.__setattr__(self, "boxes", grid_boxes(*self.attention.shape[1:]))
 
     @property
     def text(self) -> str:
@@ -100,6 +107,7 @@ class Caption:
         return {
             **{name: getattr(self, name) for name in ("log_prob", "words", "unknown")},
             **{name: listed(getattr(self, name)) for name in arrays},
+            "boxes": self.boxes.tolist(),
             "alternatives": [dict(pairs) for pairs in self.alternatives],
         }
 
@@ -125,7 +133,7 @@ class Caption:
             self.words,
             weights,
             hard=map == "attention" and self._chose_cells(),
-            boxes=maps.grid_boxes(*weights.shape[1:]),
+            boxes=self.boxes,
             quantity=QUANTITIES[map],
             style=style,
             picture_share=None if self.picture_share is None else self.picture_share.tolist(),

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
 from captioning.config.options import PrecisionName, check_range
 from captioning.config.settings import Settings
-from captioning.data.images import UnreadableImage, load_pixels, photos_at
+from captioning.data.images import UnreadableImage, load_image, load_pixels, photos_at
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
-from captioning.inference import novelty
+from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
+from captioning.inference import attribution, novelty
 from captioning.inference.caption import Caption
 from captioning.inference.request import Request, Steering, describe
 from captioning.model import build_decoder
@@ -94,14 +96,56 @@ class Captioner:
         *,
         readout: str | None = None,
         region: Sequence[float] | str | None = None,
+        attention: ArrayLike | None = None,
     ) -> Caption:
-        """Where the model looks for each word of `text`, and how likely it finds them."""
-        return self._one(photo, self._request(1, readout, 1, None, text, region, whole=True))
+        """Where the model looks for each word of `text`, and how likely it finds them.
 
-    def image_tensor(self, photo: Picture) -> Tensor:
+        It reads the weights in `attention`, (words, rows, columns), in place of its own.
+        """
+        request = self._request(1, readout, 1, None, text, region, whole=True)
+        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
+        return self._one(photo, replace(request, steering=steering))
+
+    def attribute(
+        self,
+        photo: Picture,
+        text: str,
+        method: attribution.Method = "gradient",
+        *,
+        readout: str | None = None,
+        region: Sequence[float] | str | None = None,
+        attention: ArrayLike | None = None,
+        steps: int = attribution.STEPS,
+    ) -> np.ndarray:
+        """(words, rows, columns): how much each word's log-probability owes to each cell's box.
+
+        `steps` is for integrated gradients. The other arguments are those of `explain`.
+        """
+        request = self._request(1, readout, 1, None, text, region, whole=True)
+        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
+        probe = attribution.Probe(
+            self,
+            steering.tokens(self.vocabulary)[:-1],
+            steering.readout(request.readout, self.encoder.device),
+            steering.visible(self.encoder.boxes),
+        )
+        return attribution.attribute(
+            probe, self.image_tensor(photo, steering.region), method, steps
+        )
+
+    def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
+        """The photograph as `encoder.encode` takes it: (size, size, 3) bytes.
+
+        Tiles reach beyond a `region`, so for a model of tiles all outside it is greyed.
+        """
+        source, size = photo if isinstance(photo, Image.Image) else Path(photo), self.encoder.size
+        if region and self.encoder.tiles:
+            source = grey_outside(load_image(source, 2 * size), region)
+        return load_pixels(source, size)
+
+    def image_tensor(self, photo: Picture, region: Box | None = None) -> Tensor:
         """The photograph as `encoder` takes it: (1, 3, size, size), RGB from 0 to 1."""
-        source = photo if isinstance(photo, Image.Image) else Path(photo)
-        return self.encoder.as_images(torch.tensor(load_pixels(source, self.encoder.size))[None])
+        return self.encoder.as_images(torch.tensor(self.pixels(photo, region))[None])
 
     def token_tensor(self, text: str) -> Tensor:
         """The caption as `decoder` takes it: (1, 1, words + 1), with the end token."""
@@ -143,16 +187,22 @@ class Captioner:
         self, photos: Iterable[Picture], request: Request
     ) -> Iterator[Caption | CaptioningError]:
         sources = (p if isinstance(p, Image.Image) else Path(p) for p in photos)
-        loaded = prefetch(self._pixels, sources, threads=2)
+        loaded = prefetch(lambda p: self._pixels(p, request.steering.region), sources, threads=2)
         size = min(64, max(1, SEARCH_ROWS // request.beam))
         while batch := list(itertools.islice(loaded, size)):
             captions: Iterator[Caption] = iter(())
             if good := [item for item in batch if isinstance(item, tuple)]:
                 images, pixels = zip(*good, strict=True)
-                captions = iter(
-                    self.describe(self.encoder.encode(np.stack(pixels)), images, request)
-                )
+                found = self.describe(self.encoder.encode(np.stack(pixels)), images, request)
+                captions = map(self._with_own_boxes, found)
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
+
+    def _with_own_boxes(self, caption: Caption) -> Caption:
+        """Enlarging a small photograph mixes more of it into a tile, so its boxes are wider."""
+        if not self.encoder.tiles:
+            return caption
+        boxes = self.encoder.tiles.boxes(load_image(caption.image, USUAL_SIDE).size)
+        return replace(caption, boxes=boxes, top=[replace(c, boxes=boxes) for c in caption.top])
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
         """The caller's choices, checked, or else the model's own."""
@@ -175,7 +225,15 @@ class Captioner:
         if request.no_repeat is None:
             request = replace(request, no_repeat=self.settings.no_repeat)
         with self.running():
-            found = describe(self.decoder, self.vocabulary, self.settings, grids, images, request)
+            found = describe(
+                self.decoder,
+                self.vocabulary,
+                self.settings,
+                grids,
+                self.encoder.boxes,
+                images,
+                request,
+            )
         known = [] if request.brief else self.novelty_detectors
         doubts = novelty.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
         ranked = (
@@ -202,10 +260,10 @@ class Captioner:
         self.decoder.load_state_dict(own)
 
     def _pixels(
-        self, photo: Path | Image.Image
+        self, photo: Path | Image.Image, region: Box | None
     ) -> tuple[Path | Image.Image, np.ndarray] | UnreadableImage:
         try:
-            return photo, load_pixels(photo, self.encoder.size)
+            return photo, self.pixels(photo, region)
         except UnreadableImage as error:
             return error.with_traceback(None)
 

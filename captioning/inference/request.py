@@ -13,21 +13,21 @@ from captioning.config.options import MAX_WORDS
 from captioning.config.settings import Settings
 from captioning.data.dataset import MAX_CAPTION_CHARACTERS
 from captioning.data.vocabulary import END, Vocabulary
+from captioning.encoders.tiles import Box, areas, overlaps
 from captioning.inference.caption import Caption
-from captioning.model.attention.readouts import find_readout
+from captioning.model.attention.readouts import Forced, Readout, find_readout
 from captioning.model.decoder import Decoder
 from captioning.model.generate import beam_search, penalised_log_prob
 from captioning.model.votes import Votes
 from captioning.system.errors import CaptioningError
-
-Region = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
 
 
 @dataclass(frozen=True)
 class Steering:
     words: Sequence[str] = ()
     whole: bool = False  # the caption ends after them
-    region: Region | None = None
+    region: Box | None = None
+    maps: np.ndarray | None = None  # (n, rows, columns), read for the first n words
 
     @classmethod
     def of(
@@ -50,20 +50,42 @@ class Steering:
         known = vocabulary.encode(self.words, len(self.words))
         return [*known, END] if self.whole else known
 
-    def visible(self, rows: int, columns: int) -> Tensor | None:
-        """(L,): the cells that the region covers at least half as well as it covers any."""
+    def with_maps(self, attention: Any, grid: Sequence[int]) -> "Steering":
+        """With the user's map for each word, which is checked. None changes nothing."""
+        if attention is None:
+            return self
+        shape = (len(self.words), *grid)
+        try:
+            given = attention.detach().cpu().float() if torch.is_tensor(attention) else attention
+            maps = np.asarray(given, np.float32).copy()
+        except (TypeError, ValueError) as error:
+            raise CaptioningError(f"attention must be numbers, of shape {shape}.") from error
+        if maps.shape != shape:
+            raise CaptioningError(
+                f"attention has shape {maps.shape}. Give {shape}: a map of the model's rows and "
+                f"columns for each of these words: {' '.join(self.words)}."
+            )
+        if not np.isfinite(maps).all() or maps.min() < 0:
+            raise CaptioningError(
+                "attention has a negative, infinite or NaN weight. Give 0 or more."
+            )
+        return replace(self, maps=maps)
+
+    def readout(self, name: str, device: torch.device) -> Readout:
+        """The named read-out, for the words that have no map of their own."""
+        if self.maps is None or not len(self.maps):
+            return find_readout(name)
+        return Forced(torch.tensor(self.maps, device=device).flatten(1)[None], find_readout(name))
+
+    def visible(self, boxes: np.ndarray) -> Tensor | None:
+        """(L,): the cells whose `boxes` the region covers at least half as well as any."""
         if self.region is None:
             return None
-        left, top, right, bottom = self.region
-        covered = torch.outer(_overlap(top, bottom, rows), _overlap(left, right, columns))
-        return (covered >= covered.max() / 2).flatten()
+        covered = overlaps(boxes, self.region) / areas(boxes)
+        return torch.from_numpy(covered >= covered.max() / 2 * (1 - 1e-9)).flatten()
 
 
-def _overlap(start: float, stop: float, cells: int) -> Tensor:
-    return (torch.arange(cells + 1, dtype=torch.float64) / cells).clamp(start, stop).diff()
-
-
-def _checked(region: Any) -> Region:
+def _checked(region: Any) -> Box:
     try:
         left, top, right, bottom = map(
             float, region.split(",") if isinstance(region, str) else region
@@ -97,16 +119,17 @@ def describe(
     vocabulary: Vocabulary,
     settings: Settings,
     features: Tensor,
+    boxes: np.ndarray,
     images: Sequence[Any],
     request: Request,
 ) -> list[list[Caption]]:
-    """Each image's best captions, from its features (B, rows, columns, D)."""
+    """Each image's best captions, from features (B, rows, columns, D) and the cells' `boxes`."""
     grid, cells, given = features.shape[1:3], features.flatten(1, 2), request.steering.words
-    visible = request.steering.visible(*grid)
+    visible = request.steering.visible(boxes)
     found = beam_search(
         decoder,
         cells,
-        find_readout(request.readout),
+        request.steering.readout(request.readout, features.device),
         request.beam,
         max(settings.max_words, len(given) + ROOM if given else 0),
         settings.length_penalty,
@@ -137,6 +160,7 @@ def describe(
             images[b],
             word_log_probs=trace.log_prob[b, n, : len(words)].numpy().copy(),
             tokenizer=vocabulary.tokenizer,
+            boxes=boxes.copy(),
             picture_share=maps(trace.weights).sum((1, 2)) if decoder.sentinel else None,
         )
         if request.brief:

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from captioning import CaptioningError
 from captioning.data.vocabulary import END, UNKNOWN, Vocabulary
+from captioning.encoders.tiles import grid_boxes
 from captioning.inference.request import Steering
 from captioning.model.attention.readouts import Expected, find_readout
 from captioning.model.generate import beam_search
@@ -65,7 +66,7 @@ def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(
     ],
 )
 def test_the_cells_of_a_region(region, cells):
-    visible = Steering.of(Vocabulary([]), None, region).visible(2, 4)
+    visible = Steering.of(Vocabulary([]), None, region).visible(grid_boxes(2, 4))
     assert visible.nonzero()[:, 0].tolist() == list(cells)
 
 

@@ -72,6 +72,26 @@ class StraightThrough(Readout):
         return Pick(weights, (weights.detach() * log_alpha).sum(-1))
 
 
+@dataclass(frozen=True)
+class Forced(Readout):
+    """Given weights for the first T words, whatever the attention says. `otherwise` reads the rest.
+
+    A sentinel gets what the cells' weights leave of 1, unless they include its own.
+    """
+
+    weights: Tensor  # (B or 1, T, L)
+    otherwise: Readout
+
+    def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
+        given, count = self.weights.to(log_alpha), self.weights.shape[1]
+        if given.shape[-1] < log_alpha.shape[-1]:
+            given = torch.cat([given, (1 - given.sum(-1, keepdim=True)).clamp(min=0)], dim=-1)
+        given = given.take_along_dim(position.clamp(max=count - 1)[..., None], dim=1)
+        own = self.otherwise(log_alpha, position)
+        weights = given.where((position < count)[..., None], own.weights)
+        return Pick(weights, own.log_prob.where(position >= count, 0))
+
+
 def draw(log_alpha: Tensor, count: int) -> Tensor:
     """(..., L) -> (..., count) independent cells, by inverting the cumulative distribution."""
     cumulative = log_alpha.detach().exp().cumsum(-1)

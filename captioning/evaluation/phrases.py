@@ -1,0 +1,144 @@
+"""Attention correctness (Liu et al. 2017): the attention's mass in the boxes of human phrases.
+
+Flickr30k Entities (Plummer et al. 2015) has two files for each photograph. In `Sentences/NAME.txt`
+a phrase is marked as ``[/EN#651/animals a lone duck]``, and `Annotations/NAME.xml` has the boxes
+of entity 651.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from captioning.config.options import MAX_WORDS
+from captioning.data.screening import Photo
+from captioning.data.vocabulary import Vocabulary
+from captioning.encoders.cache import FeatureCache
+from captioning.encoders.tiles import Box
+from captioning.evaluation.decoding import attend_to_references
+from captioning.evaluation.grounding import cover, given_looking
+from captioning.evaluation.statistics import over_images
+from captioning.inference.captioner import Captioner
+from captioning.system import files
+from captioning.system.errors import CaptioningError
+
+PHRASE = re.compile(r"\[/EN#(\d+)/([^\s/\]]+)[^\s\]]* ([^\[\]]*)\]")  # entity, first kind, words
+PRIOR_CELLS = 8  # a side, on which the two priors lie for every model
+CENTRE_DEVIATION = 0.25  # of the centre prior, as a share of the side
+MEASURES = ("correctness", "mean", "uniform", "centre")
+
+
+class Phrase(NamedTuple):
+    words: slice  # of its sentence
+    kind: str
+    boxes: list[Box]
+
+
+class Annotated(NamedTuple):
+    photo: Photo  # with the annotated sentences as its captions
+    phrases: list[list[Phrase]]  # of each sentence
+
+
+def read_phrases(folder: Path, photos: Sequence[Photo], vocabulary: Vocabulary) -> list[Annotated]:
+    """Those of `photos` that `folder` annotates. Flickr8k's 123_abc.jpg is its 123."""
+    sentences = {file.stem: file for file in (folder / "Sentences").glob("*.txt")}
+    if not sentences or not (folder / "Annotations").is_dir():
+        raise CaptioningError(
+            f"{folder} is not in Flickr30k Entities' format. Give --phrases the folder that "
+            "holds Sentences/*.txt and Annotations/*.xml."
+        )
+    annotated = []
+    for photo in photos:
+        stem = Path(photo.example.name).stem
+        if file := sentences.get(stem) or sentences.get(stem.partition("_")[0]):
+            boxes = _read_boxes(folder / "Annotations" / f"{file.stem}.xml")
+            lines = filter(str.strip, files.split_lines(files.read_text(file)))
+            parsed = [_parse(line, boxes, vocabulary) for line in lines]
+            if parsed := [(text, phrases) for text, phrases in parsed if phrases]:
+                texts, phrases = zip(*parsed, strict=True)
+                example = replace(photo.example, captions=list(texts))
+                annotated.append(Annotated(photo._replace(example=example), list(phrases)))
+    if not annotated:
+        raise CaptioningError(
+            f"{folder} has no boxed phrase for any of these images, such as "
+            f"{photos[0].example.name}. Give the --data and --split that it annotates."
+        )
+    return annotated
+
+
+def _parse(
+    line: str, boxes: dict[str, list[Box]], vocabulary: Vocabulary
+) -> tuple[str, list[Phrase]]:
+    """The sentence without its marks, and those of its phrases that have a box."""
+    text, phrases, done = "", [], 0
+    for match in PHRASE.finditer(line):
+        entity, kind, words = match.groups()
+        start = len(vocabulary.split(text := text + line[done : match.start()]))
+        stop = len(vocabulary.split(text := text + words))
+        if entity in boxes and stop > start:
+            phrases.append(Phrase(slice(start, stop), kind, boxes[entity]))
+        done = match.end()
+    return text + line[done:], phrases
+
+
+def _read_boxes(path: Path) -> dict[str, list[Box]]:
+    """By entity. The file counts pixels from 1, and a box includes its last one."""
+    boxes = defaultdict(list)
+    try:
+        root = ElementTree.fromstring(files.read_text(path).strip())
+        width, height = (float(root.findtext(f"size/{n}", "")) for n in ("width", "height"))
+        for thing in root.iterfind("object[bndbox]"):
+            left, top, right, bottom = (
+                float(thing.findtext(f"bndbox/{n}", "")) for n in ("xmin", "ymin", "xmax", "ymax")
+            )
+            box = ((left - 1) / width, (top - 1) / height, right / width, bottom / height)
+            for name in thing.iterfind("name"):
+                boxes[(name.text or "").strip()].append(box)
+    except (ElementTree.ParseError, ValueError, ZeroDivisionError) as error:
+        raise CaptioningError(
+            f"{path} is not an annotation of Flickr30k Entities ({error}). Fetch it again."
+        ) from error
+    return dict(boxes)
+
+
+def phrase_grounding(
+    model: Captioner, annotated: Sequence[Annotated], cache: FeatureCache, readout: str
+) -> dict[str, Any]:
+    """A phrase's `correctness` is that of its best word, as in Liu et al., and `mean` of all.
+
+    Taking the best flatters a map that moves, so set `mean` beside the priors, which do not.
+    """
+    photos = [photo for photo, _ in annotated]
+    led = attend_to_references(model, photos, cache, readout, MAX_WORDS)
+    sentences = [(n, own) for n, (_, phrases) in enumerate(annotated) for own in phrases]
+    line = np.exp(
+        -0.5 * (((np.arange(PRIOR_CELLS) + 0.5) / PRIOR_CELLS - 0.5) / CENTRE_DEVIATION) ** 2
+    )
+    centre = np.outer(line, line) / line.sum() ** 2
+    rows, images, kinds = [], [], []
+    for (image, phrases), caption in zip(sentences, led, strict=True):
+        for words, kind, boxes in phrases:
+            if len(maps := given_looking(caption.maps[words])):
+                masses = (maps * cover(boxes, maps.shape[1], maps.shape[2], caption.cells)[0]).sum(
+                    (1, 2)
+                )
+                share = cover(boxes, PRIOR_CELLS, PRIOR_CELLS)[0]
+                rows.append((masses.max(), masses.mean(), share.mean(), (share * centre).sum()))
+                images.append(image)
+                kinds.append(kind)
+
+    def summary(chosen: np.ndarray) -> dict[str, Any]:
+        means, margins = over_images(np.array(rows)[chosen], np.array(images)[chosen]).values()
+        return {
+            "phrases": int(chosen.sum()),
+            **dict(zip(MEASURES, means, strict=True)),
+            "margins": margins and dict(zip(MEASURES, margins, strict=True)),
+        }
+
+    by_kind = {kind: summary(np.array(kinds) == kind) for kind, _ in Counter(kinds).most_common()}
+    return {"images": len(photos), **summary(np.ones(len(rows), bool)), "by_kind": by_kind}

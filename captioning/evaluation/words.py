@@ -1,0 +1,61 @@
+"""A split's captions as numbers to take away: arrays of every map, and a table by word."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import entr
+
+from captioning.data.screening import Photo
+from captioning.evaluation.grounding import Boxes, cover, given_looking
+from captioning.inference.caption import Caption
+from captioning.system import files
+
+COLUMNS = ("log_prob", "entropy", "mass_in_box", "faithfulness")
+
+
+def save_arrays(path: Path, photos: Sequence[Photo], captions: Sequence[Caption]) -> None:
+    """Past a caption's length, `words` are empty and numbers are zero. Nothing is pickled."""
+    lengths = np.array([len(caption.words) for caption in captions])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    arrays = {}
+    for name in ("words", "word_log_probs", "attention", "distribution"):
+        rows = np.concatenate([getattr(caption, name) for caption in captions])
+        arrays[name] = np.zeros((*mask.shape, *rows.shape[1:]), rows.dtype)
+        arrays[name][mask] = rows
+    if (ids := np.array([photo.example.id for photo in photos])).dtype == object:
+        ids = ids.astype(str)  # whole numbers beyond 64 bits
+    arrays |= {"image_ids": ids, "lengths": lengths, "boxes": np.array(captions[0].boxes)}
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
+        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+
+
+def save_word_table(
+    path: Path,
+    photos: Sequence[Photo],
+    captions: Sequence[Caption],
+    losses: Sequence[np.ndarray],
+    boxes: Boxes | None,
+) -> None:
+    """Each word's count and means, the commonest first. `losses` are its faithfulness."""
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for photo, caption, lost in zip(photos, captions, losses, strict=True):
+        maps = given_looking(caption.distribution)
+        for n, word in enumerate(caption.words):
+            found[word]["log_prob"].append(caption.word_log_probs[n])
+            found[word]["entropy"].append(entr(maps[n]).sum())
+            found[word]["faithfulness"].append(lost[n])
+        for n, category in boxes.names.find(caption.words) if boxes else ():
+            if boxes and (own := boxes.objects.get(photo.example.id, {}).get(category)):
+                share = cover(own, maps.shape[1], maps.shape[2], caption.boxes)[0]
+                found[caption.words[n]]["mass_in_box"].append((maps[n] * share).sum())
+    table = csv.writer(text := io.StringIO())
+    table.writerow(["word", "count", *COLUMNS])
+    for word, values in sorted(found.items(), key=lambda x: (-len(x[1]["log_prob"]), x[0])):
+        means = (f"{np.mean(values[name]):.4f}" if values[name] else "" for name in COLUMNS)
+        as_text = "'" * word.startswith(("=", "+", "-", "@")) + word  # and not as a formula
+        table.writerow([as_text, len(values["log_prob"]), *means])
+    files.write_text(path, text.getvalue())
