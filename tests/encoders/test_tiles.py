@@ -3,6 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
+import captioning
 from captioning import Config
 from captioning.cli.train import config_from
 from captioning.data.images import load_pixels
@@ -56,3 +57,14 @@ def test_the_faithful_preset_is_hard_unless_told_otherwise():
     assert (config.attention, settings_name(config)) == ("hard", "hard-faithful")
     soft = config_from(["soft", "--preset", "faithful", "--tiles", "0.5"])
     assert (soft.attention, soft.tiles, soft.blind_start) == ("soft", (0.5,), True)
+
+
+def test_the_faithful_preset_trains_reloads_and_fine_tunes(cli, tiny, tmp_path):
+    small = tiny | {"image_size": 32, "epochs": 1}
+    for _ in range(2):  # the second finds the same run, finished
+        outcome = cli("train", preset="faithful", grid=2, **small, out=tmp_path / "run")
+        assert outcome.code == 0, outcome.err
+    caption = captioning.load(tmp_path / "run").caption(Image.new("RGB", (300, 300)))
+    assert caption.boxes[0, 0, 2] > caption.boxes[1, 1, 0]  # they overlap
+    assert cli("train", "hard", **small, init=tmp_path / "run", out=tmp_path / "next").code == 0
+    assert captioning.load(tmp_path / "next").encoder.boxes == pytest.approx(caption.boxes)
