@@ -45,6 +45,7 @@ def run_data(arguments: Sequence[str]) -> None:
         "captions": sum(len(example.captions) for example in dataset.examples),
         "splits": splits,
         "readable": len(here) - len(broken),
+        "fields": dataset.fields,
     }
     if flags.json:
         say(json.dumps(counts | {"skipped": [skip._asdict() for skip in skipped]}))

@@ -63,17 +63,20 @@ def run_faithfulness(arguments: Sequence[str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreFlags(Source):
-    """Score any model's captions. The flags on tables are for the references."""
+    """Score any model's captions. The other flags on reading are for the references."""
 
     results: Positional[str]
     """A list of {"image_id": ..., "caption": ...} as COCO's evaluation takes, or the like."""
     references: str
     """An annotation file or folder, in any format that training reads."""
+    results_column: str | None = None
+    """The column of the model's captions: its name, its number from 1, or a path."""
     data: Suppress[str] = ""
     more_data: Suppress[tuple[str, ...]] = ()
     val_images: Suppress[int | None] = None
     test_images: Suppress[int | None] = None
     images: Suppress[str | None] = None
+    split_column: Suppress[str | None] = "none"
     tokenizer: Tokenizer | None = None
     """For Chinese and the like: a word is each character, or what lies between spaces."""
     json: bool = False

@@ -41,11 +41,15 @@ class Source:
     test_images: int | None = None
     """The size of the test split, if --data has none of its own; else a tenth."""
     images: str | None = None
-    """The folder of photographs, when they are not near the annotation file."""
+    """The folder or zip of photographs, when they are not near the annotation file."""
     image_column: str | None = None
-    """In a table, the column of file names: its name, or its number from 1."""
+    """The column of file names: its name, its number from 1, or a path such as data.image."""
     caption_column: str | None = None
-    """In a table, the column of captions: its name, or its number from 1."""
+    """The column of captions: its name, its number, or a path such as annotations.text."""
+    split_column: str | None = None
+    """The column that says train, val or test; or none, to ignore it and split folders."""
+    caption_separator: str | None = None
+    """What joins several captions in one field, such as ";", or tab, newline or none."""
     delimiter: str | None = None
     """In a table, the character between fields, or the word tab or space."""
     encoding: str | None = None

@@ -33,6 +33,14 @@ class Example:
     alias: str | None = None  # another id that the annotations give it
     added_from: Path | None = None  # the origin of its data set, if --more-data added it
 
+    def put_in(self, split: Split | None, place: str) -> None:
+        if split and self.split and split != self.split:
+            raise CaptioningError(
+                f"{place}: {self.name} is in both {self.split} and {split}. Put all its rows in "
+                "one split."
+            )
+        self.split = split or self.split
+
 
 class Skip(NamedTuple):
     item: str
@@ -54,6 +62,16 @@ class Dataset:
     skipped: list[Skip] = field(default_factory=list)
     instances: list[BoxFile] = field(default_factory=list)
     uses: set[str] = field(default_factory=set)  # the settings that its reader heeded
+    fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
+    added: list[str] = field(default_factory=list)  # the descriptions of added data sets
+
+    def description(self) -> str:
+        """What was read, with an example, so that a wrong choice of field is seen at once."""
+        roles = ", ".join(f"{role}s from {field!r}" for role, field in self.fields.items())
+        lines = [f"Read {self.origin} ({self.format}): {roles}."]
+        if first := next((example for example in self.examples if example.captions), None):
+            lines.append(f"  For example, {first.name}: {first.captions[0][:200]}")
+        return "\n".join(lines + self.added)
 
     def split(self, name: str) -> list[Example]:
         return [example for example in self.examples if name in ("all", example.split)]
@@ -85,6 +103,7 @@ class Dataset:
             replace(e, id=f"{prefix}{e.id}", name=prefix + e.name, added_from=other.origin)
             for e in other.examples
         ]
+        self.added.append(other.description())
         self.skipped += [Skip(prefix + item, reason) for item, reason in other.skipped]
         self.instances += [BoxFile(boxes.path, prefix) for boxes in other.instances]
 
@@ -164,9 +183,12 @@ def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
 def split_named(name: object, place: str) -> Split | None:
     if name is None or not (word := str(name).strip().lower()):
         return None
-    if word not in SPLIT_NAMES:
-        raise CaptioningError(f"{place}: {name!r} is not a split. Write train, val or test.")
-    return SPLIT_NAMES[word]
+    if not (split := SPLIT_NAMES.get(word.rstrip("0123456789_- "))):  # as in val2014
+        raise CaptioningError(
+            f"{place}: {name!r} is not a split. Write train, val or test; or give --split-column "
+            "another column, or none."
+        )
+    return split
 
 
 def split_in(name: str) -> Split | None:

@@ -5,8 +5,9 @@ import functools
 import io
 import math
 import os
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -20,6 +21,9 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".gif", ".bmp"),
     *(".webp", ".avif", ".tif", ".tiff", ".heic", ".heif"),
 }
+IMAGE_FOLDER = re.compile(
+    r"(flicke?r\w*[-_])?(images?|imgs|photos|dataset)|(train|val|test)\d*", re.I
+)
 
 
 class _RaisedLimit:
@@ -67,7 +71,13 @@ def is_image_name(name: str) -> bool:
 
 
 def find_images(folder: Path, depth: float = math.inf) -> Iterator[Path]:
-    """Pictures below `folder`, in order, without hidden files and the litter of macOS."""
+    return find_files(folder, depth, is_image_name)
+
+
+def find_files(
+    folder: Path, depth: float = math.inf, wanted: Callable[[str], bool] = bool
+) -> Iterator[Path]:
+    """The files below `folder`, in order, without hidden files and the litter of macOS."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # a link back to a folder above
@@ -78,7 +88,7 @@ def find_images(folder: Path, depth: float = math.inf) -> Iterator[Path]:
         if len(Path(parent).parts) - len(folder.parts) >= depth:
             folders.clear()
         for name in sorted(names):
-            if not name.startswith(".") and is_image_name(name):
+            if not name.startswith(".") and wanted(name):
                 yield Path(parent, name)
 
 

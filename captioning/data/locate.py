@@ -1,39 +1,78 @@
-"""Matching the names in annotations to files on disk."""
+"""Matching the names in annotations to files on disk, and the splits that the disk implies."""
 
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from urllib.parse import unquote
 
-from captioning.data.dataset import Dataset, Example, Skip
-from captioning.data.images import find_images
+from captioning.config.options import Source, Split
+from captioning.data.dataset import SPLIT_NAMES, Dataset, Example, Skip, id_key, split_in
+from captioning.data.images import IMAGE_FOLDER, find_images, is_image_name
+from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-# Beside the annotations' folder, only these are searched: other neighbours may be other data.
-IMAGE_FOLDER = re.compile(
-    r"(flicke?r\w*[-_])?(images?|imgs|photos|dataset)|(train|val|test)\d*", re.I
-)
 DEPTH = 3
 NOT_FOUND = "the photograph was not found"
+_SPLIT = rf"({'|'.join(SPLIT_NAMES)})[-_ ]?(\d*|images|imgs|photos|set|data|ids|list|files)"
+_SPLIT_FOLDER, _SPLIT_LIST = re.compile(_SPLIT), re.compile(rf"(?:[^.].*[-_. ])?{_SPLIT}\.txt")
 
 
-def locate(dataset: Dataset, images: Path | None) -> None:
+def locate(dataset: Dataset, source: Source) -> None:
     """Fill in each example's path. Examples that turn out to be one file become one."""
+    home = dataset.origin if dataset.origin.is_dir() else dataset.origin.parent
+    images = Path(source.images).expanduser().absolute() if source.images else None
+    if images and images.suffix.lower() == ".zip" and images.is_file():
+        images = files.unzipped(images, source.cache)
     if images and not images.is_dir():
         raise CaptioningError(f"--images {images} is not a folder. Check the path.")
-    home = dataset.origin if dataset.origin.is_dir() else dataset.origin.parent
     for example in dataset.examples:
         if example.path is None and os.path.isfile(direct := (images or home) / example.name):
             example.path = direct
-    if lost := [example for example in dataset.examples if example.path is None]:
+    if _lost(dataset):
         roots = [images or home]
-        if not images and dataset.origin.is_file():
+        if not images and dataset.origin.is_file():  # other neighbours may be other data
             roots += sorted(p for p in home.parent.glob("*") if IMAGE_FOLDER.fullmatch(p.name))
-        _search(dataset, lost, roots)
+        _find(dataset, roots, source.cache)
     _merge_duplicates(dataset)
+    if source.split_column != "none":
+        _take_splits(dataset, home, source.encoding)
+
+
+def _lost(dataset: Dataset) -> list[Example]:
+    return [example for example in dataset.examples if example.path is None]
+
+
+def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
+    """Looser ways are tried only while most are lost, so one missing file gets no stand-in."""
+    on_disk = [path for root in roots for path in find_images(root, DEPTH)]
+    why = _search(dataset, on_disk, lambda name: name)
+    zips = sorted(path for path in roots[0].glob("[!.]*") if path.suffix.lower() == ".zip")
+    for archive in zips:
+        if 2 * len(_lost(dataset)) > len(dataset.examples):
+            wanted = {loose_name(example.name) for example in _lost(dataset)}
+            if wanted.intersection(map(loose_name, files.zipped_names(archive))):
+                on_disk += find_images(files.unzipped(archive, cache))
+    if zips:
+        why |= _search(dataset, on_disk, lambda name: name)
+    if 2 * len(_lost(dataset)) > len(dataset.examples):
+        why |= _search(dataset, on_disk, loose_name)
+    if len(_lost(dataset)) == len(dataset.examples):  # a key starts the name: 17 of 17_front.png
+        why |= _search(dataset, on_disk, loose_name, lambda name: loose_name(name).split("_")[0])
+    dataset.skipped += [Skip(e.name, why.get(e.name, NOT_FOUND)) for e in _lost(dataset)]
+
+
+def loose_name(name: object) -> str:
+    """A file's name without its suffix, Label Studio's prefix and escapes, or COCO's padding."""
+    file = _parts(unquote(str(name)).rpartition("?d=")[2])[0].strip()
+    stem = os.path.splitext(file)[0] if is_image_name(file) else id_key(file)
+    stem = re.sub(r"^[0-9a-f]{8}-(?!([0-9a-f]{4}-){3})", "", stem).replace(" ", "_")
+    number = re.fullmatch(r"(?:coco_(?:[a-z]+\d{4}_)?)?0*(\d+)", stem)
+    return number[1] if number else stem
 
 
 def _parts(name: object) -> list[str]:
@@ -41,29 +80,77 @@ def _parts(name: object) -> list[str]:
     return unicodedata.normalize("NFC", str(name)).casefold().replace("\\", "/").split("/")[::-1]
 
 
-def _search(dataset: Dataset, lost: list[Example], roots: list[Path]) -> None:
-    """Take the file whose path ends most like the name, if there is just one."""
-    on_disk = defaultdict(set)
-    for root in roots:
-        for path in find_images(root, DEPTH):
-            name = _parts(path.name)[0]
-            on_disk[name].add(path)
-            on_disk[os.path.splitext(name)[0]].add(path)
-    uses = Counter(parts[0] for parts in {tuple(_parts(e.name)) for e in dataset.examples})
-    for example in lost:
+def _search(
+    dataset: Dataset,
+    paths: list[Path],
+    form: Callable[[str], str],
+    form_on_disk: Callable[[str], str] | None = None,
+) -> dict[str, str]:
+    """Take the file whose path ends most like the name. Returns why not, where several do."""
+    on_disk, why = defaultdict(set), {}
+    for path in paths:
+        name = (form_on_disk or form)(_parts(path.name)[0])
+        on_disk[name].add(path)
+        on_disk[os.path.splitext(name)[0] if is_image_name(name) else name].add(path)
+    uses = Counter(form(parts[0]) for parts in {tuple(_parts(e.name)) for e in dataset.examples})
+    for example in _lost(dataset):
         name, *folders = _parts(example.name)
-        likeness = {
-            path: len(list(takewhile(bool, map(eq, folders, _parts(path.parent)))))
-            for path in on_disk.get(name, ())
-        }
+        likeness = {path: _likeness(folders, path) for path in on_disk.get(form(name), ())}
         # With both a/1.jpg and b/1.jpg listed, one must not stand in for the other.
-        needed = max([*likeness.values(), int(bool(folders) and uses[name] > 1)])
+        needed = max([*likeness.values(), 0.5 * (bool(folders) and uses[form(name)] > 1)])
         best = sorted(path for path in likeness if likeness[path] == needed)
         if len(best) == 1:
             example.path = best[0]
-        else:
-            reason = f"it could be {best[0]} or {best[1]}; give --images" if best else NOT_FOUND
-            dataset.skipped.append(Skip(example.name, reason))
+        elif best:
+            why[example.name] = f"it could be {best[0]} or {best[1]}; give --images"
+    return why
+
+
+def _likeness(folders: list[str], path: Path) -> float:
+    """How many of a name's last folders the path ends in; or a half, if it has them further up."""
+    own = _parts(path.parent)
+    return len(list(takewhile(bool, map(eq, folders, own)))) or 0.5 * (
+        set() < set(folders) <= set(own)
+    )
+
+
+def _take_splits(dataset: Dataset, home: Path, encoding: str | None) -> None:
+    """If the annotations give none: from lists of names beside them, or else from folders."""
+    if any(example.split for example in dataset.examples):
+        return
+    splits, origin = _listed_splits(dataset.examples, home, encoding), "the lists beside it"
+    # A file that is itself of one split, such as BLIP's for training, mixes folders on purpose.
+    if not any(splits) and not (dataset.origin.is_file() and split_in(dataset.origin.name)):
+        splits, origin = _folder_splits([e.name for e in dataset.examples]), "folder names"
+        if not any(splits):
+            splits = _folder_splits([e.path for e in dataset.examples])
+    if any(splits):
+        dataset.fields["split"], rest = origin, None if "train" in splits else SPLIT_NAMES["train"]
+        for example, split in zip(dataset.examples, splits, strict=True):
+            example.split = split or rest
+
+
+def _listed_splits(examples: list[Example], home: Path, encoding: str | None) -> list[Split | None]:
+    """From files such as test.txt or Flickr_8k.devImages.txt."""
+    exact = {
+        name.strip(): SPLIT_NAMES[match[1]]
+        for path in sorted(home.glob("*.txt"))
+        if (match := _SPLIT_LIST.fullmatch(path.name.lower()))
+        for name in files.read_text(path, encoding).splitlines()
+    }
+    loose = {loose_name(name): split for name, split in exact.items()}
+    return [exact.get(e.name) or loose.get(loose_name(e.name)) for e in examples] if exact else []
+
+
+def _folder_splits(paths: Sequence[Path | str | None]) -> list[Split | None]:
+    """From folders such as train/ and test/, below the folder that all the paths are in."""
+    homes = [os.path.dirname(path or "") for path in paths]
+    parts = {home: _parts(home)[::-1] for home in set(homes) if home}
+    shared = len(os.path.commonprefix([*parts.values()]))  # noqa: RUF071
+    matches = {home: map(_SPLIT_FOLDER.fullmatch, x[shared:]) for home, x in parts.items()}
+    splits = {home: next((SPLIT_NAMES[m[1]] for m in x if m), None) for home, x in matches.items()}
+    found = set(splits.values())
+    return list(map(splits.get, homes)) if len(found) > 1 and found & {"val", "test"} else []
 
 
 def _merge_duplicates(dataset: Dataset) -> None:

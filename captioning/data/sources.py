@@ -7,14 +7,15 @@ from pathlib import Path
 from captioning.config.options import Source, Split, flag
 from captioning.data import download, scenes
 from captioning.data.dataset import Dataset
-from captioning.data.formats import read_file
-from captioning.data.formats.folders import read_folder
+from captioning.data.formats.folders import read_path
+from captioning.data.images import is_image_name
 from captioning.data.locate import locate
 from captioning.system import files, hub
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
+READING = ("images", "image_column", "caption_column", "split_column", "delimiter", "encoding")
 COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
 
 
@@ -47,15 +48,40 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
     if match := COCO.fullmatch(source.data):
         return _official_coco(cache / "coco", match, source)
     dataset = read_annotations(source, scenes.ensure(cache) if source.data == "scenes" else None)
-    locate(dataset, Path(source.images).expanduser().absolute() if source.images else None)
+    locate(dataset, source)
+    if not any(example.path for example in dataset.examples):
+        _report_no_photographs(dataset)
     dataset.complete_splits(source.val_images, source.test_images, added)
     dataset.uses |= {"images"}
     return dataset
 
 
+def _report_no_photographs(dataset: Dataset) -> None:
+    """Raises where the names are plainly not files. Otherwise the annotations can be counted."""
+    origin, names = dataset.origin, [example.name for example in dataset.examples]
+    if (
+        dataset.format == "blip"
+        and dataset.fields["image"] == "image_id"
+        and all(map(str.isdecimal, names))
+    ):
+        raise CaptioningError(
+            f"{origin} looks like a results file: its ids match no photograph. Score it with "
+            "`captioning score`, or give the photographs' folder as --images."
+        )
+    text = (
+        f"{origin}: no photograph was found, by names such as {names[0][:80]!r}. If they are "
+        f"elsewhere, give their folder as --images. If {dataset.fields['image']!r} is the wrong "
+        "field, name the right one with --image-column, or add a column of file names."
+    )
+    if all(" " in name and not is_image_name(name) for name in names):
+        raise CaptioningError(text)
+    log.warning("%s", text)
+
+
 def warn_of_unused_settings(source: Source, dataset: Dataset) -> None:
-    for name in ("images", "image_column", "caption_column", "delimiter", "encoding"):
-        if getattr(source, name) and name not in dataset.uses:
+    log.info("%s", dataset.description())
+    for name in READING:
+        if getattr(source, name) not in (None, "", "none") and name not in dataset.uses:
             log.warning(
                 "%s does nothing here: %s is read in the %s format, which has no use for it.",
                 *(flag(name), source.data, dataset.format),
@@ -68,12 +94,7 @@ def warn_of_unused_settings(source: Source, dataset: Dataset) -> None:
 def read_annotations(source: Source, path: Path | None = None) -> Dataset:
     if path is None:
         path = hub.fetch_dataset(source.data) if hub.is_address(source.data) else Path(source.data)
-    if not (path := path.expanduser().absolute()).exists():
-        raise CaptioningError(
-            f"{path} does not exist. Check the path. Data is a folder, an annotation file, "
-            "scenes, coco, a subset such as coco-5k, or hf://datasets/owner/name."
-        )
-    dataset = read_folder(path, source) if path.is_dir() else read_file(path, source)
+    dataset = read_path(path := path.expanduser().absolute(), source)
     if not dataset.examples:
         raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
     dataset.uses |= {"encoding"}
@@ -85,7 +106,7 @@ def _official_coco(folder: Path, name: re.Match[str], source: Source) -> Dataset
     if count == 0:
         raise CaptioningError(f"{name[0]} would have no training images. Try coco-1k.")
     download.coco_annotations(folder)
-    dataset = read_folder(folder, Source())
+    dataset = read_path(folder, Source())
     for example in dataset.examples:
         place = f"{example.split}2017/{Path(example.name).name}"
         example.path, example.url = folder / place, download.coco_url(place)

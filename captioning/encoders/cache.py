@@ -134,6 +134,8 @@ class FeatureCache:
                     array, keys = np.load(shard, mmap_mode="r"), json.loads(index.read_bytes())
                 except (OSError, ValueError, EOFError):
                     continue  # cut short or partly deleted: its pictures count as new
+                if array.nbytes != len(keys) * self._row_bytes:
+                    continue
                 positions = itertools.count(array.offset, self._row_bytes)
                 self._shards[shard] = {key: (shard, next(positions)) for key in keys}
             self._places |= self._shards[shard]

@@ -9,23 +9,31 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from captioning.config.options import Config, Source, Tokenizer
-from captioning.data import formats, tokenizers
-from captioning.data.dataset import Dataset, Example, id_key
-from captioning.data.formats import objects
+from captioning.data import tokenizers
+from captioning.data.dataset import Dataset, Example, Skip, id_key
+from captioning.data.formats import fields, read_table, records
 from captioning.data.images import is_image_name
+from captioning.data.locate import loose_name
+from captioning.data.screening import listed
 from captioning.data.sources import read_annotations, warn_of_unused_settings
 from captioning.evaluation.metrics import References, Words, summarise
+from captioning.system import files
 from captioning.system.console import log, reporting, waiting
 from captioning.system.errors import CaptioningError
 
 FORMAT = 'Results are a list of {"image_id": ..., "caption": "..."}, one for each image.'
-ID_KEYS = ("image_id", "image", "file_name", "filename", "image_path", "img_id", "imgid", "id")
-CAPTION_KEYS = ("caption", "prediction", "generated_text", "text")
+MOST_COPIES = 0.8  # share of results that may equal a reference without a warning
+
+
+class Result(NamedTuple):
+    image: str
+    alias: str | None  # its image_id, if it also has a file name
+    caption: str
 
 
 def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) -> References:
@@ -49,19 +57,26 @@ def score(
     results: str | Path,
     references: str | Path,
     *,
+    results_column: str | int | None = None,
     tokenizer: Tokenizer | None = None,
     **reading: Any,
 ) -> dict[str, float]:
     """Score any model's captions. `references` is an annotation file or folder in any format.
 
     `reading` takes the settings of `Config` that say how it is read, such as `caption_column`.
+    `results_column` names the field of `results` that holds the model's captions.
     """
     source = Source.reading("score", data=str(references), **reading)
     tokenizer = Config(tokenizer=tokenizer).tokenizer  # which checks it
-    captions = _read_results(Path(results), source.encoding)
+    with files.limiting_depth(results):
+        read = _read_results(Path(results), source, results_column)
     dataset = read_annotations(source)
     warn_of_unused_settings(source, dataset)
-    matched = zip(captions.values(), _matched(list(captions), dataset, results), strict=True)
+    if dataset.skipped:
+        log.warning(
+            "%d skipped in %s:\n%s", len(dataset.skipped), references, listed(dataset.skipped, 5)
+        )
+    matched = zip((x.caption for x in read), _matched(read, dataset, results), strict=True)
     if not (pairs := [(text, example.captions) for text, example in matched if example.captions]):
         raise CaptioningError(
             f"{references} has no captions for these images. Give a file that has."
@@ -74,7 +89,15 @@ def score(
     tokenizer = tokenizer or ("spaces" if spaced else "characters")
     tokenizers.announce((x for pair in zip(*sides, strict=True) for x in pair), tokenizer)
     words = [tokenizers.tokenize(text, tokenizer) for text in texts]
-    return {"images": len(pairs)} | all_scores(words, prepare_references(known, tokenizer))[0]
+    prepared = prepare_references(known, tokenizer)
+    copies = sum(own in truths for own, truths in zip(words, prepared.words, strict=True))
+    if copies > MOST_COPIES * len(words):
+        log.warning(
+            "%d of the %d results are the same as a reference. If %s holds human captions too, "
+            "name the model's with --results-column.",
+            *(copies, len(words), results),
+        )
+    return {"images": len(pairs)} | all_scores(words, prepared)[0]
 
 
 def _stem(name: object) -> str:
@@ -82,57 +105,72 @@ def _stem(name: object) -> str:
     return posixpath.splitext(file)[0] if is_image_name(file) else id_key(file)
 
 
-def _matched(keys: list[str], dataset: Dataset, results: str | Path) -> list[Example]:
-    """By the first way of naming that knows every key: ids, other ids, paths, or bare names."""
+def _tail(name: object) -> str:
+    return "/".join(id_key(name).replace("\\", "/").split("/")[-2:])
+
+
+def _matched(read: list[Result], dataset: Dataset, results: str | Path) -> list[Example]:
+    """By the first way of naming that knows every result: ids, other ids, paths, or bare names."""
     ways: list[tuple[str, Callable[[object], str]]] = [
         *((field, id_key) for field in ("id", "alias", "name")),
-        *((field, _stem) for field in ("name", "id")),
+        *(("name", _tail), ("name", _stem), ("id", _stem), ("name", loose_name)),
     ]
-    fewest = keys
+    fewest, aliases = [x.image for x in read], [x.alias for x in read if x.alias]
+    namings = [fewest, aliases] if len(aliases) == len(read) else [fewest]
     for field, form in ways:
         names = [form(getattr(example, field)) for example in dataset.examples]
         uses = Counter(names)
         known = {
             name: e for name, e in zip(names, dataset.examples, strict=True) if uses[name] == 1
         }
-        unknown = [key for key in keys if form(key) not in known]
-        if not unknown and len(set(map(form, keys))) == len(keys):
-            return [known[form(key)] for key in keys]
-        fewest = min(fewest, unknown or keys, key=len)
+        for keys in namings:
+            unknown = [key for key in keys if form(key) not in known]
+            if not unknown and len(set(map(form, keys))) == len(keys):
+                return [known[form(key)] for key in keys]
+            fewest = min(fewest, unknown or keys, key=len)
     raise CaptioningError(
         f"{results}: image id {fewest[0]} is not in {dataset.origin}, or could be several of its "
-        f"images ({len(fewest):,} of {len(keys):,} ids). Its own ids are like "
+        f"images ({len(fewest):,} of {len(read):,} ids). Its own ids are like "
         f"{dataset.examples[0].id}. Give the references of the captioned images."
     )
 
 
-def _read_results(path: Path, encoding: str | None) -> dict[str, str]:
-    legacy = None if str(encoding).lower().startswith("utf") else encoding
-    if objects.is_json(text := formats.text_of(path, legacy)):
-        entries = list(objects.entries(objects.parse(path, text)))
-    else:
-        try:
-            table = formats.read_lines(path, text, Source()).examples
-        except CaptioningError as error:
-            raise CaptioningError(f"{path} holds no results. {FORMAT}") from error
-        entries = [(e.name, {"id": e.id, "caption": c}) for e in table for c in e.captions or [""]]
-    captions: dict[str, str] = {}
-    for place, entry in entries:
-        fields = entry if isinstance(entry, dict) else {}
-        image, caption = (
-            next((fields[key] for key in keys if key in fields), None)
-            for keys in (ID_KEYS, CAPTION_KEYS)
-        )
-        if isinstance(caption, list) and len(caption) == 1:
-            (caption,) = caption
-        if image is None or not isinstance(caption, str):
-            raise CaptioningError(f"{path}: {place} lacks an id or a caption. {FORMAT}")
-        if (key := id_key(image)) in captions:
+def _read_results(path: Path, source: Source, column: Any) -> list[Result]:
+    """An empty caption is scored. A photograph that could not be captioned is left out."""
+    legacy = None if str(source.encoding).lower().startswith("utf") else source.encoding
+    table = read_table(
+        path, fields.Results(caption_column=column, encoding=legacy, cache=source.cache)
+    )
+    chosen, failed = table.fields, []
+    alias = chosen.alias if chosen.alias and fields.named(fields.ID, chosen.alias) else None
+    found: dict[str, Result] = {}
+    for row in records.rows_of(table):
+        image, texts = records.image_in(row, table)[0], records.texts_in(row, table)
+        if fault := row.fault or (not any(texts) and row.values.get("error")):
+            failed.append(Skip(image or row.place, str(fault)))
+            continue
+        if not image or not texts or not isinstance(texts[0], str):
+            raise CaptioningError(f"{path}: {row.place} lacks an id or a caption. {FORMAT}")
+        if (key := id_key(image)) in found or len(texts) > 1:
             raise CaptioningError(f"{path}: image id {key} has two captions. Keep one.")
-        captions[key] = caption
-    if not captions:
+        other = records.first_at(row, alias)
+        found[key] = Result(key, None if other is None else id_key(other), texts[0])
+    if failed:
+        log.warning("%d left out of %s:\n%s", len(failed), path, listed(failed, 10))
+    if not found:
         raise CaptioningError(f"{path} holds no results. {FORMAT}")
-    return captions
+    first = next(iter(found.values()))
+    log.info(
+        "Read %s: images from %r, results from %r.\n  For example, %s: %s",
+        *(
+            path,
+            ".".join(chosen.image),
+            ".".join(chosen.captions[0]),
+            first.image,
+            first.caption[:200],
+        ),
+    )
+    return list(found.values())
 
 
 def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:

@@ -18,6 +18,8 @@ UNNAMED = OPERATIONAL | {
     "encoder_weights",
     "image_column",
     "caption_column",
+    "split_column",
+    "caption_separator",
     "delimiter",
     "encoding",
     "tokenizer",

@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,8 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
+MAX_DEPTH = 32  # of lists and objects inside each other
+MAX_UNPACKED = 200_000_000, 50  # bytes, and so many more for each byte of the packed file
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # that need no --encoding
 
 
@@ -125,11 +129,63 @@ def parse_json(text: str, origin: object) -> Any:
 @contextmanager
 def parsing_json(origin: object) -> Iterator[None]:
     try:
-        yield
-    except (ValueError, RecursionError) as error:
+        with limiting_depth(origin):
+            yield
+    except ValueError as error:
         raise CaptioningError(
             f"{origin} is not valid JSON ({error}). Mend it there, or save or fetch it again."
         ) from error
+
+
+@contextmanager
+def limiting_depth(origin: object) -> Iterator[None]:
+    """The readers raise `RecursionError` at `MAX_DEPTH`, and Python's parser does further on."""
+    try:
+        yield
+    except RecursionError:
+        raise CaptioningError(
+            f"{origin} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+        ) from None
+
+
+def limit_unpacking(path: Path, size: int) -> int:
+    """Raises if `path` may not unpack to `size` bytes. Returns the most that it may."""
+    allowance, ratio = MAX_UNPACKED
+    if size > (limit := allowance + ratio * path.stat().st_size):
+        raise CaptioningError(
+            f"{path} unpacks to {size / 1e6:,.0f} MB or more; the limit is {allowance // 10**6} MB "
+            f"plus {ratio} times its size. Save it without compression, or use a part of it."
+        )
+    return limit
+
+
+def zipped_names(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        log.warning("%s is cut short, or is not a zip. Fetch it again.", path)
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def unzipped(path: Path, cache: str | None) -> Path:
+    """A folder in the cache with a zip's files. Those that are absent or damaged are written."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if not member.is_dir()]
+            limit_unpacking(path, sum(member.file_size for member in members))
+            key = hashlib.sha256(ascii([(m.filename, m.CRC) for m in members]).encode())
+            folder = cache_folder(cache) / "unpacked" / key.hexdigest()[:32]
+            for member in members:
+                parts = re.split(r"[/\\:]", member.filename)
+                file = folder.joinpath(*(part for part in parts if part != ".."))
+                if not file.is_file() or zlib.crc32(file.read_bytes()) != member.CRC:
+                    with atomic(file) as temporary, temporary.open("wb") as target:
+                        shutil.copyfileobj(archive.open(member), target)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
+        raise CaptioningError(
+            f"{path} is cut short, or cannot be unzipped ({error}). Fetch it again, or unpack it."
+        ) from error
+    return folder
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:

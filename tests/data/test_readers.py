@@ -164,7 +164,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, name, start
         ("", "is empty"),
         ("PK\3\4\0\0", "not a text file"),
         ('{"images": [{"id": 1', "not valid JSON"),
-        ('{"images": [{"file_name": "a.jpg"}]}', "lacks 'id'"),
+        ('{"images": [{"file_name": "a.jpg"}], "annotations": []}', "lacks 'id'"),
         ('{"images": [{"id": 1}], "annotations": [{"bbox": []}]}', "instances file"),
         ('[{"image_id": 1, "caption": "a"}]', "results file"),
         ("image,english,german\na.jpg,a dog,ein Hund\n", "--caption-column"),

@@ -1,8 +1,10 @@
+import gzip
 import io
 import json
 import tarfile
 import tracemalloc
 
+import pyarrow.parquet
 import pytest
 
 from captioning import CaptioningError
@@ -79,6 +81,79 @@ def test_what_is_not_one_set_of_shards_is_refused(tmp_path):
     for path, cause in {cut: "is cut short", short: "is cut short", plain: "Unpack it"}.items():
         with pytest.raises(CaptioningError, match=f"{path.name}.*{cause}"):
             load(path)
+
+
+def test_parquet_with_class_labels_times_and_notes_beside_it(tmp_path):
+    features = {"split": {"_type": "ClassLabel", "names": ["test", "validation", "train"]}}
+    columns = {
+        "image": [jpeg(n) for n in range(3)],
+        "text": ["a dog"] * 3,
+        "split": [2, 0, 1],
+        "seen": pyarrow.array([1, 2, 3], pyarrow.timestamp("ns")),
+    }
+    notes = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=notes), tmp_path / "0.parquet")
+    (tmp_path / "_info.json").write_text("{}")
+    assert [example.split for example in load(tmp_path).examples] == ["train", "test", "val"]
+
+
+@pytest.mark.parametrize(
+    ("names", "gap"),
+    [
+        (["a-00000-of-00003", "a-00001-of-00003"], "00002"),
+        (["a-00001-of-00002", "a-00002-of-00002"], None),
+        (["000", "001", "003"], "002"),
+        (["photos2019", "photos2024"], None),
+    ],
+)
+def test_a_gap_in_numbered_shards_is_named(tmp_path, caplog, names, gap):
+    for number, name in enumerate(names):
+        write_parquet(tmp_path / f"{name}.parquet", 1, number)
+    assert len(load(tmp_path / "*.parquet").examples) == len(names)
+    assert f"from {gap}" in caplog.text if gap else not caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["v1.{}.jpg", "v1.{}.txt"],
+        ["{}.jpg", "{}.txt", "{}.seg.png", "{}.url.txt"],
+        ["a.b/{}.input.jpg", "a.b/{}.caption.txt"],
+        ["{}.jpg", "{}.jpg.txt"],
+    ],
+)
+def test_the_members_of_a_sample_are_told_apart_in_any_order(tmp_path, names):
+    contents = [jpeg, lambda n: b"thing %d" % n, lambda n: jpeg(9), lambda n: b"not this"]
+    members = [(x.format(n), f(n)) for x, f in zip(names, contents, strict=False) for n in range(3)]
+    write_tar(tmp_path / "a.tar", members)
+    read = [(e.path.read_bytes(), e.captions) for e in load(tmp_path).examples]
+    assert read == [(jpeg(n), [f"thing {n}"]) for n in range(3)]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_two_tars_joined_are_both_read(tmp_path, caplog, pack):
+    write_tar(first := tmp_path / "a.tar", samples(2))
+    write_tar(second := tmp_path / "b.tar", [("0.jpg", jpeg(7)), ("0.txt", b"thing 7")])
+    (both := tmp_path / "c.tar").write_bytes(pack(first.read_bytes()) + pack(second.read_bytes()))
+    assert [e.captions for e in load(both).examples] == [[f"thing {n}"] for n in (0, 1, 7)]
+    assert "two tars joined" in caplog.text
+
+
+def test_a_tar_that_is_cut_anywhere_is_refused(tmp_path):
+    write_tar(path := tmp_path / "a.tar", samples(2))
+    whole = path.read_bytes()
+    for size in range(128, len(whole.rstrip(b"\0")) + 500, 128):
+        path.write_bytes(whole[:size])
+        with pytest.raises(CaptioningError, match="is cut short"):
+            load(path)
+
+
+def test_a_damaged_photograph_in_the_cache_is_unpacked_again(tmp_path):
+    write_parquet(path := tmp_path / "a.parquet", 2)
+    zeroed, cut = (example.path for example in load(path, cache=tmp_path).examples)
+    zeroed.write_bytes(bytes(len(jpeg(0))))
+    cut.write_bytes(jpeg(1)[:-9])
+    assert [e.path.read_bytes() for e in load(path, cache=tmp_path).examples] == [jpeg(0), jpeg(1)]
 
 
 def test_shards_train(cli, tiny, tmp_path):

@@ -25,7 +25,7 @@ class Pixels:
     def __init__(self, identity="pixels", size=4):
         self.cache_names, self.size, self.shape = identity.split(), size, (size, size, 3)
 
-    def __call__(self, pixels):
+    def encode(self, pixels):
         self.count += len(pixels)
         return pixels.astype(np.float16)
 
@@ -111,11 +111,11 @@ def test_a_stopped_encoding_keeps_its_work(tmp_path, monkeypatch):
     on_disk = []
 
     class Stopped(Pixels):
-        def __call__(self, pixels):
+        def encode(self, pixels):
             on_disk.append(sum(key in FeatureCache(tmp_path, self) for key in photos))
             if self.count == 10:
                 raise KeyboardInterrupt
-            return super().__call__(pixels)
+            return super().encode(pixels)
 
     photos, encoder = pictures(tmp_path, 14), Stopped()
     monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=lambda: 1.5 * encoder.count))

@@ -1,98 +1,189 @@
-"""JSON in its many shapes, reduced to a list of flat objects, and those to records."""
+"""JSON and JSON Lines, in their many shapes, as rows."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from captioning.config.options import Source
-from captioning.data.dataset import SPLIT_NAMES, Dataset
-from captioning.data.formats import columns
-from captioning.data.formats.records import collect
+from captioning.data.dataset import SPLIT_NAMES, id_key, split_in
+from captioning.data.formats import fields
+from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, Row, Table, named
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-Entry = tuple[str, Any]  # its place in the file, and an object
-
-_START = re.compile(r"\s*+(\{|\[\s*+[\[{\]\"\d])")
+START = re.compile(r"\s*+(\{|\[\s*+[\[{\]\"\d])")
 _SPACE = re.compile(r"\s*")
 _BULK = {"tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured"}
-_ANSWERERS = ("assistant", "gpt", "model")
+FEW = 20  # keys; an object with more is a mapping from images' names
 
 
-def is_json(text: str) -> bool:
-    return _START.match(text) is not None
-
-
-def parse(path: Path, text: str) -> Any:
-    """One JSON value; or, of several in a row as in JSON Lines, their tuple."""
-    decoder = json.JSONDecoder(strict=False, object_hook=_without_bulk)
+def read(path: Path, text: str, source: Source) -> Table:
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_object)
     values, position = [], 0
     with files.parsing_json(path):
         while (space := _SPACE.match(text, position)) and space.end() < len(text):
             value, position = decoder.raw_decode(text, space.end())
             values.append(value)
-    one_line = path.suffix == ".jsonl" and isinstance(values[0], dict)
-    return tuple(values) if len(values) > 1 or one_line else values[0]
+    lines = len(values) > 1 or (path.suffix.lower() == ".jsonl" and isinstance(values[0], dict))
+    content: Any = values if lines else values[0]
+    try:
+        match None if isinstance(source, fields.Results) else content:
+            case {"images": [{"sentences": _, "filename": _}, *_] as images}:
+                usual = Fields(("filename",), (("sentences", "raw"),), ("split",))
+                return Table.of("karpathy", path, list(map(_karpathy, images)), source, usual)
+            case {"images": [dict() as first, *_]} if "annotations" in content or (
+                "id" in first and not _has_text(first)
+            ):
+                split = ("split",) if "split" in first else None
+                usual = Fields(("file_name",), (("annotations", "caption"),), split)
+                return Table.of("coco", path, list(_coco(path, content)), source, usual)
+    except (KeyError, TypeError, AttributeError) as error:
+        fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
+        raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
+    kind = "jsonl" if lines else "blip" if isinstance(content, list) else "json"
+    return Table.of(kind, path, list(_rows(path, content)), source)
 
 
-def _without_bulk(entry: dict[str, Any]) -> dict[str, Any]:
-    """Drop what is never used while parsing goes on: it would be most of the memory."""
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Drops what is never used while parsing goes on: it would be most of the memory."""
+    if len(entry := dict(pairs)) < len(pairs):  # a name that is typed again for each caption
+        entry = {key: [] for key in entry}
+        for key, value in pairs:
+            entry[key].append(value)
+        entry = {key: found if len(found) > 1 else found[0] for key, found in entry.items()}
     if "raw" in entry or "tokens" not in entry:
         for key in _BULK.intersection(entry):
             del entry[key]
     return entry
 
 
-def entries(content: Any) -> Iterator[Entry]:
+def _karpathy(image: dict[str, Any]) -> Row:
+    name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
+    for sentence in image["sentences"]:
+        if isinstance(sentence, dict) and "raw" not in sentence:
+            sentence["raw"] = " ".join(sentence["tokens"])
+    return Row("", image | {"filename": name}, id=image.get("cocoid", image.get("imgid", name)))
+
+
+def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
+    """Captions are matched by image id alone: pycocotools mixes up repeated annotation ids."""
+    notes = content.get("annotations") or content.get("captions", [])
+    if notes and "bbox" in notes[0] and not any(map(_has_text, notes[: fields.SAMPLE])):
+        raise CaptioningError(
+            f"{path} holds no captions: it looks like an instances file, with objects and "
+            "boxes. Give the captions file, such as captions_val2017.json."
+        )
+    images: dict[str, dict[str, Any]] = {}
+    for image in content["images"]:
+        name = image.get("file_name") or next(filter(fields.is_file_name, image.values()), None)
+        image |= {"file_name": name or image["id"], "annotations": []}
+        if images.setdefault(id_key(image["id"]), image)["file_name"] != image["file_name"]:
+            raise CaptioningError(f"{path}: two images have the id {image['id']}. Renumber one.")
+    for note in notes:
+        if (key := id_key(note["image_id"])) not in images:
+            yield Row(f"image id {key}", {}, fault="it has a caption but is not listed")
+        elif why := fields.disowned(note):
+            yield Row(str(images[key]["file_name"]), {}, fault=why)
+        else:
+            if "caption" not in note:
+                note["caption"] = next((note[key] for key in note if named(TEXT, [key])), "")
+            images[key]["annotations"].append(note)
+    yield from (Row("", image, id=image["id"]) for image in images.values())
+
+
+def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterator[Row]:
+    if depth > files.MAX_DEPTH:
+        raise RecursionError
+    if isinstance(content, list):
+        for number, entry in enumerate(content, 1):
+            place = f"{within}entry {number}"
+            if isinstance(entry, list) and not any(isinstance(x, dict) for x in entry[:1]):
+                yield Row(place, {f"#{n}": value for n, value in enumerate(entry, 1)})
+            elif isinstance(entry, dict) and not any(map(fields.is_file_name, [*entry][:1])):
+                yield Row(place, with_chat(entry))
+            elif entry is not None:
+                yield from _rows(path, entry, f"{place}, ", depth + 1)
+        return
     if not isinstance(content, dict):
-        listed = content if isinstance(content, list | tuple) else [content]
-        yield from ((f"entry {number}", entry) for number, entry in enumerate(listed, 1))
-    elif splits := [key for key in content if key.lower() in SPLIT_NAMES]:
-        for split in splits:
-            for place, entry in entries(content[split]):
-                own = {"split": split} | entry if isinstance(entry, dict) else entry
-                yield f"{split}, {place}", own
-    elif columns.named(columns.IMAGE, keys := list(content)) and has_captions(keys):
-        yield from entries(_transposed(content))
-    elif wrapped := _wrapped(content):
-        yield from entries(wrapped)
+        raise CaptioningError(
+            f'{path}: {within}not an object. Write each like {{"image": "a.jpg", "caption": ""}}.'
+        )
+    few = {} if len(content) > FEW or any(map(fields.is_file_name, content)) else content
+    parts = [key for key in few if _holds_rows(key, few[key])]
+    splits = [k for k in few if k.lower() in SPLIT_NAMES and isinstance(few[k], list | dict)]
+    if splits or any(map(split_in, parts)):
+        for key in dict.fromkeys((*splits, *parts)):
+            for row in _rows(path, content[key], f"{within}{key}, ", depth + 1):
+                yield row._replace(split=row.split or split_in(key))
+    elif isinstance(header := content.get("columns"), list) and "data" in content:  # from pandas
+        for row in _rows(path, content["data"], within, depth + 1):
+            yield row._replace(
+                values=dict(zip(map(str, header), row.values.values(), strict=False))
+            )
+    elif len(parts) == 1:  # beside notes on the file
+        yield from _rows(path, content[parts[0]], within, depth + 1)
+    elif parts:  # a flag has to choose among them
+        yield Row("the whole file", content)
+    elif named(IMAGE, few) or "id" in few or any(map(_lists_files, few.values())):
+        yield from _rows(path, _transposed(path, content), within, depth + 1)
+    elif len(lists := [x for x in few.values() if _first(x)]) == 1 and len(lists[0][0]) > 1:
+        yield from _rows(path, lists[0], within, depth + 1)
     else:  # each key names a photograph
         for name, value in content.items():
-            fields = value if isinstance(value, dict) else {"caption": value}
-            yield (
-                name,
-                fields if columns.named(columns.IMAGE, [*fields]) else {"image": name} | fields,
-            )
+            for item in value if _first(value) else [value]:
+                own = with_chat(item) if isinstance(item, dict) else {"caption": item}
+                better = fields.is_file_name(name) and not any(
+                    map(fields.is_file_name, own.values())
+                )
+                yield Row(
+                    within + name, {"image": name} | own if better or not named(IMAGE, own) else own
+                )
 
 
-def has_captions(keys: Sequence[str]) -> bool:
-    return bool(columns.named(columns.CAPTION, keys) or columns.named(columns.TEXT, keys))
+def _first(value: Any) -> dict[str, Any]:
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
 
 
-def _transposed(content: dict[str, Any]) -> list[dict[str, Any]]:
+def _lists_files(column: Any) -> bool:
+    cells = list(column.values()) if isinstance(column, dict) and "0" in column else column
+    return isinstance(cells, list) and any(map(fields.is_file_name, cells[:1]))
+
+
+def _has_text(entry: dict[str, Any]) -> bool:
+    found = fields.leaves(entry)
+    return any(named(CAPTION, f) or named(TEXT, f[-1:]) or fields.is_prose(x) for f, x in found)
+
+
+def _holds_rows(key: str, value: Any) -> bool:
+    """Whether `key` names a part of the file, and not an image or a column."""
+    if key.isdecimal() or key in (first := _first(value)).values():
+        return False
+    if isinstance(value, dict):
+        keys, inner = [*value][:FEW], [*value.values()][:FEW]
+        numbered = key in ("data", "annotations", "results") and any(map(str.isdecimal, keys))
+        return numbered or any(map(fields.is_file_name, keys)) or any(map(_holds_rows, keys, inner))
+    image = any(named(IMAGE, f[-1:]) or fields.is_file_name(x) for f, x in fields.leaves(first))
+    return _has_text(first) and (image or ("id" in first and named(CAPTION, first)))
+
+
+def _transposed(path: Path, content: dict[str, Any]) -> list[dict[str, Any]]:
     """A table by columns, as pandas and Hugging Face write one; or else a single object."""
-    if not all(isinstance(column, list | dict) for column in content.values()):
+    single = [key for key, value in content.items() if not isinstance(value, list | dict)]
+    if named(IMAGE, single) or named(CAPTION, single) or "id" in single:
         return [content]
-    table = {k: x if isinstance(x, dict) else dict(enumerate(x)) for k, x in content.items()}
+    table = {k: dict(enumerate(x)) if isinstance(x, list) else x for k, x in content.items()}
+    if len({len(x) for x in content.values() if isinstance(x, list)}) > 1:
+        raise CaptioningError(f"{path}: its lists differ in length. Give each caption its image.")
+    table = {name: column for name, column in table.items() if isinstance(column, dict)}
     rows = dict.fromkeys(row for column in table.values() for row in column)
-    return [{name: column.get(row) for name, column in table.items()} for row in rows]
+    return [{name: column.get(row) for name, column in table.items()} for row in rows] or [content]
 
 
-def _wrapped(content: dict[str, Any]) -> Any:
-    """The list under a key such as "annotations" or "data", beside notes on the file."""
-    for key, value in content.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            keys = list(_flat(value[0]))
-            if has_captions(keys) and columns.named(columns.IMAGE, keys) and key.isidentifier():
-                return value if len(content) < 10 else None
-    return None
-
-
-def _flat(entry: dict[str, Any]) -> dict[str, Any]:
+def with_chat(entry: dict[str, Any]) -> dict[str, Any]:
     """A chat's caption is the first answer, and its photograph may be a part of a question."""
-    turns = entry.get("messages") or entry.get("conversations")
+    turns = entry.get("messages") or entry.get("conversations") or entry.get("conversation")
     if not isinstance(turns, list):
         return entry
     found: dict[str, Any] = {}
@@ -100,26 +191,8 @@ def _flat(entry: dict[str, Any]) -> dict[str, Any]:
         said = turn.get("content", turn.get("value"))
         for part in said if isinstance(said, list) else [said]:
             part = part if isinstance(part, dict) else {"text": part}
-            if image := part.get("image") or part.get("image_url"):
+            if (image := part.get("image") or part.get("image_url")) and not named(IMAGE, entry):
                 found.setdefault("image", image)
-            elif turn.get("role", turn.get("from")) in _ANSWERERS:
+            elif fields.plain(turn.get("role", turn.get("from"))) in ("assistant", "gpt", "model"):
                 found.setdefault("caption", part.get("text"))
-    if columns.named(columns.IMAGE, list(entry)):
-        found.pop("image", None)
     return {"caption": None} | found | entry
-
-
-def read(dataset: Dataset, listed: Sequence[Entry], source: Source) -> Dataset:
-    strays = [place for place, entry in listed if not isinstance(entry, dict)]
-    if strays or not listed:
-        fault = f"{strays[0]} is not an object" if strays else "it has no entries"
-        raise CaptioningError(
-            f'{dataset.origin}: {fault}. Write entries like {{"image": "a.jpg", "caption": "..."}}.'
-        )
-    listed = [(place, _flat(entry)) for place, entry in listed]
-    header = list(dict.fromkeys(key for _, entry in listed for key in entry))
-    head = [[entry.get(key) for key in header] for _, entry in listed[:50]]
-    found = columns.find_columns(dataset.origin, header, head, source)
-    dataset.uses |= columns.FLAGS
-    rows = ((place, [entry.get(key) for key in header]) for place, entry in listed)
-    return collect(dataset, (found.record(*row) for row in rows))

@@ -1,0 +1,214 @@
+"""Parquet, Arrow, Excel and WebDataset's tars, as rows.
+
+They are read as a stream. Each photograph goes to a file in the cache, named by its content.
+"""
+
+import contextlib
+import hashlib
+import json
+import posixpath
+import re
+import tarfile
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from captioning.config.options import Source
+from captioning.data.dataset import SPLIT_NAMES, split_in
+from captioning.data.formats import fields, objects, tables
+from captioning.data.formats.fields import Packed, Row, Table
+from captioning.data.images import is_image_name
+from captioning.system import files
+from captioning.system.console import log, progress
+from captioning.system.errors import CaptioningError
+
+KINDS = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
+KINDS |= dict.fromkeys((".tar", ".tar.gz", ".tgz"), "webdataset")
+ROW_BYTES = 500  # of memory, for a row that holds next to nothing
+_NUMBER = re.compile(r"(.*?)(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{16})?\.\D*")
+
+
+def kind_of(path: Path) -> str | None:
+    return next((kind for end, kind in KINDS.items() if path.name.lower().endswith(end)), None)
+
+
+def read(origin: Path, paths: Sequence[Path], source: Source) -> Table:
+    """Shards of one kind. In a folder, each one's split is in its name or in its folder's."""
+    store, kind = files.cache_folder(source.cache) / "unpacked", str(kind_of(paths[0]))
+    _warn_of_gaps(paths)
+
+    def rows() -> Iterator[Row]:
+        for path in paths:
+            name = path.name if path == origin else path.relative_to(origin).as_posix()
+            split = None if path == origin else split_in(name)
+            samples = _samples(path, store, source) if kind == "webdataset" else _arrow(path, store)
+            for number, sample in enumerate(samples, 1):
+                yield Row(f"{name}, row {number}", objects.with_chat(sample), split)
+
+    return Table.of(kind, origin, list(progress(rows(), "Unpacking", "row")), source)
+
+
+def _warn_of_gaps(paths: Sequence[Path]) -> None:
+    series: dict[tuple[Path, str | None], set[str]] = defaultdict(set)
+    for path in paths:
+        if match := _NUMBER.fullmatch(path.name):
+            series[path.with_name(f"{match[1]}*"), match[3]].add(match[2])
+    for (name, total), labels in series.items():
+        have = set(map(int, labels))
+        first = int(max(have) == int(total)) if total else min(have)  # some count from 1
+        last = first + int(total) - 1 if total else max(have)
+        if (absent := last - first + 1 - len(have)) > 0 and (total or absent <= len(have)):
+            gap = str(next(n for n in range(first, last + 1) if n not in have)).zfill(
+                len(min(labels))
+            )
+            log.warning("%s lacks %d of its shards, from %s. Fetch them too.", name, absent, gap)
+
+
+def _unpacked(value: Any, store: Path) -> Any:
+    """A field with files in place of bytes, and without arrays of numbers."""
+    if isinstance(value, list):
+        return [_unpacked(item, store) for item in value if not isinstance(item, int | float)]
+    if not isinstance(value := {"bytes": value} if isinstance(value, bytes) else value, dict):
+        return value
+    if not isinstance(content := value.get("bytes"), bytes):
+        return {key: _unpacked(item, store) for key, item in value.items()}
+    key = hashlib.sha256(content).hexdigest()[:32]
+    if not (path := store / key[:2] / f"{key}.image").exists() or path.read_bytes() != content:
+        files.write_bytes(path, content)
+    return Packed(str(value.get("path") or key), path)
+
+
+def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    from pyarrow import ipc, parquet
+
+    size = 0
+    with _opening(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
+        if kind_of(path) == "parquet":  # with a buffer, it holds a page at a time
+            meta = (
+                table := parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            ).metadata
+            groups = map(meta.row_group, range(meta.num_row_groups))
+            chunks = [group.column(n) for group in groups for n in range(meta.num_columns)]
+            sizes = [chunk.total_uncompressed_size + chunk.num_values for chunk in chunks]
+            limit = files.limit_unpacking(path, sum(sizes) + ROW_BYTES * meta.num_rows)
+            batches = table.iter_batches(min(limit // max([1, *sizes]), 16), use_threads=False)
+        elif file.read_at(6, 0) == b"ARROW1":
+            batches = map((table := ipc.open_file(file)).get_batch, range(table.num_record_batches))
+        else:
+            file.seek(0)
+            batches = ipc.open_stream(file)
+        for batch in batches:
+            files.limit_unpacking(path, size := size + batch.nbytes + ROW_BYTES * batch.num_rows)
+            notes = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+            features, columns = notes.get("info", {}).get("features", {}), {}
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                with contextlib.suppress(ValueError, OverflowError):  # a time in nanoseconds
+                    columns[name] = [_unpacked(value, store) for value in column.to_pylist()]
+                if isinstance(feature := features.get(name), dict) and "names" in feature:
+                    columns[name] = list(map(dict(enumerate(feature["names"])).get, columns[name]))
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
+
+
+def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]]:
+    """A sample's files share a key. Its fields are their extensions, as in 0.jpg and 0.seg.png."""
+
+    def keys(name: str) -> list[str]:  # the shortest first
+        return [name[: dot.start()] for dot in re.finditer(r"\.(?!.*/)", name)]
+
+    captioned = False
+    for part in _members(path, store):
+        texts = {key for name in part if not is_image_name(name) for key in keys(name)}
+        stems = texts & {keys(name)[-1] for name in part if is_image_name(name)}
+        samples: dict[str, dict[str, Any]] = {}
+        for name in sorted(part, key=lambda name: posixpath.splitext(name)[1].lower()):
+            key = next((key for key in keys(name)[::-1] if key in stems), keys(name)[0])
+            sample, end, value = (
+                samples.setdefault(key, {"id": key}),
+                name[len(key) + 1 :],
+                part[name],
+            )
+            if isinstance(value, Packed):
+                sample["image" if "." not in end and "image" not in sample else end] = value
+                continue
+            text = files.decode(value, f"{path}: {name}", source.encoding)
+            if not end.lower().endswith("json"):
+                sample[end if "." in end else "caption"] = files.split_lines(text.strip())
+            elif isinstance(notes := files.parse_json(text, f"{path}: {name}"), dict):
+                samples[key] = ({end: notes} if "." in end else notes) | sample
+            else:
+                sample.setdefault(end if "." in end else "caption", notes)
+        order = (next((k for k in keys(name)[::-1] if k in samples), "") for name in part)
+        for sample in map(samples.__getitem__, dict.fromkeys(order)):
+            captioned |= len({isinstance(x, Packed) for k, x in sample.items() if k != "id"}) > 1
+            yield sample
+    if not captioned:
+        raise CaptioningError(
+            f"{path} is not a WebDataset shard: no photograph in it has its .txt or .json. "
+            "Unpack it, and give the folder."
+        )
+
+
+def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
+    """By name, for each of the tars that were joined into this file."""
+    part: dict[str, Any] = {}
+    end = 0
+    with _opening(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
+            name, gap, end = posixpath.normpath(member.name), member.offset > end, archive.offset
+            if gap:
+                log.warning("%s is two tars joined, or damaged, at %s. All was read.", path, name)
+            if gap or name in part:
+                yield part
+                part = {}
+            wanted = is_image_name(name) or name.lower().endswith((".txt", ".caption", ".json"))
+            files.limit_unpacking(path, max(end, member.size))
+            if member.isfile() and wanted and not posixpath.basename(name).startswith("."):
+                content = archive.extractfile(member).read()  # type: ignore[union-attr]
+                picture = {"path": name, "bytes": content}
+                part[name] = _unpacked(picture, store) if is_image_name(name) else content
+        if (size := archive.fileobj.tell()) <= end or size % tarfile.BLOCKSIZE:
+            raise EOFError("it has no end mark")
+    yield part
+
+
+def read_workbook(path: Path, source: Source) -> Table:
+    """The sheets that are called after splits, or else the first."""
+    import openpyxl
+
+    rows, size = [], 0
+    with _opening(path, KeyError, SyntaxError), zipfile.ZipFile(path) as archive:
+        files.limit_unpacking(path, sum(member.file_size for member in archive.infolist()))
+        with contextlib.closing(openpyxl.load_workbook(path, True, data_only=True)) as book:
+            sheets = [s for s in book.worksheets if s.title.strip().lower() in SPLIT_NAMES]
+            if not sheets and len(names := book.sheetnames) > 1:
+                log.warning("%s: only its first sheet is read, of %s.", path, ", ".join(names))
+            for sheet in sheets or book.worksheets[:1]:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                lines = []
+                for number, cells in enumerate(sheet.values, 1):
+                    files.limit_unpacking(path, size := size + 50 * len(cells))
+                    lines.append((number, ["" if cell is None else str(cell) for cell in cells]))
+                header, body = tables.split_header(path, lines, source)
+                keys, split = tables.keys_of(header), split_in(sheet.title) if sheets else None
+                rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
+    return Table("excel", path, rows, fields.choose(path, rows, source))
+
+
+@contextlib.contextmanager
+def _opening(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    errors += (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
+    try:
+        yield
+    except errors as error:
+        if isinstance(error, OSError) and error.filename:  # the disk's fault, not the file's
+            raise
+        pointer = " It may be a Git LFS pointer: run `git lfs pull`." * (path.stat().st_size < 300)
+        raise CaptioningError(
+            f"{path} is cut short, or is not {path.suffix} ({error}). Fetch it again.{pointer}"
+        ) from error

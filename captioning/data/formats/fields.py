@@ -1,0 +1,283 @@
+"""Which fields of a table's rows hold the image, the captions and the split.
+
+A field is a path of keys into a row, with lists passed through. Each role starts from all the
+fields that could serve, and a series of tests narrows them down. If several are left, the user is
+asked to name one.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from captioning.config.options import Source, Split, flag
+from captioning.data.dataset import SPLIT_NAMES, ImageId
+from captioning.data.images import is_image_name
+from captioning.system.errors import CaptioningError
+from captioning.system.files import MAX_DEPTH
+
+Field = tuple[str, ...]
+
+# Matched against a key in lower case, with only its letters and digits.
+IMAGE = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|id)?s?|path")
+ID = re.compile(r"(image|img|coco)id")
+CAPTION = re.compile(r"captions?(text|txt|str)?\d*")
+TEXT = re.compile(r"(text|txt|comment|sentence|description|alttext|raw|report|phrase)s?\d*")
+PROMPT = re.compile(r"(prompt|question|query|instruction|input|prefix|task|system)s?")
+TRUTH = re.compile(
+    r"(ref(?!in)|gt|groundtruth|true|truth|human|target|gold|actual|answer|suffix).*"
+)
+RESULT = re.compile(
+    r"(model|ai|machine)?(pred(icted|iction)?|gen(erated|eration)?|hyp(o|othes[ie]s)?|candidate"
+    r"|output|response|(?<=.)(?=caption))s?(caption|text|sentence|str|answer)?s?\d*"
+)
+SPLIT = re.compile(r"(data)?(split|set|subset|partition)(name)?")
+UNREVIEWED = re.compile("predictions|drafts")  # in Label Studio's export
+EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # of `captioning caption`
+# VizWiz flags its stock answer for a useless photograph, and spam. The last is Label Studio's.
+DISOWNED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
+ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # matched against text
+SAMPLE, MAX_FIELDS = 200, 10_000
+
+
+class Results(Source):
+    """For a file of a model's captions, whose `caption_column` is --results-column."""
+
+
+class Packed(NamedTuple):
+    """A photograph whose place on disk the container knows."""
+
+    name: str
+    path: Path
+
+
+class Row(NamedTuple):
+    place: str  # in the file, for messages
+    values: dict[str, Any]
+    split: Split | None = None  # that the container gives it
+    id: ImageId | None = None  # if the format numbers its images
+    fault: str | None = None  # why it cannot be used
+
+
+class Fields(NamedTuple):
+    image: Field = ("image",)
+    captions: tuple[Field, ...] = (("caption",),)
+    split: Field | None = None
+    alias: Field | None = None  # another id, which results may use
+    uses: frozenset[str] = frozenset()  # the settings that were heeded
+
+
+class Table(NamedTuple):
+    """What every container gives."""
+
+    format: str
+    origin: Path
+    rows: Iterable[Row]
+    fields: Fields
+
+    @classmethod
+    def of(
+        cls, format: str, origin: Path, rows: list[Row], source: Source, usual: Fields | None = None
+    ) -> "Table":
+        return cls(format, origin, rows, choose(origin, rows, source, usual))
+
+
+def plain(key: object) -> str:
+    """A table's blank or repeated column name has its number behind it, as in text#3."""
+    return re.sub(r"#\d+$|[\W_]", "", str(key)).lower()
+
+
+def named(pattern: re.Pattern[str], keys: Iterable[str]) -> bool:
+    return any(pattern.fullmatch(plain(key)) for key in keys)
+
+
+def disowned(entry: dict[str, Any]) -> str | None:
+    """Why a caption's own authors would leave it out, if they would."""
+    flags = (key for key in DISOWNED & entry.keys() if str(entry[key]).lower() in ("true", "1"))
+    return next((f"its caption is flagged {key}" for key in flags), None)
+
+
+def values_at(value: Any, field: Field, depth: int = 0) -> list[Any]:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, list):
+        return [found for item in value for found in values_at(item, field, depth + 1)]
+    if not isinstance(value, dict):
+        return [] if value is None else [value]
+    if not field or (depth and not DISOWNED.isdisjoint(value) and disowned(value)):
+        return []
+    return values_at(value.get(field[0]), field[1:], depth + 1)
+
+
+def leaves(value: Any, field: Field = (), depth: int = 0) -> Iterator[tuple[Field, Any]]:
+    """The values in a row with their fields: of a list, only the first few."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, list):
+        for item in value[:10] or [None]:
+            yield from leaves(item, field, depth + 1)
+    elif not isinstance(value, dict):
+        yield field, value
+    elif len(value) <= 100 or not field:  # a larger one is a mapping, whose keys are data
+        for key, item in value.items():
+            yield from leaves(item, (*field, key), depth + 1)
+
+
+def is_file_name(value: Any) -> bool:
+    return isinstance(value, str) and is_image_name(re.sub(r"#\d+$", "", value))
+
+
+def is_wordy(value: Any) -> bool:
+    return isinstance(value, str) and any(map(str.isalpha, value)) and not is_file_name(value)
+
+
+def is_prose(value: Any) -> bool:
+    return is_wordy(value) and (" " in value.strip() or not value.isascii())
+
+
+def spread(rows: Sequence[Any]) -> list[Any]:
+    return list(rows[:: len(rows) // SAMPLE + 1])
+
+
+def narrowed(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[Any]:
+    """Each test in turn keeps those that pass it, unless none does."""
+    left = list(candidates)
+    for test in tests:
+        left = list(filter(test, left)) or left
+    return left
+
+
+def choose(
+    origin: Path, rows: Sequence[Row], source: Source, usual: Fields | None = None
+) -> Fields:
+    """By the flags, else as is `usual` in the format, else by names and by what the rows hold."""
+    sample = _Sample(origin, rows, isinstance(source, Results))
+    if not rows:
+        fault = "holds no results" if sample.results else "names no image"
+        raise CaptioningError(f"{origin} {fault}. Add rows of image names and captions.")
+    given = {"image": source.image_column, "caption": source.caption_column}
+    given["split"] = None if source.split_column == "none" else source.split_column
+    flagged = {role: sample.flagged(choice) if choice else [] for role, choice in given.items()}
+    if not usual and (unknown := [role for role in given if given[role] and not flagged[role]]):
+        raise sample.refusal(unknown[0], [])
+    split = next(iter(flagged["split"]), usual.split if usual else sample.split(rows))
+    taken = [split, *flagged["caption"]]
+    image = usual.image if usual and not flagged["image"] else sample.image(flagged["image"], taken)
+    captions = usual.captions if usual and not flagged["caption"] else ()
+    captions = captions or sample.captions(flagged["caption"], [split, image])
+    ids = [f for f in sample.values if f != image and named(re.compile(f"{ID.pattern}|id"), f[-1:])]
+    alias = min([] if usual else ids, key=lambda f: (len(f), not named(ID, f[-1:])), default=None)
+    uses = frozenset(f"{role}_column" for role in given if flagged[role])
+    return Fields(image, captions, None if source.split_column == "none" else split, alias, uses)
+
+
+class _Sample:
+    """Rows from all over a table, and each one that brings a new key, as values by field."""
+
+    def __init__(self, origin: Path, rows: Sequence[Row], results: bool) -> None:
+        self.origin, self.results = origin, results
+        firsts = {key: row for row in rows[::-1] for key in row.values}
+        if len(firsts) > MAX_FIELDS:
+            raise CaptioningError(
+                f"{origin} has over the limit of {MAX_FIELDS:,} fields. Use the same in each row."
+            )
+        self.values: dict[Field, list[Any]] = defaultdict(list)
+        for row in {id(row): row for row in (*spread(rows), *firsts.values())}.values():
+            for field, value in leaves(row.values):
+                self.values[field] += [value] if value is not None and str(value).strip() else []
+        for parent in {field[:n] for field in self.values for n in range(len(field))}:
+            self.values.pop(parent, None)
+
+    def mostly(self, test: Callable[[Any], object]) -> Callable[[Field], bool]:
+        return lambda f: 2 * sum(bool(test(x)) for x in self.values[f]) > len(self.values[f])
+
+    def some(self, test: Callable[[Any], object]) -> Callable[[Field], bool]:
+        return lambda field: any(map(test, self.values[field]))
+
+    def varied(self, field: Field) -> bool:
+        return 3 * len(set(map(str, self.values[field]))) > len(self.values[field])
+
+    def refusal(self, role: str, found: Sequence[Field]) -> CaptioningError:
+        role = "results" if self.results and role == "caption" else role
+        listed = [(n, f) for n, f in enumerate(self.values, 1) if f in (found[:20] or [f])][:20]
+        names = ", ".join(f"{n} {'.'.join(field)[:60]!r}" for n, field in listed)
+        fault = "several columns could hold" if found else "no column holds"
+        return CaptioningError(
+            f"{self.origin}: {fault} the {role.rstrip('s')}s (columns: {names}). Name one with "
+            f"{flag(role + '_column')}" + ("." if found else ", or add one.")
+        )
+
+    def flagged(self, choice: str) -> list[Field]:
+        """The fields at or below a path, which may start with the key that the rows are under."""
+        found: list[Field] = []
+        for path in (plain(choice), plain(choice.partition(".")[2]) or None):
+            starts = ((f, f[: n + 1]) for f in self.values for n in range(len(f)))
+            found = found or [f for f, start in starts if "".join(map(plain, start)) == path]
+        numbered = [f for n, f in enumerate(self.values, 1) if str(n) == choice]
+        return found or numbered or [f for f in self.values if plain(f[-1]) == plain(choice)]
+
+    def split(self, rows: Sequence[Row]) -> Field | None:
+        """Only a field called split overrules the splits of the files, or may hold anything."""
+        found = [field for field in self.values if plain(field[-1]) == "split"]
+        if not found and len({row.split for row in rows}) == 1:
+            for field, values in self.values.items():
+                known = [word for word in map(plain, values) if word in SPLIT_NAMES]
+                clear = len(set(known)) > 1 and 2 * len(known) > len(values)
+                found += [field] if clear or (known and named(SPLIT, field)) else []
+        return None if self.results else min(found, key=len, default=None)
+
+    def image(self, flagged: list[Field], taken: list[Any]) -> Field:
+        packed, files = self.some(lambda x: isinstance(x, Packed)), self.mostly(is_file_name)
+        mixed = self.some(lambda x: re.match(r"(?=.*\d)(?=.*[A-Za-z_])", str(x)))  # like SCAN_02
+
+        def called(field: Field) -> bool:
+            return named(IMAGE, [field[-1], "".join(field[-2:]).removesuffix("url")])
+
+        def possible(f: Field) -> bool:
+            return packed(f) or files(f) or called(f) or not self.some(is_prose)(f)
+
+        found = narrowed(
+            flagged or filter(possible, (field for field in self.values if field not in taken)),
+            *(packed, files, called, self.values.get),
+            lambda f: not self.mostly(lambda x: "://" in str(x))(f),
+            lambda f: len(f) > 1 and any(f[0] == other[0] for other in taken[1:]),
+            lambda f: len(f) == 1,
+            lambda f: not called(f) and mixed(f) and self.varied(f) and not self.results,
+            lambda f: plain(f[-1]) == "id",
+        )
+        if len(found) != 1 and not (found and self.results):
+            raise self.refusal("image", found)
+        return found[0]
+
+    def captions(self, flagged: list[Field], taken: list[Any]) -> tuple[Field, ...]:
+        """One field, or several that differ in a number, as caption_1 and caption_2 do."""
+        wordy, prose = self.some(is_wordy), self.some(is_prose)
+        free = [field for field in self.values if field not in taken]
+        texts = flagged or [f for f in free if wordy(f) or named(CAPTION, f) or named(TEXT, f[-1:])]
+        asking = self.mostly(lambda x: ASKING.fullmatch(str(x)))
+        told = {f for f in texts if prose(f) and not named(PROMPT, f) and not asking(f)}
+        if told:  # then a prompt beside it is no caption
+            texts = [f for f in texts if f in told or not prose(f) or named(CAPTION, f)]
+        of_results = (
+            lambda f: not named(EXTRAS, f[:1]),
+            lambda f: named(RESULT, f) and wordy(f),
+            lambda f: not named(TRUTH, f),
+            lambda f: named(CAPTION, f[-1:]) or (prose(f) and self.varied(f)),
+        )
+        of_references = (
+            lambda f: len(f) == 1 or not named(UNREVIEWED, f[:1]),
+            lambda f: named(CAPTION, f[:1]) or (named(TEXT, f[:1]) and wordy(f)),
+            lambda f: named(CAPTION, f),
+            wordy,
+            lambda f: named(CAPTION, f[-1:]) or named(TEXT, f[-1:]),
+            lambda f: named(TRUTH, f) and prose(f),
+            lambda f: plain(f[-1]) == "prompt",
+        )
+        found = narrowed(texts, *(of_results if self.results else of_references), prose)
+        stems = {field: "".join(map(plain, field)).rstrip("0123456789") for field in texts}
+        if found and not (self.results or flagged) and len({stems[f] for f in found}) == 1:
+            found = [f for f in texts if stems[f] == stems[found[0]] and plain(f[-1])] or found
+        if len({stems[f] if plain(f[-1]) and not self.results else f for f in found}) != 1:
+            raise self.refusal("caption", found)
+        return tuple(found)
