@@ -50,7 +50,7 @@ class FaithfulnessFlags(SplitFlags):
     """Test whether a model's words depend on the places that its attention maps show."""
 
     limit: int | None = None
-    """How many images to test: 30, or 300 on a GPU; a sixth of that under --tiles."""
+    """How many images to test: 300 on a GPU, or as many as two cores do in a few minutes."""
 
 
 def run_faithfulness(arguments: Sequence[str]) -> None:
@@ -152,8 +152,9 @@ def faithfulness_table(found: Mapping[str, Any]) -> str:
     ]
     for test, title in FAITHFULNESS_ROWS.items():
         lines.append(f"  {title}")
-        for variant in next(iter(kinds.values()))[test]:
-            cells = (interval(**tests[test][variant]) for tests in kinds.values())
+        for variant in dict.fromkeys(name for tests in kinds.values() for name in tests[test]):
+            own = (tests[test].get(variant) for tests in kinds.values())
+            cells = (interval(**figure) if figure else "" for figure in own)
             lines.append(row(variant.replace("_", " "), cells))
     return "\n".join([*lines, "", *(textwrap.fill(text, 80) for text in found["conclusions"])])
 

@@ -4,7 +4,7 @@ The model captions each photograph, and is then led through that caption again u
 the pixels, the map or the cells. docs/faithfulness.md describes each test.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from captioning.config.options import PrecisionName, check_range
 from captioning.data.screening import Photo
+from captioning.encoders.encoder import Encoder
 from captioning.encoders.tiles import areas, grid_boxes
 from captioning.evaluation.decoding import decode
 from captioning.evaluation.grounding import object_words
@@ -33,8 +35,9 @@ SHARES = (0.1, 0.25, 0.5)  # of the pixels; the curves also have the ends, 0 and
 WORDS_PER_IMAGE = {"object": 2, "other": 1}  # at most
 SHUFFLES = 8
 STEPS = 8  # of integrated gradients
-USUAL_IMAGES = {"cpu": 30, "cuda": 300}
-TILE_COST = 6  # a tile encoder gets this many times fewer images
+AGREEMENT_EVERY = 4  # images; occlusion and integrated gradients cost twice all the rest
+GPU_IMAGES = 300
+CPU_FLOPS = 4e11  # of one pass over a CPU's sample, whose tests then take a few minutes
 
 Measures = dict[tuple[str, str], Tensor]  # by test and variant, with a row for each word
 
@@ -68,9 +71,7 @@ def faithfulness(
             model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
         )
     beam, readout = model.decoding(beam, readout)
-    if limit is None:
-        limit = USUAL_IMAGES.get(model.encoder.device.type, USUAL_IMAGES["cpu"])
-        limit //= TILE_COST if model.encoder.tiles else 1
+    limit = limit or _usual_limit(model.encoder)
     opened = open_split(
         "faithfulness", model, name, split, data, beam, readout, precision, out, reading, limit + 1
     )
@@ -93,7 +94,9 @@ def faithfulness(
             )
             tokens = model.vocabulary.encode(caption.words[: max(kinds) + 1], max(kinds) + 1)
             probe = Probe(model, tokens, find_readout(readout))
-            measures = _test(probe, photos[n], others[n], list(kinds), random)
+            measures = _test(
+                probe, photos[n], others[n], list(kinds), random, n % AGREEMENT_EVERY == 0
+            )
             found.append((list(kinds.values()), {k: x.cpu().numpy() for k, x in measures.items()}))
     result = {"split": split, "images": len(photos), "beam": beam, "readout": readout}
     result |= _summary(found)
@@ -101,6 +104,14 @@ def faithfulness(
         write_record(file := opened.stem.with_name(f"{opened.stem.name}-faithfulness.json"), result)
         log.info("Saved: %s", file)
     return result
+
+
+def _usual_limit(encoder: Encoder) -> int:
+    if encoder.device.type == "cuda":
+        return GPU_IMAGES
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        encoder(torch.zeros(1, 3, encoder.size, encoder.size, device=encoder.device))
+    return int(np.clip(CPU_FLOPS / max(counter.get_total_flops(), 1), 4, 100))
 
 
 def _sample(length: int, objects: set[int], random: np.random.Generator) -> dict[int, str]:
@@ -115,7 +126,12 @@ def _sample(length: int, objects: set[int], random: np.random.Generator) -> dict
 
 @torch.no_grad()
 def _test(
-    probe: Probe, photo: Photo, other: Photo, words: list[int], random: np.random.Generator
+    probe: Probe,
+    photo: Photo,
+    other: Photo,
+    words: list[int],
+    random: np.random.Generator,
+    agreement: bool,
 ) -> Measures:
     """Every test, on the `words` of one caption."""
     encoder = probe.model.encoder
@@ -134,11 +150,11 @@ def _test(
         "gradient": lattice.spread(lattice.sums(saliency)),
         "random": boxes.spread(jittered[:1, random.permutation(cells).tolist()]),
     }
-    attributions = {
-        "gradient": boxes.sums(saliency) / boxes.areas,
-        "occlusion": free.occlusion(image, boxes)[words],
-        "integrated-gradients": boxes.sums(held.integrated_gradients(image, words, STEPS)),
-    }
+    attributions = {"gradient": boxes.sums(saliency) / boxes.areas}
+    if agreement:
+        integrated = held.integrated_gradients(image, words, STEPS)
+        attributions["occlusion"] = free.occlusion(image, boxes)[words]
+        attributions["integrated-gradients"] = boxes.sums(integrated)
     return {
         **_curves(free, image, words, scores),
         **_outside_the_box(probe.holding(own.weights), image, words, boxes, jittered.argmax(1)),
@@ -246,19 +262,19 @@ def _summary(
     found: Sequence[tuple[list[str], Mapping[tuple[str, str], np.ndarray]]],
 ) -> dict[str, Any]:
     """From each image's kinds of word and their measures."""
-    kinds = np.concatenate([kinds for kinds, _ in found])
-    images = np.concatenate([[n] * len(kinds) for n, (kinds, _) in enumerate(found)])
-    by_kind: dict[str, Any] = {}
-    for kind in WORDS_PER_IMAGE:
-        if (chosen := kinds == kind).any():
-            tests: dict[str, Any] = defaultdict(dict)
-            for test, variant in found[0][1]:
-                values = np.concatenate([measures[test, variant] for _, measures in found])
-                tests[test][variant] = over_images(values[chosen], images[chosen])
-            by_kind[kind] = {"words": int(chosen.sum()), **tests}
+    rows: dict[tuple[str, str, str], list[tuple[np.ndarray, int]]] = defaultdict(list)
+    for image, (kinds, measures) in enumerate(found):
+        for (test, variant), values in measures.items():
+            for kind, value in zip(kinds, values, strict=True):
+                rows[kind, test, variant].append((value, image))
+    counts = Counter(kind for kinds, _ in found for kind in kinds)
+    by_kind: dict[str, Any] = {k: {"words": counts[k]} for k in WORDS_PER_IMAGE if counts[k]}
+    for (kind, test, variant), own in rows.items():
+        values, images = map(np.array, zip(*own, strict=True))
+        by_kind[kind].setdefault(test, {})[variant] = over_images(values, images)
     objects = by_kind.get("object")
     return {
-        "words": len(kinds),
+        "words": counts.total(),
         "deletion": {o: objects["deletion"][o]["mean"] if objects else None for o in ORDERS},
         "shares": [0, *SHARES, 1],
         "kinds": by_kind,
