@@ -1,8 +1,8 @@
 """Every test runs with no network, no key and a HOME of its own."""
 
-import functools
 import json
 import os
+from dataclasses import fields
 from pathlib import Path
 
 import hypothesis
@@ -13,8 +13,11 @@ import torchvision
 
 import captioning
 from captioning.cli import main
+from captioning.config.settings import EncoderSettings
 from captioning.data import scenes
-from captioning.encoders import encoder
+from captioning.encoders.encoder import build_encoder
+from captioning.inference import captioner
+from captioning.training import pipeline
 from tests.support import Outcome, flags
 
 hypothesis.settings.register_profile(
@@ -24,12 +27,15 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models here are tiny, and subprocesses must match bit for bit
 
 
-_built, _cached = encoder.Encoder, functools.cache(encoder.Encoder)
+_encoders = {}
 
 
-def _shared_encoder(name, *arguments):
+def _shared_encoder(settings, *arguments):
     """An encoder is frozen, so tests can share it. A plug-in's name may mean another each time."""
-    return (_built if ":" in name else _cached)(name, *arguments)
+    key = (*(getattr(settings, field.name) for field in fields(EncoderSettings)), *arguments)
+    if ":" in settings.encoder or key not in _encoders:
+        _encoders[key] = build_encoder(settings, *arguments)
+    return _encoders[key]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,7 +54,8 @@ def sealed(tmp_path_factory):
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("DISPLAY", raising=False)
-        patch.setattr(encoder, "Encoder", _shared_encoder)
+        for module in (captioner, pipeline):
+            patch.setattr(module, "build_encoder", _shared_encoder)
         yield
 
 

@@ -1,6 +1,6 @@
 """Whether a picture is like those that a model was trained on.
 
-A picture is summed up by the mean of its cells. Training pictures lie close to a subspace, their
+A picture is represented by the mean of its cells. Training pictures lie close to a subspace, their
 first principal directions. One that lies farther from it than nearly all held-back ones do is
 unfamiliar.
 """
@@ -62,8 +62,8 @@ def unfamiliar(known: Sequence[NoveltyDetector], features: Tensor, grid: Grid) -
 def to_tensors(known: Sequence[NoveltyDetector]) -> dict[str, Tensor]:
     return {
         f"familiar.{number}.{name}": tensor
-        for number, familiar in enumerate(known)
-        for name, tensor in familiar._asdict().items()
+        for number, detector in enumerate(known)
+        for name, tensor in detector._asdict().items()
     }
 
 

@@ -47,7 +47,7 @@ def choose_mode(asked: str) -> str:
 class WandbRun:
     """If W&B fails, it warns once and goes quiet.
 
-    Offline, each sitting of a run has a folder, and `wandb sync` joins them. So that no row is in
+    Offline, each start of a run has a folder, and `wandb sync` joins them. So that no row is in
     two of them, rows wait for `commit`, and are numbered by the caller.
     """
 
@@ -128,9 +128,9 @@ class WandbRun:
                         "W&B's upload took too long. To end it: wandb sync %s", quoted(folder)
                     )
                 if self._offline:
-                    # wandb adds a number to the name of a sitting begun in the same second.
-                    sittings = sorted(folder.parent.glob(f"offline-run-*-{run.id}*")) or [folder]
-                    command = " ".join(map(quoted, sittings))
+                    # wandb adds a number to the name of a folder made in the same second.
+                    folders = sorted(folder.parent.glob(f"offline-run-*-{run.id}*")) or [folder]
+                    command = " ".join(map(quoted, folders))
                     log.info("W&B logged offline. To upload: wandb sync %s", command)
         self._run = None
 
