@@ -111,6 +111,8 @@ class ReportFlags:
     """The page. Its tables and plots also go into a folder beside it, for papers."""
     baseline: str | None = None
     """Compare every other arm with this one: its name, or a run's folder."""
+    readouts: list[str] = field(default_factory=list)
+    """Also show each model under these read-outs, as arms of their own: expected, argmax, ..."""
 
 
 def run_report(arguments: Sequence[str]) -> None:
@@ -123,6 +125,7 @@ def run_report(arguments: Sequence[str]) -> None:
         if named and not os.path.exists(given):
             names[given := os.path.expanduser(run)] = name
         runs.append(given)
-    say(report(runs, flags.out, names=names, baseline=flags.baseline)["text"])
+    study = report(runs, flags.out, names=names, baseline=flags.baseline, readouts=flags.readouts)
+    say(study["text"])
     say(f"\nReport: {flags.out}")
     say(f"Tables and plots for a paper: {os.path.splitext(flags.out)[0]}-files")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from captioning.comparison.study import ROWS
+from captioning.comparison.study import FAITHFULNESS, ROWS
 from captioning.evaluation.metrics import METRICS
 from captioning.viz.tables import Table
 
@@ -19,6 +19,7 @@ def tables(study: Study) -> dict[str, Table]:
         "grounding": grounding(study),
         "grounding-references": grounding(study, "references"),
         "movement": movement(study),
+        "faithfulness": faithfulness(study),
         "captions": captions(study),
         "cost": cost(study),
     }
@@ -143,6 +144,18 @@ def movement(study: Study) -> Table:
             for row in study[ROWS]
             if "cells_read" in row
         ],
+    )
+
+
+def faithfulness(study: Study) -> Table:
+    def figures(found: Mapping[str, Any]) -> list[str]:
+        own = (found.get(f"{test}_{variant}") for test, variant in FAITHFULNESS)
+        texts = ("{mean:z.2f} ± {margin:.2f}".format_map(x) if x else "n/a" for x in own)
+        return [str(found["seeds"]), f"{found['images']:,}", *texts]
+
+    return Table(
+        ["model", "training images", "seeds", "images", *FAITHFULNESS.values()],
+        [[*_name(r), *figures(r["faithfulness"])] for r in study[ROWS] if "faithfulness" in r],
     )
 
 

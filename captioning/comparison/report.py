@@ -20,7 +20,7 @@ from captioning.viz.tables import Table, latex_table
 
 # The files that only some studies have, and that an earlier report may have left.
 OCCASIONAL = (
-    *("differences", "grounding", "grounding-references", "movement", "key"),
+    *("differences", "grounding", "grounding-references", "movement", "faithfulness", "key"),
     *("score-by-size", "side-by-side"),
 )
 SUFFIXES = ("csv", "md", "tex", "pdf", "png")
@@ -33,16 +33,19 @@ def report(
     *,
     names: Mapping[str, str] | None = None,
     baseline: str | None = None,
+    readouts: Sequence[str] | str = (),
 ) -> dict[str, Any]:
     """Compare finished runs, pooling those that differ in the seed alone.
 
     `names` maps a run's folder to the name of its arm, in place of one made from its settings.
     With `baseline`, an arm's name or a run's folder, every other arm is compared with that one.
+    Each of `readouts` adds an arm for every model that it is not the default of.
     Returns the study's numbers, with the verdict and main tables under "text".
     """
     if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
         raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
-    results = read_results([runs] if isinstance(runs, str | Path) else runs, names or {})
+    runs = [runs] if isinstance(runs, str | Path) else runs
+    results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
     short = short_labels(result.arm for result in results)
     study = summarise(results, baseline and find_arm(baseline, results, short))
     study |= {"verdict": findings.verdict(study), "labels": short}
@@ -160,6 +163,8 @@ def curves(results: Sequence[Result], labels: Mapping[str, str]) -> Curves:
     """Of the runs at the largest size."""
     found: Curves = {title: [] for title in CURVES.values()}
     for result in (result for result in results if result.size == results[0].size):
+        if result.evaluation.startswith("test-"):  # another read-out, of a run that has its line
+            continue
         rows = result.run.metrics()
         per_epoch = rows[-1]["step"] / result.summary["epochs"]
         for row in rows:

@@ -1,7 +1,7 @@
 """Finished runs, read and sorted into arms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ import numpy as np
 
 from captioning.config.settings import Settings
 from captioning.evaluation import statistics
+from captioning.evaluation.splits import evaluate
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record
+from captioning.runs.naming import safe
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
@@ -31,6 +33,7 @@ class Result:
     summary: dict[str, Any]
     images: list[dict[str, Any]]
     parent: "Result | None" = None  # the run that it was fine-tuned from, if that is there too
+    evaluation: str = "test"  # how its files in eval/ begin; test-sample under another read-out
 
     @property
     def size(self) -> int:
@@ -40,9 +43,28 @@ class Result:
     def measured(self) -> dict[str, statistics.Measured]:
         return statistics.measure(np.array([image["tally"] for image in self.images]))
 
+    def record(self, name: str) -> dict[str, Any] | None:
+        """What `evaluate` or `faithfulness` saved, unless the model has been trained on since."""
+        file, model = self.run.evaluations / f"{self.evaluation}-{name}.json", self.run.model_file
+        if not file.exists():
+            return None
+        record = read_record(file)
+        return None if model.exists() and record.get("model") != content_hash(model) else record
 
-def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> list[Result]:
-    """`names` may give a folder's arm; otherwise its settings do."""
+    def under(self, readout: str) -> "Result":
+        """The same model with another read-out, as an arm of its own. It is scored if need be."""
+        other = replace(self, arm=f"{self.arm}-{readout}", evaluation=f"test-{safe(readout)}")
+        if not (scores := other.record("scores")):
+            log.info("Scoring %s with --readout %s.", self.run.folder, readout)
+            scores = evaluate(self.run.folder, readout=readout)
+        images = _details(self.run, other.evaluation)
+        return replace(other, summary=self.summary | {"test": scores}, images=images, parent=None)
+
+
+def read_results(
+    folders: Sequence[str | Path], names: Mapping[str, str], readouts: Sequence[str] = ()
+) -> list[Result]:
+    """`names` may give a folder's arm; otherwise its settings do. `readouts` add more arms."""
     results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
     newest = max((Run.open(folder).version for folder in folders), default=0)
     for folder in dict.fromkeys(Path(folder).as_posix() for folder in folders):
@@ -63,12 +85,21 @@ def read_results(folders: Sequence[str | Path], names: Mapping[str, str]) -> lis
         )
     _tell_apart([result for result in results if result.run.folder.as_posix() not in names])
     _link_parents(results)
+    _check_comparable(results)  # before any long work
+    parents = [result.parent for result in results]  # which are shown on other data than their own
+    results += [
+        result.under(readout)
+        for result in results
+        for readout in dict.fromkeys(readouts)
+        if readout != result.settings.readout and result not in parents
+    ]
     _check_comparable(results)
     return sorted(
         results,
         key=lambda r: (
             r.parent is None,
             -r.size,
+            r.evaluation.startswith("test-"),
             ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
             r.arm,
             r.settings.seed,
@@ -123,6 +154,7 @@ def _link_parents(results: Sequence[Result]) -> None:
             if parent := by_model.get(child.summary["start"]["model"]):
                 child.parent, parent.images = parent, _details(child.run, "start")
                 parent.summary = parent.summary | {"test": child.summary["start"]["test"]}
+                parent.evaluation = "start"
 
 
 def _arm(run: Run, version: int) -> str:

@@ -15,6 +15,14 @@ from captioning.viz.tables import Table
 
 ROWS = "cells"  # the released key of a study's rows, one for each arm and size
 GROUNDING = ("mass", "uniform", "peak", "centre", "swap")
+FAITHFULNESS = {
+    ("deletion", "attention"): "grey by attention",
+    ("deletion", "gradient"): "by gradient",
+    ("deletion", "random"): "at random",
+    ("replaced_map", "shuffled"): "shuffled map",
+    ("swapped", "first_state"): "other first state",
+    ("box", "outside"): "outside the box",
+}
 
 
 def summarise(results: Sequence[Result], baseline: str | None = None) -> dict[str, Any]:
@@ -70,7 +78,24 @@ def _row(runs: Sequence[Result]) -> dict[str, Any]:
             kind: _means([test["grounding"][kind] for test in tests], GROUNDING)
             for kind in tests[0]["grounding"]
         }
+    if tested := [record for run in runs if (record := run.record("faithfulness"))]:
+        row["faithfulness"] = _faithfulness(tested)
     return row
+
+
+def _faithfulness(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The object words' figures, over the seeds that were tested. A margin needs two images."""
+    pooled: dict[str, Any] = {
+        "images": min(record["images"] for record in records),
+        "seeds": len(records),
+    }
+    for test, variant in FAITHFULNESS:
+        figures = [r["kinds"]["object"][test][variant] for r in records if "object" in r["kinds"]]
+        if figures := [figure for figure in figures if figure["margin"] is not None]:
+            images = float(np.mean([figure["margin"] for figure in figures]))
+            found = statistics.over_seeds([figure["mean"] for figure in figures], images)
+            pooled[f"{test}_{variant}"] = found._asdict()
+    return pooled
 
 
 def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:

@@ -27,8 +27,10 @@ from captioning.inference.attribution import BoxMasks, Probe, Words
 from captioning.inference.captioner import Captioner, load
 from captioning.model.attention.readouts import find_readout
 from captioning.runs.formats import write_record
+from captioning.runs.models import model_file
 from captioning.system.console import log, progress, reporting
 from captioning.system.errors import CaptioningError
+from captioning.system.files import content_hash
 
 ORDERS = ("attention", "gradient", "random")
 SHARES = (0.1, 0.25, 0.5)  # of the pixels; the curves also have the ends, 0 and 1
@@ -101,7 +103,8 @@ def faithfulness(
     result = {"split": split, "images": len(photos), "beam": beam, "readout": readout}
     result |= _summary(found)
     if out or name:
-        write_record(file := opened.stem.with_name(f"{opened.stem.name}-faithfulness.json"), result)
+        file = opened.stem.with_name(f"{opened.stem.name}-faithfulness.json")
+        write_record(file, result | {"model": name and content_hash(model_file(name))})
         log.info("Saved: %s", file)
     return result
 

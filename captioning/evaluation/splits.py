@@ -89,7 +89,17 @@ def evaluate(
         annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
         cache.fill({photo.key: photo.path for photo in photos})
         scores, captions = assess(
-            captioner, dataset, photos, cache, stem, split, beam, readout, annotated, by_word=True
+            captioner,
+            dataset,
+            photos,
+            cache,
+            stem,
+            split,
+            beam,
+            readout,
+            annotated,
+            by_word=True,
+            model_hash=files.content_hash(model_file(model)),
         )
         if arrays and distributed.is_main():
             save_arrays(Path(arrays), photos, captions)
@@ -177,8 +187,12 @@ def assess(
     readout: str,
     annotated: Sequence[Annotated] = (),
     by_word: bool = False,
+    model_hash: str | None = None,
 ) -> Assessment:
-    """Decode, save the predictions as `stem`-predictions.json, and only then score them."""
+    """Decode, save the predictions as `stem`-predictions.json, and only then score them.
+
+    `model_hash`, of the model's file, is saved with the scores so that a report can reuse them.
+    """
     captions = decode(model, photos, cache, beam, readout)
     known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.example.captions]
     led: list[Attended] = []
@@ -216,7 +230,7 @@ def assess(
             log.info("Table by word: %s", table)
         scores |= movement([caption.attention for caption in captions])
         scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
-        write_record(stem.with_name(f"{stem.name}-scores.json"), scores)
+        write_record(stem.with_name(f"{stem.name}-scores.json"), scores | {"model": model_hash})
     return Assessment(distributed.from_main(scores), captions)
 
 

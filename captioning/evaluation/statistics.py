@@ -48,7 +48,12 @@ def estimate(runs: Sequence[Measured]) -> Interval:
     """The mean over seeds. With one run, the margin is the images' alone."""
     values, tail = [run.value for run in runs], (1 + LEVEL) / 2
     images = ndtri(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
-    count = len(runs)
+    return over_seeds(values, images)
+
+
+def over_seeds(values: Sequence[float], images: float) -> Interval:
+    """From each seed's value, and the margin that the choice of `images` gives."""
+    count, tail = len(values), (1 + LEVEL) / 2
     seeds = stdtrit(count - 1, tail) * np.std(values, ddof=1) / math.sqrt(count) if count > 1 else 0
     return Interval(float(np.mean(values)), math.hypot(images, seeds), count)
 

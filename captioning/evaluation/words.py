@@ -1,7 +1,5 @@
 """A split's captions as numbers to take away: arrays of every map, and a table by word."""
 
-import csv
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ from captioning.data.screening import Photo
 from captioning.evaluation.grounding import Boxes, cover, given_looking
 from captioning.inference.caption import Caption
 from captioning.system import files
+from captioning.viz.tables import Table
 
 COLUMNS = ("log_prob", "entropy", "mass_in_box", "faithfulness")
 
@@ -52,10 +51,8 @@ def save_word_table(
             if boxes and (own := boxes.objects.get(photo.example.id, {}).get(category)):
                 share = cover(own, maps.shape[1], maps.shape[2], caption.boxes)[0]
                 found[caption.words[n]]["mass_in_box"].append((maps[n] * share).sum())
-    table = csv.writer(text := io.StringIO())
-    table.writerow(["word", "count", *COLUMNS])
+    table = Table(["word", "count", *COLUMNS], [])
     for word, values in sorted(found.items(), key=lambda x: (-len(x[1]["log_prob"]), x[0])):
         means = (f"{np.mean(values[name]):.4f}" if values[name] else "" for name in COLUMNS)
-        as_text = "'" * word.startswith(("=", "+", "-", "@")) + word  # and not as a formula
-        table.writerow([as_text, len(values["log_prob"]), *means])
-    files.write_text(path, text.getvalue())
+        table.rows.append([word, str(len(values["log_prob"])), *means])
+    files.write_text(path, table.csv())

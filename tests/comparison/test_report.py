@@ -6,7 +6,10 @@ import pytest
 
 import captioning
 from captioning.comparison import findings
+from captioning.comparison.study import FAITHFULNESS
 from captioning.runs.folder import Run
+from captioning.runs.formats import write_record
+from captioning.system.files import content_hash
 from tests.browser import LIT, chromium, needs_chromium, visit
 from tests.support import altered, picture
 
@@ -112,3 +115,24 @@ def test_a_sliver_and_words_that_looked_nowhere(runs, tmp_path):
     captioning.report(tmp_path / "a", tmp_path / "r.html")
     text = (tmp_path / "r.html").read_text("utf-8")
     assert 'data-share="0"' in text and "[NaN" not in text and "no longer" not in text
+
+
+def test_read_outs_are_arms_and_tested_maps_have_a_section(cli, runs, tmp_path):
+    run, out = shutil.copytree(runs / "hard", tmp_path / "hard"), tmp_path / "r.html"
+    scores = captioning.evaluate(run, readout="expected")
+    figure = {"mean": 1.234, "margin": 0.5}
+    tests = {
+        test: {variant: figure for t, variant in FAITHFULNESS if t == test}
+        for test, _ in FAITHFULNESS
+    }
+    record = {"images": 7, "kinds": {"object": tests}, "model": content_hash(Run(run).model_file)}
+    write_record(run / "eval" / "test-faithfulness.json", record | {"model": "an earlier epoch's"})
+    write_record(run / "eval" / "test-expected-faithfulness.json", record)
+    outcome = cli("report", run, "--readouts", "argmax", "expected", "sample", out=out)
+    assert outcome.err.count("Scoring") == 1  # the sampled cell's alone
+    own, expected, sample = json.loads((tmp_path / "r-files/study.json").read_text())["cells"]
+    assert [row["readout"] for row in (own, expected, sample)] == ["argmax", "expected", "sample"]
+    assert expected["scores"]["cider"]["mean"] == pytest.approx(scores["cider"])
+    _, row = (tmp_path / "r-files/faithfulness.csv").read_text().splitlines()
+    assert row.startswith(f"{own['arm']}-expected,") and row.endswith(",7" + ",1.23,0.50" * 6)
+    assert "1.23 ± 0.50" in out.read_text("utf-8")

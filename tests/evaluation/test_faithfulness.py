@@ -14,6 +14,7 @@ from captioning import Config
 from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.encoder import build_encoder
 from captioning.extend import Decoder
+from captioning.system.files import content_hash
 from captioning.training.defaults import Amount, resolve
 
 HERE = "tests.evaluation.test_faithfulness"
@@ -105,7 +106,7 @@ def test_a_model_that_obeys_its_map_is_found_faithful(cli, saved, bright):
     assert found["kinds"]["other"]["deletion"]["attention"]["mean"] == pytest.approx(0, abs=1e-6)
     assert "show pixels that matter" in found["conclusions"][0]
     record = json.loads((saved[0].parent / "eval" / "all-faithfulness.json").read_text())
-    assert record["deletion"] == found["deletion"]
+    assert (record["deletion"], record["model"]) == (found["deletion"], content_hash(saved[0]))
 
 
 def test_a_model_that_ignores_its_map_is_found_no_better_than_random(bright):

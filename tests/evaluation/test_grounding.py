@@ -5,6 +5,7 @@ from captioning.data.dataset import BoxFile
 from captioning.evaluation.grounding import (
     Attended,
     Boxes,
+    cover,
     grounding,
     hallucination,
     movement,
@@ -84,3 +85,9 @@ def test_movement():
         np.eye(4)[cells].reshape(-1, 2, 2) for cells in ([0, 0, 0], [1, 3, 1, 2], [2], [0, 1])
     ]
     assert movement(captions) == {"cells_read": 7 / 4, "one_cell": 50}
+
+
+def test_overlapping_cells_are_scored_by_their_own_boxes():
+    cells = np.array([[(0, 0, 0.6, 1), (0.4, 0, 1, 1)]])
+    share, centre_inside = cover([(0, 0, 0.6, 1)], 1, 2, cells)
+    assert share[0] == pytest.approx([1, 1 / 3]) and centre_inside.tolist() == [[True, False]]

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from captioning.evaluation.metrics import CIDER
-from captioning.evaluation.statistics import Measured, difference, estimate, measure
+from captioning.evaluation.statistics import Measured, difference, estimate, measure, over_images
 
 
 def measured(per_image):
@@ -41,3 +41,11 @@ def test_coverage_at_three_seeds(seeds, images):
         one, gap = estimate(arms[0]), difference(*arms)
         covered += abs(one.mean - 70) < one.margin, abs(gap.mean - 3) < gap.margin
     assert all(0.925 < share < 0.999 for share in covered / trials)
+
+
+def test_an_interval_over_images_covers_although_their_words_go_together():
+    rng, images = np.random.default_rng(0), np.repeat(np.arange(30), [1, 2, 6] * 10)
+    values = rng.normal(size=(30, 2000))[images] + 0.3 * rng.normal(size=(len(images), 2000))
+    found = over_images(values, images)
+    assert 0.92 < np.mean(np.abs(found["mean"]) < found["margin"]) < 0.97
+    assert over_images(np.ones(3), np.zeros(3)) == {"mean": 1, "margin": None}
