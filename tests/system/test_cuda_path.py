@@ -1,0 +1,123 @@
+"""The real commands on a stand-in for a GPU. tests/fake_cuda.py says what that can show."""
+
+import pytest
+import torch
+from torch import nn
+
+import captioning
+from captioning.encoders import encoder
+from captioning.encoders.encoder import Encoder
+from captioning.model.teacher_forcing import Packing
+from captioning.system import devices
+from captioning.training import loop
+from tests.fake_cuda import fake_cuda
+from tests.support import picture, rows
+
+
+def patches():
+    """An encoder that costs nothing. On a GPU, batches are filled up to 64 images."""
+    return nn.Conv2d(3, 8, 16, stride=16)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_kept():
+    """No other test may be given an encoder that is on the stand-in, or its answer on bf16."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "Encoder", Encoder)
+        patch.setattr(devices, "has_bf16", devices.has_bf16.__wrapped__)
+        yield
+
+
+@pytest.fixture(scope="module")
+def small(toy, tmp_path_factory):
+    """Two steps, and short captions: the stand-in makes every operation slow."""
+    return {
+        "data": str(toy),
+        "encoder": f"{__name__}:patches",
+        "image_size": 32,
+        "hidden_size": 8,
+        "train_images": 8,
+        "batch_size": 4,
+        "epochs": 1,
+        "max_words": 3,
+        "cache": str(tmp_path_factory.mktemp("cache")),
+        "wandb": "off",
+    }
+
+
+@pytest.fixture(scope="module")
+def hard_run(small, tmp_path_factory):
+    out = tmp_path_factory.mktemp("gpu") / "hard"
+    with fake_cuda():
+        captioning.train(captioning.Config("hard", **small, out=out))
+    return out
+
+
+@pytest.fixture
+def photo(tmp_path):
+    picture(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "soft --precision fp32",
+        "hard --decoder xu --sentinel --window local-p --intra --average 1"
+        " --reward cider --reward-epochs 1",
+    ],
+)
+def test_train(cli, small, tmp_path, arguments):
+    with fake_cuda():
+        outcome = cli("train", *arguments.split(), **small, out=tmp_path / "run")
+    assert outcome.code == 0, outcome.err
+    assert f"on cuda:0 in {'fp32' if 'fp32' in arguments else 'bf16'}" in outcome.err
+    assert "test_cider" in rows(tmp_path / "run")[-1]
+
+
+def test_resume_ends_as_an_unbroken_run_does(cli, small, hard_run, tmp_path, monkeypatch):
+    """With no memory free, the features also come from the CPU batch by batch."""
+
+    def interrupted(settings, step, steps, rate=loop.learning_rate):
+        if step == 1:
+            raise KeyboardInterrupt
+        return rate(settings, step, steps)
+
+    with fake_cuda(free_bytes=0):
+        with monkeypatch.context() as patch:
+            patch.setattr(loop, "learning_rate", interrupted)
+            cli("train", "hard", **small, checkpoint_seconds=0, out=tmp_path / "run")
+        outcome = cli("resume", tmp_path / "run", "--trust")
+    assert "at step 1 of 2" in outcome.err and "on cuda:0" in outcome.err
+    assert rows(tmp_path / "run") == rows(hard_run)
+
+
+@pytest.mark.parametrize("arguments", ["", "--prefix a --region 0,0,0.5,1"])
+def test_caption_is_as_on_the_cpu(cli, hard_run, photo, arguments):
+    command = "caption", hard_run, photo, *arguments.split(), "--json", "--details", "--trust"
+    expected = cli(*command, device="cpu", precision="fp32").json
+    with fake_cuda():
+        found = cli(*command, device="cuda", precision="fp32").json
+    assert found["caption"] == expected["caption"]
+    assert found["word_log_probs"] == pytest.approx(expected["word_log_probs"], abs=1e-3)
+
+
+def test_evaluate_gives_the_runs_own_score(cli, hard_run):
+    with fake_cuda():
+        scores = cli("evaluate", hard_run, "--json", "--trust", device="cuda").json
+    assert scores["rouge_l"] == pytest.approx(rows(hard_run)[-1]["test_rouge_l"])
+
+
+def test_the_stand_in_finds_a_missing_move_to_the_gpu(small, tmp_path, monkeypatch):
+    def left_on_the_cpu(self, tokens, device, copies=1, build=Packing.__init__):
+        build(self, tokens, torch.device("cpu"), copies)
+
+    monkeypatch.setattr(Packing, "__init__", left_on_the_cpu)
+    with fake_cuda(), pytest.raises(RuntimeError, match="on the same device"):
+        captioning.train(captioning.Config("soft", **small, out=tmp_path / "run"))
+
+
+def test_the_stand_in_finds_a_missing_move_to_the_cpu(hard_run, photo, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
+    with fake_cuda(), pytest.raises(TypeError, match="to numpy"):
+        captioning.load(hard_run, trust=True).caption(photo)
