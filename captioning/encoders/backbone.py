@@ -1,13 +1,16 @@
 """The base class of an encoder's network, and how its weights are fetched and read."""
 
+import argparse
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from captioning.system import hub
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
@@ -66,7 +69,7 @@ def fetch_weights(repository: str) -> Path:
 
 
 def unreachable(repository: str, error: Exception) -> CaptioningError:
-    cause = str(error).strip().partition("\n")[0]
+    cause = hub.cause_of(error)
     return CaptioningError(
         f"The pretrained weights of {repository} could not be fetched from huggingface.co "
         f"({cause}). Check the connection, or get them another way and pass the file with "
@@ -75,10 +78,19 @@ def unreachable(repository: str, error: Exception) -> CaptioningError:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    """Also from a training script's checkpoint. As in timm, averaged weights come first."""
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
+            found: Any = safetensors.torch.load_file(path)
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):  # the script's flags
+                found = torch.load(path, map_location="cpu", weights_only=True)
+        inner = (found.get(key) for key in ("state_dict_ema", "model_ema", "state_dict", "model"))
+        found = dict(next((x for x in inner if isinstance(x, Mapping)), found))
+        for prefix in ("module.", "_orig_mod.", "module."):  # of DDP and torch.compile, either way
+            if all(key.startswith(prefix) for key in found):
+                found = {key.removeprefix(prefix): tensor for key, tensor in found.items()}
+        return found
     except FileNotFoundError as error:
         raise CaptioningError(f"{path} does not exist. {WEIGHTS_REMEDY}") from error
     except Exception as error:  # on a foreign file, torch.load raises nearly anything

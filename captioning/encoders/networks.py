@@ -1,5 +1,6 @@
 """The networks that `--encoder` can name. Their code is torchvision's and timm's."""
 
+import functools
 import math
 import re
 from collections import OrderedDict
@@ -19,7 +20,7 @@ from captioning.encoders.backbone import (
     read_weights,
     unreachable,
 )
-from captioning.system import plugins
+from captioning.system import hub, plugins
 from captioning.system.errors import CaptioningError
 
 
@@ -66,24 +67,34 @@ class Timm(Wrapped):
 
     def __init__(self, network: Any, loaded: bool = False) -> None:
         super().__init__(network)
-        self.loaded = loaded
+        self.loaded, self._hides_maps = loaded, False
         self.mean, self.deviation = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
 
     def load(self, file: Path | None) -> list[str]:
         if not self.loaded:
             return super().load(file)
         # timm has read the file, and passes over what is left of it.
-        own, head = self.network.state_dict(), self.network.pretrained_cfg.get("classifier") or ()
+        layers = dict(self.network.named_modules())
+        head = self.network.pretrained_cfg.get("classifier") or ()
+        heads = {name.partition(".")[0] for name in ([head] if isinstance(head, str) else head)}
+        trunk = self.network._modules.keys() - heads
+        keys = read_weights(file) if file else ()
         return [
-            key
-            for key in (read_weights(file) if file else ())
-            if key not in own
-            and key.partition(".")[0] in self.network._modules
-            and not key.startswith(head)
+            k for k in keys if k.partition(".")[0] in trunk and k.rpartition(".")[0] not in layers
         ]
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.network.forward_features(images)
+        maps = None if self._hides_maps else self.network.forward_features(images)
+        # PiT gives its class tokens alone, and CrossViT and EfficientViM give lists.
+        if not isinstance(maps, Tensor) or (maps.ndim == 3 and maps.shape[1] <= 2):
+            if not hasattr(self.network, "forward_intermediates"):
+                raise CaptioningError(
+                    f"This timm gives no map of cells for {type(self.network).__name__}. Upgrade "
+                    "timm, or choose another --encoder."
+                )
+            self._hides_maps = True
+            options = {"norm": True, "intermediates_only": True}
+            return self.network.forward_intermediates(images, 1, **options)[-1]
         if maps.ndim == 3:  # tokens, of which the class and register tokens come first
             side = math.isqrt(maps.shape[1] - getattr(self.network, "num_prefix_tokens", 0))
             return maps[:, -side * side :].mT.unflatten(2, (side, side))
@@ -239,9 +250,19 @@ def from_callable(make: Any, name: str) -> Backbone:
     return Timm(network) if is_timm else Wrapped(network)
 
 
+@functools.cache
 def _timm_card(name: str) -> Any:
     import timm
 
+    if name.startswith(plugins.TIMM_HUB):
+        repository = name.partition(":")[2]
+        try:
+            return timm.models.PretrainedCfg(**timm.models.load_model_config_from_hf(repository)[0])
+        except Exception as error:  # the hub's, or a config.json that is not timm's
+            raise CaptioningError(
+                f"--encoder {name} could not be fetched as a timm model ({hub.cause_of(error)}). "
+                "Check the name and the connection."
+            ) from error
     try:
         if card := timm.is_model(name) and timm.get_pretrained_cfg(name):
             return card
@@ -249,7 +270,7 @@ def _timm_card(name: str) -> Any:
         pass
     raise CaptioningError(
         f"--encoder cannot be {name!r}. Choose from: {', '.join(BUILT_IN)}; or give a name from "
-        "timm.list_pretrained(), or a function of your own as package.module:callable."
+        "timm.list_pretrained(), hf-hub:owner/name, or your own function as module:callable."
     )
 
 
@@ -258,13 +279,23 @@ def _from_timm(name: str, size: int, file: Path | None) -> Backbone:
 
     card = _timm_card(name)
     options: dict[str, Any] = {"img_size": size} if card.fixed_input_size else {}
-    if file:  # read here, so that timm never unpickles it
-        options["pretrained_cfg_overlay"] = {
-            "state_dict": read_weights(file),
-            "custom_load": False,
-        }
+
+    def created() -> Any:
+        if file:  # read here, so that timm never unpickles it
+            overlay = {"state_dict": read_weights(file), "custom_load": False}
+            options["pretrained_cfg_overlay"] = overlay
+        return timm.create_model(name, pretrained=True, num_classes=0, **options)
+
     try:
-        return Timm(timm.create_model(name, pretrained=True, num_classes=0, **options), True)
+        network = created()
+        if file:  # timm loads loosely. What the file lacks stays random, so it differs each time
+            again = created().state_dict()
+            for key, tensor in network.state_dict().items():
+                if not torch.equal(tensor, again[key]):
+                    raise ValueError(f"it has no {key}")
+        return Timm(network, True)
+    except CaptioningError:
+        raise
     except Exception as error:  # timm passes on torch's errors, and the hub's
         if not file:
             raise unreachable(card.hf_hub_id or name, error) from error

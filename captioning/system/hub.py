@@ -53,13 +53,17 @@ def _revision(address: re.Match[str]) -> str | None:
     return unquote(address[3]) if address[3] else None
 
 
+def cause_of(error: Exception) -> str:
+    """All its lines, since a gated repository's reason is not on the first."""
+    return " ".join(str(error).split())[:600]
+
+
 @contextmanager
 def _fetching(address: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
-        cause = " ".join(str(error).split())[:600]  # a gated repository's is on its later lines
         raise CaptioningError(
-            f"{address} could not be fetched ({cause}). Check the name and the connection. A "
-            "private or gated one needs a token in HF_TOKEN."
+            f"{address} could not be fetched ({cause_of(error)}). Check the name and the "
+            "connection. A private or gated one needs a token in HF_TOKEN."
         ) from error

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from captioning.system.errors import CaptioningError
 
 T = TypeVar("T")
+TIMM_HUB = ("hf-hub:", "hf_hub:")  # timm's names for models on the Hub
 
 
 def is_plugin(name: str) -> bool:
-    return ":" in name
+    return ":" in name and not name.startswith(TIMM_HUB)
 
 
 def find(flag: str, name: str, built_in: Mapping[str, type[T]], base: type[T]) -> type[T]:

@@ -1,0 +1,71 @@
+"""Networks that are built by timm, and the files that its users have."""
+
+import argparse
+import json
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+
+from captioning import CaptioningError
+from captioning.encoders import networks
+from captioning.encoders.encoder import Encoder
+
+CPU = torch.device("cpu")
+
+
+def saved(name, path):
+    torch.save(timm.create_model(name).state_dict(), path)
+    return str(path)
+
+
+def test_another_networks_weights_are_refused(tmp_path):
+    file = saved("test_vit", tmp_path / "vit.pth")
+    with pytest.raises(CaptioningError, match=r"does not fit test_resnet \(it has no conv1"):
+        Encoder("test_resnet", 64, file, CPU)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "module._orig_mod."])
+def test_a_training_scripts_checkpoint_is_unwrapped(tmp_path, prefix):
+    plain = saved("test_resnet", tmp_path / "plain.pth")
+    weights = {prefix + key: tensor for key, tensor in torch.load(plain).items()}
+    checkpoint = {"epoch": 3, "args": argparse.Namespace(lr=0.1), "state_dict": weights}
+    torch.save(checkpoint, wrapped := tmp_path / "last.pth.tar")
+    assert len({Encoder("test_resnet", 64, str(x), CPU).identity for x in (plain, wrapped)}) == 1
+
+
+def test_a_head_of_several_layers_is_no_sign_of_a_larger_network(tmp_path):
+    saved("levit_128s", file := tmp_path / "levit.pth")
+    assert not networks.build("levit_128s", 224, file).load(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "side"), [("pit_ti_224", 224, 7), ("crossvit_tiny_240", 240, None)]
+)
+@torch.no_grad()
+def test_a_network_that_hides_its_maps_gives_them_or_says_so(name, size, side):
+    backbone = networks.Timm(timm.create_model(name, num_classes=0).eval())
+    if not hasattr(backbone.network, "forward_intermediates"):
+        with pytest.raises(CaptioningError, match="Upgrade timm"):
+            backbone(torch.rand(1, 3, size, size))
+    else:
+        rows, columns = backbone(torch.rand(1, 3, size, size)).shape[2:]
+        assert rows == columns > 1 and side in (None, rows)
+
+
+def test_a_name_on_the_hub(tmp_path, monkeypatch):
+    weights = timm.create_model("test_resnet").state_dict()
+    safetensors.torch.save_file(weights, file := tmp_path / "model.safetensors")
+    card = {"input_size": [3, 96, 96], "mean": [0.1] * 3, "std": [0.2] * 3, "classifier": "fc"}
+    config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": card}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def download(repo_id, filename, **_):
+        return str(tmp_path / filename)
+
+    monkeypatch.setattr(timm.models._hub, "hf_hub_download", download)
+    assert networks.usual_size("hf-hub:me/mine") == 96
+    encoder = Encoder("hf-hub:me/mine", 96, None, CPU)
+    assert encoder.digest == Encoder("test_resnet", 96, str(file), CPU).digest
+    assert list(encoder.backbone.mean) == [0.1] * 3
