@@ -28,10 +28,10 @@ def run_data(arguments: Sequence[str]) -> None:
     from captioning.data import tokenizers
     from captioning.data.dataset import Skip
     from captioning.data.screening import Photo, inspect, listed, without_leaks
-    from captioning.data.sources import load_dataset, warn_of_unused_settings
+    from captioning.data.sources import load_dataset, report_reading
 
     dataset = load_dataset(flags)
-    warn_of_unused_settings(flags, dataset)
+    report_reading(flags, dataset)
     tokenizers.announce(dataset.captions(), tokenizers.suited_to(dataset.captions()))
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
     results = inspect(here)

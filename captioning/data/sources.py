@@ -78,7 +78,8 @@ def _report_no_photographs(dataset: Dataset) -> None:
     log.warning("%s", text)
 
 
-def warn_of_unused_settings(source: Source, dataset: Dataset) -> None:
+def report_reading(source: Source, dataset: Dataset) -> None:
+    """Say what was read, and warn of the settings that it did not use."""
     log.info("%s", dataset.description())
     for name in READING:
         if getattr(source, name) not in (None, "", "none") and name not in dataset.uses:

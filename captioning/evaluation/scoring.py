@@ -20,7 +20,7 @@ from captioning.data.formats import fields, read_table, records
 from captioning.data.images import is_image_name
 from captioning.data.locate import loose_name
 from captioning.data.screening import listed
-from captioning.data.sources import read_annotations, warn_of_unused_settings
+from captioning.data.sources import read_annotations, report_reading
 from captioning.evaluation.metrics import References, Words, summarise
 from captioning.system import files
 from captioning.system.console import log, reporting, waiting
@@ -71,7 +71,7 @@ def score(
     with files.limiting_depth(results):
         read = _read_results(Path(results), source, results_column)
     dataset = read_annotations(source)
-    warn_of_unused_settings(source, dataset)
+    report_reading(source, dataset)
     if dataset.skipped:
         log.warning(
             "%d skipped in %s:\n%s", len(dataset.skipped), references, listed(dataset.skipped, 5)

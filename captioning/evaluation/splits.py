@@ -11,7 +11,7 @@ from captioning.config.options import PrecisionName, Source
 from captioning.data import tokenizers
 from captioning.data.dataset import Dataset, shuffled
 from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import load_dataset, warn_of_unused_settings
+from captioning.data.sources import load_dataset, report_reading
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation import metrics
 from captioning.evaluation.decoding import attend_to_references, decode, losses_under_uniform
@@ -152,7 +152,7 @@ def open_split(
     stem = Path(out or home.evaluations) / "-".join(words)
 
     dataset = load_dataset(source)
-    warn_of_unused_settings(Source(data=source.data, **given), dataset)
+    report_reading(Source(data=source.data, **given), dataset)
     tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
     if limit:
         dataset = replace(dataset, examples=shuffled(dataset.split(split), "subset")[:limit])

@@ -12,7 +12,7 @@ from captioning.config.options import Config, Source, WandbMode
 from captioning.config.settings import EncoderSettings, Settings
 from captioning.data import tokenizers
 from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import load_dataset, warn_of_unused_settings
+from captioning.data.sources import load_dataset, report_reading
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.cache import FeatureCache
 from captioning.encoders.encoder import Encoder, build_encoder
@@ -104,7 +104,7 @@ def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
 def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[str, Any]:
     with waiting(f"Reading {config.data}"):
         dataset = load_dataset(config, config.train_images)
-    warn_of_unused_settings(config, dataset)
+    report_reading(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
     settings = settled(run, config, Amount.of(dataset), automatic, moved)
     if not run.config_file.exists():
