@@ -41,7 +41,7 @@ class CaptionFlags(ModelFlags):
     top: int | None = None
     """List this many captions with their scores, the best first. The beam is at least as wide."""
     no_repeat: int | None = None
-    """Let no phrase of this many words come twice in a caption."""
+    """Let no phrase of this many words come twice in a caption; 0 allows any. Else its own."""
     prefix: str | None = None
     """Start every caption with these words."""
     region: str | None = None
@@ -151,6 +151,7 @@ def record(
     if isinstance(result, CaptioningError):
         return {"image": str(photo), "error": str(result)}
     line: dict[str, Any] = {"image": str(photo), "caption": result.text}
+    line["sentence"] = result.sentence
     line |= {name: getattr(result, name) for name in ("confidence", "unfamiliar", "repeats")}
     if top:
         line["top"] = [

@@ -24,6 +24,10 @@ SUFFIXES = {
 IMAGE_FOLDER = re.compile(
     r"(flicke?r\w*[-_])?(images?|imgs|photos|dataset)|(train|val|test)\d*", re.I
 )
+CHANNELS = ((), (3,), (4,))  # of an array: grey, RGB or RGBA
+
+PictureSource = Path | bytes | Image.Image
+Picture = PictureSource | str | IO[bytes] | np.ndarray
 
 
 class _RaisedLimit:
@@ -99,19 +103,56 @@ def photos_at(path: Path) -> list[Path]:
     return found
 
 
-def load_image(source: Path | IO[bytes] | Image.Image, size: int) -> Image.Image:
+def is_one_picture(given: object) -> bool:
+    """As opposed to several. Bytes, files and arrays can be iterated over too."""
+    if isinstance(given, np.ndarray):
+        return given.ndim in (2, 3)
+    return hasattr(given, "read") or isinstance(given, bytes | bytearray | memoryview | Image.Image)
+
+
+def as_source(photo: Picture) -> PictureSource:
+    """What a caller gave, in a form that can be loaded more than once."""
+    if isinstance(photo, str | os.PathLike):
+        return Path(photo)
+    if isinstance(photo, Image.Image):
+        return photo
+    if isinstance(photo, np.ndarray):
+        if (
+            photo.dtype == np.uint8
+            and photo.size
+            and photo.ndim > 1
+            and photo.shape[2:] in CHANNELS
+        ):
+            return Image.fromarray(photo.copy())
+        remedy = "give uint8 values of (height, width, 3), in RGB order"
+        raise UnreadableImage("The array", f"it is {photo.dtype} of {photo.shape}; {remedy}")
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return bytes(photo)
+    if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
+        try:
+            if hasattr(photo, "seekable") and photo.seekable():
+                photo.seek(0)  # as Pillow does
+            return bytes(photo.read())
+        except (OSError, ValueError) as error:
+            raise UnreadableImage("The file", f"it cannot be read ({error}); open it") from error
+    remedy = 'give a path, bytes, a file opened with "rb", a uint8 array or a PIL image'
+    raise UnreadableImage("The photograph", f"it is a {type(photo).__name__}; {remedy}")
+
+
+def load_image(source: PictureSource | IO[bytes], size: int) -> Image.Image:
     """What a viewer shows, in RGB. A large JPEG is decoded small, yet at least `size` a side."""
     name = source if isinstance(source, Path) else "The image"
+    source = io.BytesIO(source) if isinstance(source, bytes) else source
     too_large = f"it has over {MAX_PIXELS // 10**6} megapixels; save a smaller copy"
     try:
         if isinstance(source, Image.Image):
-            return _as_shown(source)
+            return as_shown(source)
         _add_heic()
         with _raised_limit, Image.open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(name, too_large)
             image.draft("RGB", (size, size))
-            return _as_shown(image)
+            return as_shown(image)
     except Image.DecompressionBombError as error:
         raise UnreadableImage(name, too_large) from error
     except MemoryError:
@@ -132,7 +173,7 @@ def load_image(source: Path | IO[bytes] | Image.Image, size: int) -> Image.Image
         raise UnreadableImage(name, f"it cannot be read ({error}); replace or remove it") from error
 
 
-def load_pixels(source: Path | IO[bytes] | Image.Image, size: int) -> np.ndarray:
+def load_pixels(source: PictureSource | IO[bytes], size: int) -> np.ndarray:
     """(size, size, 3) bytes: the whole picture squashed, so that every part of it has a cell."""
     picture = load_image(source, 2 * size)
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
@@ -145,7 +186,8 @@ def _is_heic(source: Path | IO[bytes]) -> bool:
         return file.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright and in sRGB. This and `in_srgb` are copied into the ONNX export's script."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
@@ -154,14 +196,14 @@ def _as_shown(image: Image.Image) -> Image.Image:
         stretched = np.interp(levels, (levels.min(), levels.max()), (0, 255))
         image = Image.fromarray(stretched.round().astype(np.uint8))
     if image.mode in ("RGB", "RGBA", "CMYK") and (profile := image.info.get("icc_profile")):
-        image = _in_srgb(image, profile)
+        image = in_srgb(image, profile)
     if image.has_transparency_data:
         page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(page, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     """Phones save Display P3 and print shops CMYK. Like a viewer, pass over a broken profile."""
     mode = "RGBA" if image.mode == "RGBA" else "RGB"
     try:

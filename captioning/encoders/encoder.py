@@ -120,12 +120,13 @@ class Encoder(nn.Module):
         return maps.permute(0, 2, 3, 1)
 
     @torch.no_grad()
-    def encode(self, pixels: np.ndarray) -> np.ndarray:
+    def encode(self, pixels: np.ndarray, fill_batches: bool = True) -> np.ndarray:
         """(B, size, size, 3) bytes -> (B, rows, columns, D) in half precision, as they are cached.
 
-        Batches are filled up to one size, since the rounding of a convolution depends on it.
+        For the cache, batches are filled up to one size, as a convolution's rounding depends on it.
         """
-        filler = np.zeros((-len(pixels) % self.batch_size, *pixels.shape[1:]), np.uint8)
+        missing = -len(pixels) % self.batch_size if fill_batches else 0
+        filler = np.zeros((missing, *pixels.shape[1:]), np.uint8)
         batches = torch.from_numpy(np.concatenate([pixels, filler])).split(self.batch_size)
         grids = [self(self.as_images(batch)).half().cpu().numpy() for batch in batches]
         return np.concatenate(grids)[: len(pixels)]
@@ -149,7 +150,7 @@ class Encoder(nn.Module):
     def _trial(self) -> np.ndarray:
         noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
-            return self.encode(noise)
+            return self.encode(noise, fill_batches=False)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
             seen = self.tiles.pixels if self.tiles else self.size
             raise CaptioningError(

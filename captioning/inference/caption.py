@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from captioning.config.options import Tokenizer
-from captioning.data.images import load_image
-from captioning.data.tokenizers import detokenize
+from captioning.data.images import PictureSource, load_image
+from captioning.data.tokenizers import detokenize, sentence
 from captioning.encoders.tiles import grid_boxes
 from captioning.system.errors import CaptioningError
 from captioning.viz import overlays
@@ -32,7 +32,7 @@ class Caption:
     attention: np.ndarray = field(repr=False)  # (words, rows, columns): the weights that were read
     distribution: np.ndarray = field(repr=False)  # the same shape: what a hard model chose from
     readout: str
-    image: Path | Image.Image = field(repr=False)
+    image: PictureSource = field(repr=False)
     top: list["Caption"] = field(default_factory=list, repr=False)  # the best few, this one first
     posterior: np.ndarray | None = field(default=None, repr=False)  # a map given the word
     unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
@@ -48,6 +48,7 @@ class Caption:
     moved: Sequence[int] = field(default=(), repr=False)  # words whose cell was chosen for them
     # (rows, columns, 4): each cell's left, top, right and bottom, as shares of the photograph.
     boxes: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
+    spellings: Mapping[str, str] = field(default_factory=dict, repr=False)  # such as tv: TV
 
     def __post_init__(self) -> None:
         if not self.boxes.size:
@@ -56,6 +57,11 @@ class Caption:
     @property
     def text(self) -> str:
         return detokenize(self.words, self.tokenizer)
+
+    @property
+    def sentence(self) -> str:
+        """As a person writes it: "A man's dog on a beach."."""
+        return sentence(self.words, self.spellings)
 
     @property
     def repeats(self) -> bool:

@@ -11,12 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from PIL import Image
 from torch import Tensor
 
 from captioning.config.options import PrecisionName, check_range
 from captioning.config.settings import Settings
-from captioning.data.images import UnreadableImage, load_image, load_pixels, photos_at
+from captioning.data.images import (
+    Picture,
+    PictureSource,
+    UnreadableImage,
+    as_source,
+    is_one_picture,
+    load_image,
+    load_pixels,
+    photos_at,
+)
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
@@ -32,7 +40,6 @@ from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
 from captioning.system.process import prefetch
 
-Picture = str | Path | Image.Image
 SEARCH_ROWS = 384  # hypotheses in one batch of beam search
 
 
@@ -61,8 +68,9 @@ class Captioner:
         prefix: str | None = None,
         region: Sequence[float] | str | None = None,
     ) -> Caption:
-        """Caption a path or a PIL image. `beam`, `readout` and `no_repeat` default to its own.
+        """Caption a path, bytes, an open file, an (H, W, 3) uint8 array or a PIL image.
 
+        `beam`, `readout` and `no_repeat` default to the model's own.
         No phrase of `no_repeat` words comes twice; 0 allows any. The caption starts with
         `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
         """
@@ -83,11 +91,10 @@ class Captioner:
 
         In place of several photographs it takes one, or a folder of them.
         """
+        several: Any = [photos] if is_one_picture(photos) else photos
         if isinstance(photos, str | os.PathLike):
-            photos = photos_at(Path(photos))
-        elif isinstance(photos, Image.Image):
-            photos = [photos]
-        return self._many(photos, self._request(beam, readout, top, no_repeat, prefix, region))
+            several = photos_at(Path(photos))
+        return self._many(several, self._request(beam, readout, top, no_repeat, prefix, region))
 
     def explain(
         self,
@@ -138,7 +145,7 @@ class Captioner:
 
         Tiles reach beyond a `region`, so for a model of tiles all outside it is greyed.
         """
-        source, size = photo if isinstance(photo, Image.Image) else Path(photo), self.encoder.size
+        source, size = as_source(photo), self.encoder.size
         if region and self.encoder.tiles:
             source = grey_outside(load_image(source, 2 * size), region)
         return load_pixels(source, size)
@@ -186,14 +193,15 @@ class Captioner:
     def _many(
         self, photos: Iterable[Picture], request: Request
     ) -> Iterator[Caption | CaptioningError]:
-        sources = (p if isinstance(p, Image.Image) else Path(p) for p in photos)
+        sources = map(_source_or_error, photos)  # here, as the caller may close each file in turn
         loaded = prefetch(lambda p: self._pixels(p, request.steering.region), sources, threads=2)
         size = min(64, max(1, SEARCH_ROWS // request.beam))
         while batch := list(itertools.islice(loaded, size)):
             captions: Iterator[Caption] = iter(())
             if good := [item for item in batch if isinstance(item, tuple)]:
                 images, pixels = zip(*good, strict=True)
-                found = self.describe(self.encoder.encode(np.stack(pixels)), images, request)
+                features = self.encoder.encode(np.stack(pixels), fill_batches=False)
+                found = self.describe(features, images, request)
                 captions = map(self._with_own_boxes, found)
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
 
@@ -237,7 +245,7 @@ class Captioner:
         known = [] if request.brief else self.novelty_detectors
         doubts = novelty.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
         ranked = (
-            [replace(caption, unfamiliar=doubt) for caption in captions]
+            [replace(caption, unfamiliar=doubt, spellings=self.spellings) for caption in captions]
             for captions, doubt in zip(found, doubts, strict=True)
         )
         return [replace(captions[0], top=captions) for captions in ranked]
@@ -260,12 +268,21 @@ class Captioner:
         self.decoder.load_state_dict(own)
 
     def _pixels(
-        self, photo: Path | Image.Image, region: Box | None
-    ) -> tuple[Path | Image.Image, np.ndarray] | UnreadableImage:
+        self, photo: PictureSource | UnreadableImage, region: Box | None
+    ) -> tuple[PictureSource, np.ndarray] | UnreadableImage:
+        if isinstance(photo, UnreadableImage):
+            return photo
         try:
             return photo, self.pixels(photo, region)
         except UnreadableImage as error:
             return error.with_traceback(None)
+
+
+def _source_or_error(photo: Picture) -> PictureSource | UnreadableImage:
+    try:
+        return as_source(photo)
+    except UnreadableImage as error:
+        return error
 
 
 def short_hash(key: str) -> int:
