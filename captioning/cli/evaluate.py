@@ -159,25 +159,6 @@ def faithfulness_table(found: Mapping[str, Any]) -> str:
     return "\n".join([*lines, "", *(textwrap.fill(text, 80) for text in found["conclusions"])])
 
 
-def stages(summary: Mapping[str, Any]) -> str:
-    """Whether fine-tuning helped, and which stage was kept. Each line starts with a line break."""
-    text = ""
-    if start := summary.get("start"):
-        gain = start["gain"]
-        finding = "it helped" if gain["mean"] > 0 else "it did harm"
-        text += f"\nThe starting model, on the same images\n  {score_line(start['test'])}"
-        text += "\n  Fine-tuning: {mean:+.1f} ± {margin:.1f} CIDEr, so ".format_map(gain)
-        text += finding if gain["clear"] else "there is no telling"
-    if summary.get("stage") == "reward":
-        text += (
-            "\nKept the self-critical stage: validation CIDEr {val_cider:.1f}, from "
-            "{likelihood_val_cider:.1f}".format_map(summary)
-        )
-    elif "stage" in summary:
-        text += "\nKept the likelihood's stage: the self-critical one did not beat it on validation"
-    return text
-
-
 def _grounding(kinds: Mapping[str, Any]) -> list[str]:
     titles = {"generated": "its own captions", "references": "the references"}
     lines = []

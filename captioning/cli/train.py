@@ -45,7 +45,7 @@ def run_train(arguments: Sequence[str]) -> None:
 
 
 def show(summary: Mapping[str, Any]) -> None:
-    from captioning.cli.evaluate import evaluation, stages
+    from captioning.cli.evaluate import evaluation
     from captioning.runs.folder import Run
     from captioning.system.plugins import is_plugin
 
@@ -53,11 +53,51 @@ def show(summary: Mapping[str, Any]) -> None:
         run = quoted(summary["run"])
         plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
         trust = " --trust" if plugged_in else ""
-        say(evaluation(summary["test"]) + stages(summary))
+        say("\n".join([evaluation(summary["test"]), *_stage(summary), *_fine_tuning(summary)]))
         say("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         say(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         say(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
-        say("          captioning compare, with the same --data, for soft beside hard")
+        if "start" in summary:
+            say(f"          captioning export {run} FOLDER --onnx{trust}, to use it without torch")
+        else:
+            say("          captioning compare, with the same --data, for soft beside hard")
+
+
+def _stage(summary: Mapping[str, Any]) -> list[str]:
+    if summary.get("stage") == "reward":
+        scores = "{val_cider:.1f}, from {likelihood_val_cider:.1f}".format_map(summary)
+        return [f"Kept the self-critical stage: validation CIDEr {scores}"]
+    if "stage" in summary:
+        return ["Kept the likelihood's stage: the self-critical one did not beat it on validation"]
+    return []
+
+
+def _fine_tuning(summary: Mapping[str, Any]) -> list[str]:
+    """Captions before and after, whether it helped, and which model to use."""
+    from captioning.cli.evaluate import score_line
+
+    if not (start := summary.get("start")):
+        return []
+    lines = ["The starting model, on the same images", f"  {score_line(start['test'])}"]
+    for example in start.get("examples", ()):
+        lines += ["", example["image"]]
+        for name in ("reference", "before", "after"):
+            lines.append(f"  {name:<10} {' '.join(example[name].split())}")
+    gain = start["gain"]
+    if not gain["clear"]:
+        finding = "there is no telling"
+        advice = (
+            "The new model did best on validation, but the test cannot confirm that. Read both "
+            "models' captions, or train again with more --test-images."
+        )
+    elif gain["mean"] > 0:
+        finding, advice = "it helped", "Use the new model."
+    else:
+        finding, advice = "it did harm", "Keep the starting model."
+    if summary["best_epoch"] == 0:
+        advice = "Keep the starting model: no epoch beat it on validation, so the run kept it."
+    result = "Fine-tuning: {mean:+.1f} ± {margin:.1f} CIDEr".format_map(gain)
+    return [*lines, "", f"{result}, so {finding}.", advice]
 
 
 @dataclass(frozen=True)

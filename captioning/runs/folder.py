@@ -53,6 +53,11 @@ class Run:
         return self.folder / "last.safetensors"
 
     @property
+    def start_file(self) -> Path:
+        """A copy of the model of --init, which may since have changed."""
+        return self.folder / "start.safetensors"
+
+    @property
     def summary_file(self) -> Path:
         """Written last of all, so it marks a finished run."""
         return self.folder / "summary.json"
@@ -78,10 +83,10 @@ class Run:
     def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
         write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})
 
-    def relocate(self, data: str, images: str | None) -> None:
-        """Note where the data is now. The file keeps its format version."""
+    def amend(self, changes: Mapping[str, Any]) -> None:
+        """Change some settings, such as where the data is. The file keeps its format version."""
         record = read_record(self.config_file)
-        record["config"] |= {"data": data, "images": images}
+        record["config"] |= changes
         write_record(self.config_file, record)
 
     def settings(self) -> Settings:

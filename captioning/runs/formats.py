@@ -101,6 +101,15 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
 
 
+def replaced_demo_words(version: int) -> list[str]:
+    """The vocabulary of the demo models that came with format `version`, if they are gone.
+
+    A run that was fine-tuning one needs it to read its checkpoint, which names no words.
+    """
+    file = Path(__file__).parents[1] / "demo" / "words-of-version-2.txt"
+    return file.read_text(encoding="utf-8").split() if version == 2 else []
+
+
 def _merge_lstm(tensors: dict[str, Tensor], prefix: str) -> None:
     """Before version 3, the LSTM was two linear layers under votes, and three under xu."""
     names = ["lstm_word.weight", "lstm_word.bias", "lstm_hidden.weight", "lstm_context.weight"]

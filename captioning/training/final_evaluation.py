@@ -20,6 +20,7 @@ from captioning.training.loop import Trainer
 from captioning.viz import overlays
 
 OVERLAYS = 8  # the first test images, so that all runs on one data set draw the same ones
+EXAMPLES = 3  # of captions before and after fine-tuning, also the first
 FEWEST = 30  # images, below which a bootstrap's interval cannot be relied on
 
 
@@ -52,9 +53,17 @@ def finish(
     if parent and model.settings.init and "cider" in scores:
         if seen := sum(short_hash(photo.key) in parent.seen for photo in test):
             log.warning("The starting model was trained on %d of these test images.", seen)
-        summary["start"] = {"test": tested(parent, "start").scores}
+        before = tested(parent, "start")
+        summary["start"] = {"test": before.scores}
+        summary["start"]["examples"] = [
+            {"image": photo.path.name, "reference": photo.example.captions[0]}
+            | {"before": old.text, "after": new.text}
+            for photo, old, new in zip(test[:EXAMPLES], before.captions, captions, strict=False)
+            if photo.example.captions
+        ]
         if distributed.is_main():
-            summary["start"]["model"] = content_hash(model_file(model.settings.init))
+            start = run.start_file if run.start_file.exists() else model_file(model.settings.init)
+            summary["start"]["model"] = content_hash(start)
             summary["start"]["gain"] = _gain(run.evaluations)
     figures = scores | scores.get("grounding", {}).get("references", {})
     logged = [k for k in (*METRICS, "cells_read", "one_cell", "mass", "swap") if k in figures]
@@ -65,6 +74,7 @@ def finish(
             overlays.save(run.overlays / f"{name}.png", caption.overlay())
             if number == 0:
                 caption.save_gif(run.overlays / f"{name}.gif")
+        summary["model"] = content_hash(run.model_file)
         write_record(run.summary_file, summary)
     return {"run": str(run.folder), **distributed.from_main(summary)}
 

@@ -133,7 +133,7 @@ class Trainer:
             if not (settings.reward and settings.init):
                 self._fit_stage(0, settings.epochs)
             elif state.best_cider < 0:
-                self._validate()  # the starting model is the one to beat
+                self.validate()  # the starting model is the one to beat
             if settings.reward:
                 self.take_best()
                 self.optimizer.state.clear()
@@ -174,7 +174,7 @@ class Trainer:
                 if state.step < (state.epoch + 1) * per_epoch:
                     self._train_epoch()
                 state.epoch += 1
-                self._validate()
+                self.validate()
                 self._save()
 
     def _train_epoch(self) -> None:
@@ -241,7 +241,7 @@ class Trainer:
         self.tracker.log({"step": self.state.step, "epoch": self.state.epoch + 1, **row, **latest})
         self._bar.set_postfix(epoch=self.state.epoch + 1, loss=f"{row['loss']:.2f}", refresh=False)
 
-    def _validate(self) -> None:
+    def validate(self) -> None:
         state, settings = self.state, self.settings
         captions = decode(self.model, self.val, self.cache, settings.beam, settings.readout)
         scores = summarise(self.references.tally([caption.words for caption in captions]))

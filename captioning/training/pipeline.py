@@ -77,7 +77,7 @@ def encode(configs: Iterable[Config]) -> None:
     done = set()
     for config in configs:
         run, device = Run(planning.folder_of(config)), devices.choose_device(config.device)
-        config = fine_tuning.with_parents_architecture(config)
+        config = fine_tuning.with_parents_architecture(config, run)
         precision = devices.choose_precision("auto", device)
         if run.config_file.exists():
             precision = run.settings().precision
@@ -96,8 +96,10 @@ def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
     if not run.config_file.exists() and (run.folder.is_file() or any(run.folder.glob("[!.]*"))):
         raise CaptioningError(f"{run.folder} is in use, and is not a run. Give another --out.")
     device = devices.choose_device(config.device)
-    config = fine_tuning.with_parents_architecture(config)
+    config = fine_tuning.with_parents_architecture(config, run)
     with distributed.process_group(device), needing_memory(planning.what_to_lower(config)):
+        if distributed.is_main():
+            fine_tuning.follow_replaced_demo(run, config)
         return _train(run, config, device, moved)
 
 
@@ -120,7 +122,7 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
             f"{dataset.origin} has no usable {empty[0]} images. Training needs at least one "
             "captioned image in each split; `captioning data` shows what was read."
         )
-    model, batches = _model_and_batches(settings, encoder, cache, splits["train"], parent)
+    model, batches = _model_and_batches(run, settings, encoder, cache, splits["train"], parent)
 
     with ExitStack() as stack:
         if distributed.is_main():
@@ -130,6 +132,8 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
             start_or_check(
                 run, settings, provenance(records, encoder.identity, device) | {"arm": arm}, moved
             )
+            if settings.init:
+                fine_tuning.keep_starting_model(run, settings.init)
         if distributed.from_main(run.finished):
             return distributed.from_main(_already_finished(run) if distributed.is_main() else {})
         _introduce(model, splits)
@@ -138,6 +142,10 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
             _fit_novelty_detector(model, cache, splits["train"])
             trainer = Trainer(run, model, batches, cache, splits)
             stack.push(lambda kind, *_: trainer.tracker.wandb.close(failed=kind is not None))
+            begun = distributed.from_main(run.checkpoint_file.exists())
+            if parent and not (begun or settings.reward):
+                with fine_tuning.without_new_words(model, parent):
+                    trainer.validate()  # the starting model is epoch 0, the one to beat
             trainer.fit()
             return finish(trainer, dataset, splits, parent)
         except KeyboardInterrupt:
@@ -153,9 +161,9 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
 def _parent_and_encoder(
     run: Run, settings: Settings, device: torch.device, trust: bool
 ) -> tuple[Captioner | None, Encoder]:
-    if settings.init:
+    if settings.init and (start := fine_tuning.starting_model(run, settings.init)):
         parent = load(
-            settings.init,
+            start,
             device=settings.device,
             encoder_weights=settings.encoder_weights,
             precision=settings.precision,
@@ -175,6 +183,7 @@ def _parent_and_encoder(
 
 
 def _model_and_batches(
+    run: Run,
     settings: Settings,
     encoder: Encoder,
     cache: FeatureCache,
@@ -185,19 +194,21 @@ def _model_and_batches(
     vocabulary = Vocabulary.build(
         captions, settings.min_count, settings.max_vocabulary, settings.tokenizer
     )
-    if parent:
-        vocabulary = Vocabulary([*parent.vocabulary.words, *vocabulary.words], settings.tokenizer)
+    if settings.init:
+        known = fine_tuning.inherited_words(run, parent)
+        vocabulary = Vocabulary([*known, *vocabulary.words], settings.tokenizer)
     batches = Batches(photos, cache, vocabulary, settings, encoder.device)
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
     spellings = tokenizers.usual_spellings(captions)
     model.spellings = {word: spellings[word] for word in vocabulary.words if word in spellings}
     # Otherwise the first epoch goes on learning which words are common.
-    bias = getattr(getattr(model.decoder, "output", None), "bias", None)
-    if bias is not None and len(bias) == len(vocabulary):
-        bias.data.copy_(batches.log_frequencies(len(vocabulary)))
+    if (bias := fine_tuning.word_bias(model)) is not None:
+        bias.copy_(batches.log_frequencies(len(vocabulary)))
     if parent:
         fine_tuning.inherit(model, parent)
+    elif settings.init:
+        fine_tuning.inherit_from_run(model, run)
     return model, batches
 
 
@@ -230,5 +241,6 @@ def _introduce(model: Captioner, splits: dict[str, list[Photo]]) -> None:
         model.encoder.device,
         settings.precision,
     )
+    fine_tuning.advise(settings, len(splits["train"]), len(splits["test"]))
     if settings.data == "scenes":
         log.info("scenes is toy data. For photographs: --data coco-1k, or DATA=coco-1k under make.")

@@ -29,7 +29,8 @@ ANY_AMOUNT = Amount(1, 1)  # which settings are unused does not depend on it
 
 def unused_in(config: Config) -> dict[str, str]:
     """The settings that were given and would do nothing, each with the reason."""
-    settings = resolve(fine_tuning.with_parents_architecture(config), ANY_AMOUNT)
+    whole = fine_tuning.with_parents_architecture(config, Run(folder_of(config)))
+    settings = resolve(whole, ANY_AMOUNT)
     refuse_conflicts(settings)
     unused = unused_settings(settings).items()
     return {name: why for name, why in unused if getattr(config, name) != getattr(Config, name)}
@@ -48,7 +49,8 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
     paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
     whole: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
     whole["more_data"] = tuple(map(absolute, config.more_data))
-    config = fine_tuning.without_overruled(replace(config, **whole))
+    config = replace(config, **whole)
+    config = fine_tuning.without_overruled(config, Run(folder_of(config)))
     for name, reason in (unused := unused_in(config)).items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)

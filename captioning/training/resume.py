@@ -124,4 +124,4 @@ def start_or_check(run: Run, settings: Settings, origins: dict[str, Any], moved:
                 "overwritten. Restore them, or train anew with another --out."
             )
     if moved:
-        run.relocate(settings.data, settings.images)
+        run.amend({"data": settings.data, "images": settings.images})

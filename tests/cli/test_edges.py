@@ -92,7 +92,7 @@ main(["train"])
 def test_a_run_goes_on_after_its_data_has_moved(cli, tiny, toy, runs, tmp_path, monkeypatch):
     first, run = shutil.copytree(toy, tmp_path / "first"), tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Trainer, "_validate", lambda self: sys.exit())
+        patch.setattr(loop.Trainer, "validate", lambda self: sys.exit())
         with pytest.raises(SystemExit):
             cli("train", "soft", **tiny | {"data": first}, out=run)
     second = first.rename(tmp_path / "second")
