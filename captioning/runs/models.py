@@ -25,6 +25,10 @@ from captioning.system.errors import CaptioningError
 FILE = "model.safetensors"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 DEMOS = ("demo-soft", "demo-hard")
+COCO_CREDIT = (
+    "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
+    "licence."
+)
 
 
 def is_path(model: str | Path) -> bool:
@@ -108,9 +112,16 @@ class Origin(TypedDict):
 
 def origin(model: str, settings: Settings) -> Origin:
     """`settings` are those of `model`."""
-    data = [_elided(data).removeprefix(ELIDED) for data in (settings.data, *settings.more_data)]
-    name = model if hub.is_address(model) else labels([model])[0]
-    return Origin(name=name, data=data, credit=settings.credit)
+    from captioning.data.sources import COCO  # the readers are slow to import
+
+    data = (settings.data, *settings.more_data)
+    credit = settings.credit or (COCO_CREDIT if all(map(COCO.fullmatch, data)) else None)
+    names = [_elided(name).removeprefix(ELIDED) for name in data]
+    return Origin(name=public_name(model), data=names, credit=credit)
+
+
+def public_name(model: str) -> str:
+    return model if hub.is_address(model) else labels([model])[0]
 
 
 def restored(settings: Settings, header: Mapping[str, Any], file: Path) -> Settings:
