@@ -1,6 +1,8 @@
 """Flags from dataclasses."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,7 +43,20 @@ class Opening:
     def open(self, model: str) -> "Captioner":
         from captioning.inference.captioner import load
 
-        return load(model, **{field.name: getattr(self, field.name) for field in fields(Opening)})
+        with nullcontext() if self.trust else _hidden("wandb"):  # a plug-in may want it
+            return load(model, **{x.name: getattr(self, x.name) for x in fields(Opening)})
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """timm imports wandb if it can, which is a tenth of the wait for the first caption."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]
 
 
 @dataclass(frozen=True, kw_only=True)
