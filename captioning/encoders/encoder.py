@@ -18,7 +18,8 @@ from captioning.encoders import networks
 from captioning.encoders.backbone import Backbone
 from captioning.encoders.tiles import Tiles, grid_boxes
 from captioning.system import devices, plugins
-from captioning.system.errors import CaptioningError
+from captioning.system.console import log
+from captioning.system.errors import CaptioningError, needing_memory
 
 
 class Grid(NamedTuple):
@@ -86,9 +87,9 @@ class Encoder(nn.Module):
     @property
     def identity(self) -> str:
         """Differs with the network, its weights and its grid."""
-        pooled = f"-grid{self._side}" if self._side else ""
-        pooled += f"-{self.tiles.name}" if self.tiles else ""
-        return re.sub(r"[^\w.-]", "-", self.name) + f"-{self.size}{pooled}-{self.digest}"
+        cells = f"-grid{self._side}" if self._side else ""
+        cells += f"-{self.tiles.name}" if self.tiles else ""
+        return re.sub(r"[^\w.-]", "-", self.name) + f"-{self.size}{cells}-{self.digest}"
 
     @property
     def cache_names(self) -> list[str]:
@@ -101,9 +102,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """RGB from 0 to 1, (B, 3, size, size) -> (B, rows, columns, D)."""
-        # Left to itself, cuDNN would round fp32 convolutions to TF32.
-        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with exact, devices.autocast(self.device, self.precision):
+        with devices.without_tf32(), devices.autocast(self.device, self.precision):
             inputs = self.backbone.preprocess(images)
             if self.tiles:
                 maps = self.tiles.encode(self.backbone.summarise, inputs)
@@ -116,7 +115,7 @@ class Encoder(nn.Module):
             )
         maps = maps.to(images.dtype)
         if self._side:
-            maps = F.adaptive_avg_pool2d(maps, self._side)
+            maps = pooled(maps, self._side)
         return maps.permute(0, 2, 3, 1)
 
     @torch.no_grad()
@@ -128,8 +127,15 @@ class Encoder(nn.Module):
         missing = -len(pixels) % self.batch_size if fill_batches else 0
         filler = np.zeros((missing, *pixels.shape[1:]), np.uint8)
         batches = torch.from_numpy(np.concatenate([pixels, filler])).split(self.batch_size)
-        grids = [self(self.as_images(batch)).half().cpu().numpy() for batch in batches]
-        return np.concatenate(grids)[: len(pixels)]
+        try:
+            grids = [self(self.as_images(batch)).half().cpu().numpy() for batch in batches]
+            return np.concatenate(grids)[: len(pixels)]
+        except torch.OutOfMemoryError:
+            if self.batch_size == 1:
+                raise
+        self.batch_size //= 2
+        log.info("The GPU's memory ran out, so the encoder's batch is now %d.", self.batch_size)
+        return self.encode(pixels, fill_batches)
 
     def as_images(self, pixels: Tensor) -> Tensor:
         """(B, size, size, 3) bytes, as `forward` takes them."""
@@ -150,7 +156,10 @@ class Encoder(nn.Module):
     def _trial(self) -> np.ndarray:
         noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
-            return self.encode(noise, fill_batches=False)
+            with needing_memory(
+                "Close other programs, or give a smaller --encoder or --image-size."
+            ):
+                return self.encode(noise, fill_batches=False)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
             seen = self.tiles.pixels if self.tiles else self.size
             raise CaptioningError(
@@ -165,6 +174,25 @@ def build_encoder(
     name, size, weights = settings.encoder, settings.image_size, settings.encoder_weights
     tiles = Tiles(settings.tiles, settings.grid, size) if settings.tiles and settings.grid else None
     return Encoder(name, size, weights, device, settings.grid, precision, tiles)
+
+
+def pooled(maps: Tensor, side: int) -> Tensor:
+    """Adaptive average pooling of (B, D, rows, columns), also where MPS and ONNX have none."""
+    if not any(length % side for length in maps.shape[2:]):
+        return F.adaptive_avg_pool2d(maps, side)
+    down, across = (
+        _windows(int(length), side).to(maps.dtype).to(maps.device) for length in maps.shape[2:]
+    )
+    return down @ maps @ across.T
+
+
+def _windows(length: int, side: int) -> Tensor:
+    """(side, length): row i averages from floor(i length / side) to ceil((i + 1) length / side)."""
+    weights = np.zeros((side, length))
+    for i, row in enumerate(weights):
+        start, end = i * length // side, -(-(i + 1) * length // side)
+        row[start:end] = 1 / (end - start)
+    return torch.from_numpy(weights)
 
 
 def _fold_batch_norms(network: nn.Module) -> None:

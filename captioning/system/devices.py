@@ -4,6 +4,8 @@ import functools
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -89,6 +91,17 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """Under bf16, matrix products take and give bf16. The weights stay in fp32."""
     enabled = precision == "bf16"
     return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Left to itself, cuDNN would round fp32 convolutions to TF32."""
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def autocasting(device: torch.device) -> bool:

@@ -69,6 +69,14 @@ def test_absurd_files(tmp_path):
         assert message in line
 
 
+def test_slivers_of_pictures_are_trained_on(cli, tiny, tmp_path):
+    for n in range(6):
+        picture(tmp_path / "set" / f"{n}.jpg", n, (5000, 3) if n % 2 else (3, 5000))
+        (tmp_path / "set" / f"{n}.txt").write_text("a thin line")
+    settings = tiny | {"data": tmp_path / "set", "epochs": 1, "test_images": 3}
+    assert cli("train", **settings, out=tmp_path / "run").code == 0
+
+
 @pytest.mark.parametrize("size", [(5000, 3), (3, 5000)])
 def test_a_sliver_of_a_picture_is_captioned(cli, runs, tmp_path, size):
     picture(tmp_path / "sliver.jpg", size=size)

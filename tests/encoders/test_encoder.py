@@ -13,7 +13,7 @@ from torchvision.transforms.functional import normalize
 import captioning
 from captioning import CaptioningError
 from captioning.encoders import backbone
-from captioning.encoders.encoder import Encoder
+from captioning.encoders.encoder import Encoder, pooled
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(0, 256, (7, 64, 64, 3), np.uint8)
@@ -127,12 +127,41 @@ def test_dinov2_equals_the_model_of_transformers(tmp_path):
 
 def test_a_grid_pools_the_cells(weights):
     pixels = PIXELS.repeat(2, 1).repeat(2, 2)
-    whole, pooled, same = (Encoder("resnet18", 128, str(weights), CPU, n) for n in (None, 2, 4))
+    whole, coarse, same = (Encoder("resnet18", 128, str(weights), CPU, n) for n in (None, 2, 4))
     expected = whole.encode(pixels).astype(float).reshape(7, 2, 2, 2, 2, 512).mean((2, 4))
-    np.testing.assert_allclose(pooled.encode(pixels), expected, rtol=2e-3, atol=2e-3)
-    assert pooled.identity != whole.identity == same.identity
+    np.testing.assert_allclose(coarse.encode(pixels), expected, rtol=2e-3, atol=2e-3)
+    assert coarse.identity != whole.identity == same.identity
     with pytest.raises(CaptioningError, match="--grid 5 is finer than the 4x4"):
         Encoder("resnet18", 128, str(weights), CPU, 5)
+
+
+@pytest.mark.parametrize("side", [3, 4, 5])
+def test_any_grid_is_pooled_without_what_a_mac_lacks(side, monkeypatch):
+    maps = torch.rand(2, 3, 7, 8, dtype=torch.float64)
+    expected = torch.nn.functional.adaptive_avg_pool2d(maps, side)
+    monkeypatch.delattr(torch.nn.functional, "adaptive_avg_pool2d")
+    torch.testing.assert_close(pooled(maps, side), expected)
+
+
+def test_the_batch_is_halved_until_it_fits_the_gpu(weights, monkeypatch):
+    def small_gpu(module, inputs):
+        if len(inputs[0]) > most:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    encoder, most = Encoder("resnet18", 64, str(weights), CPU), 1
+    expected = encoder.encode(PIXELS)
+    encoder.register_forward_pre_hook(small_gpu)
+    np.testing.assert_allclose(encoder.encode(PIXELS), expected, rtol=2e-3, atol=2e-3)
+    most = 0
+    monkeypatch.setattr(Encoder, "forward", lambda self, images: small_gpu(self, [images]))
+    with pytest.raises(CaptioningError, match="Memory ran out"):
+        Encoder("resnet18", 64, str(weights), CPU)
+
+
+def test_it_works_beside_a_users_own_choice_of_tf32(weights, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    Encoder("resnet18", 64, str(weights), CPU)
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def test_bf16_features_are_close_to_those_of_fp32(weights):
