@@ -108,6 +108,8 @@ class ResumeFlags:
     """The run folder."""
     data: str | None = None
     """Where the run's data is now, if it has moved. It must be the same data."""
+    more_data: tuple[str, ...] = ()
+    """Where its added data sets are now, all of them and in the same order."""
     images: str | None = None
     """Where its photographs are now."""
     device: str | None = None

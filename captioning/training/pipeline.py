@@ -52,6 +52,7 @@ def resume(
     run: str | Path,
     *,
     data: str | Path | None = None,
+    more_data: Sequence[str | Path] = (),
     images: str | Path | None = None,
     device: str | None = None,
     cache: str | Path | None = None,
@@ -60,16 +61,16 @@ def resume(
 ) -> dict[str, Any]:
     """Continue a run with the settings that it was started with. `trust` allows its plug-ins.
 
-    `data` and `images` say where the same data is now, and the run remembers that.
+    `data`, `more_data` and `images` say where the same data is now, and the run remembers that.
     """
-    found = Run.open(run)
-    if found.finished and not (data or images):
+    found, moved = Run.open(run), bool(data or more_data or images)
+    if found.finished and not moved:
         return _already_finished(found)
     settings = found.settings()
     plugins.require_trust(run, [*settings.parts, settings.estimator], trust)
     changes = {"device": device, "cache": cache, "wandb": wandb, "out": run, "trust": trust}
     config = settings.as_config(**{k: v for k, v in changes.items() if v})
-    return _launch(found, planning.moved(config, data, images), moved=bool(data or images))
+    return _launch(found, planning.moved(config, data, more_data, images), moved)
 
 
 def encode(configs: Iterable[Config]) -> None:

@@ -1,7 +1,8 @@
 """What a command comes to before any data is read: its folder, and the label of its arm."""
 
+import glob
 import os
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -58,16 +59,26 @@ def tidied(config: Config, quiet: Container[str] = ()) -> Config:
     return config.opened([*unused, "image_size"] if config.image_size == usual else unused)
 
 
-def moved(config: Config, data: str | Path | None, images: str | Path | None) -> Config:
+def moved(
+    config: Config,
+    data: str | Path | None,
+    more_data: Sequence[str | Path],
+    images: str | Path | None,
+) -> Config:
     """A begun run's `config`, with its data in new places. An old place must still be there."""
     if data:
-        place = str(data) if is_named(str(data)) else os.path.abspath(os.path.expanduser(data))
-        still_there = config.images and os.path.isdir(config.images)
-        config = replace(config, data=place, images=config.images if still_there else None)
-    elif not is_named(config.data) and not os.path.exists(config.data):
-        raise CaptioningError(
-            f"The run's data, {config.data}, is no longer there. Give its new place as --data."
+        still_there = config.images and os.path.exists(config.images)
+        config = replace(
+            config, data=absolute(str(data)), images=config.images if still_there else None
         )
+    if more_data:
+        config = replace(config, more_data=tuple(absolute(str(place)) for place in more_data))
+    for place in (config.data, *config.more_data):
+        if not (is_named(place) or os.path.exists(place) or glob.glob(place, recursive=True)):
+            option = "--data" if place == config.data else "--more-data, with any others in order"
+            raise CaptioningError(
+                f"The run's data, {place}, is no longer there. Give its new place as {option}."
+            )
     return replace(config, images=os.path.abspath(os.path.expanduser(images))) if images else config
 
 

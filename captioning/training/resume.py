@@ -95,9 +95,13 @@ def settled(
     refuse_conflicts(settings)
     if not begun:
         return settings
-    begun = replace(begun, data=settings.data, images=settings.images) if moved else begun
+    begun = replace(begun, **_places(settings)) if moved else begun
     _refuse_other_settings(run, begun, settings)
     return replace(begun, **{name: getattr(settings, name) for name in OPERATIONAL - {"trust"}})
+
+
+def _places(settings: Settings) -> dict[str, Any]:
+    return {"data": settings.data, "more_data": settings.more_data, "images": settings.images}
 
 
 def _refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
@@ -124,4 +128,4 @@ def start_or_check(run: Run, settings: Settings, origins: dict[str, Any], moved:
                 "overwritten. Restore them, or train anew with another --out."
             )
     if moved:
-        run.amend({"data": settings.data, "images": settings.images})
+        run.amend(_places(settings))

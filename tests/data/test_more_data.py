@@ -73,9 +73,13 @@ def test_a_run_on_two_sets_is_named_resumed_evaluated_and_shared(tmp_path, monke
     assert str(tmp_path).encode() not in (run / "model.safetensors").read_bytes()
     monkeypatch.chdir(tmp_path / "runs")
     (run / "summary.json").unlink()
-    summary = captioning.resume(run)
+    moved = (tmp_path / "extra").rename(tmp_path / "moved")
+    assert "as --more-data" in cli("resume", run).err
+    summary = captioning.resume(run, more_data=[moved])
     assert (summary["train_images"], summary["test"]["images"]) == (33 + 4, 7 + 1)
     copy = shutil.copy(run / "model.safetensors", tmp_path)
+    assert captioning.evaluate(run)["cider"] == summary["test"]["cider"]
+    moved.rename(tmp_path / "extra")  # where the copy knows it to be
     assert captioning.evaluate(copy)["cider"] == summary["test"]["cider"]
     assert captioning.evaluate(run, data=tiny["data"])["images"] == 7
 
