@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
 from captioning.cli.flags import Opening, parse
-from captioning.system.console import say
+from captioning.system.console import say, waiting
 from captioning.system.errors import CaptioningError
 
 
@@ -30,6 +30,10 @@ class FigureFlags(Opening):
     """Let them see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
     map: Literal["attention", "posterior"] = "attention"
     """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    attribution: list[Literal["gradient", "occlusion", "integrated-gradients"]] = field(
+        default_factory=list
+    )
+    """Under each model's row, add one for each method: which pixels the words depend on."""
     style: Literal["heat", "spotlight"] = "heat"
     """Draw a map in colour, or by dimming the rest of the photograph."""
     columns: int = 8
@@ -54,6 +58,11 @@ def run_figure(arguments: Sequence[str]) -> None:
         )
         say(heading := f"{label}: {caption.text}")
         say(warnings(caption), aside=True)
-        rows.append((heading, caption.drawing(flags.map, flags.style)))
+        rows.append((heading, drawing := caption.drawing(flags.map, flags.style)))
+        shown: dict[str, Any] = {"region": flags.region, "attention": caption.unrepeatable_maps}
+        for method in dict.fromkeys(flags.attribution):
+            with waiting(f"Attributing the words by {method}"):
+                found = model.attribute(flags.photo, caption.text, method, **shown)
+            rows.append((f"{label}, by {method}", drawing.attributed(method, found)))
     figures.save(flags.out, rows, flags.columns, model.vocabulary.split(" ".join(flags.words)))
     say(f"Figure: {flags.out}")

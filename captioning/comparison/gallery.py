@@ -10,9 +10,10 @@ from PIL import Image
 from captioning.comparison.results import Result
 from captioning.data.images import UnreadableImage, load_image
 from captioning.data.tokenizers import detokenize
+from captioning.encoders.tiles import Tiles, grid_boxes
 from captioning.evaluation.metrics import CIDER
 from captioning.system.console import printable, progress
-from captioning.viz import html, maps, overlays
+from captioning.viz import html, overlays
 from captioning.viz.tables import Table
 
 PER_SECTION = 6
@@ -55,8 +56,10 @@ def sheet(pair: Sequence[Result], labels: Mapping[str, str]) -> Image.Image | No
 
 def cell_boxes(result: Result) -> np.ndarray:
     """(rows, columns, 4)."""
+    if (settings := result.settings).tiles and settings.grid:
+        return Tiles(settings.tiles, settings.grid, settings.image_size).boxes()
     shapes = (np.shape(image["attention"])[1:] for image in result.images if image["words"])
-    return maps.grid_boxes(*next(shapes, (1, 1)))
+    return grid_boxes(*next(shapes, (1, 1)))
 
 
 def _weights(image: Mapping[str, Any]) -> np.ndarray:

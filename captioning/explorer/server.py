@@ -80,7 +80,10 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
     def captions() -> list[dict[str, Any]]:
         query = _query()
         with session.lock:
-            return [_as_json(name, *result) for name, result in session.answer(query).items()]
+            return [
+                {"name": name, "tiles": bool(session.models[name].encoder.tiles)} | _as_json(*found)
+                for name, found in session.answer(query).items()
+            ]
 
     @app.post("/figure.<kind>")
     def saved_figure(kind: str) -> flask.Response:
@@ -109,21 +112,20 @@ def _query() -> Query:
         flask.abort(400, f"Send a JSON object, with any of: {', '.join(Query.__annotations__)}.")
 
 
-def _as_json(name: str, caption: Caption, drawing: Drawing) -> dict[str, Any]:
+def _as_json(caption: Caption, drawing: Drawing) -> dict[str, Any]:
     """The page takes a map as a flat list of cells."""
     rows, columns, _ = drawing.boxes.shape
     facts = ("text", "confidence", "unfamiliar", "forced", "moved")
     return {
-        "name": name,
         **caption.details(),
         **{fact: getattr(caption, fact) for fact in facts},
         "picture_share": drawing.picture_share,
         "grid": [rows, columns],
-        "boxes": drawing.boxes.reshape(-1, 4).tolist(),
         "maps": drawing.weights.reshape(-1, rows * columns).tolist(),
         "visible": None if drawing.visible is None else drawing.visible.ravel().tolist(),
         "hard": drawing.hard,
-        "movable": False,
+        "peaks": drawing.peaks,
+        "movable": caption.reads_one_cell,
     }
 
 

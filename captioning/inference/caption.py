@@ -148,6 +148,17 @@ class Caption:
             notes=[note for note in notes if isinstance(note, str)],
         )
 
+    @property
+    def reads_one_cell(self) -> bool:
+        """Whether the model chose a single cell for each word, or else its sentinel."""
+        return self.readout != "expected" and bool(np.isin(self.attention, (0, 1)).all())
+
+    @property
+    def unrepeatable_maps(self) -> np.ndarray | None:
+        """`attention`, if leading the model through these words would not find the same cells."""
+        sampled_or_moved = self.readout == "sample" or self.moved
+        return self.attention if sampled_or_moved and self.reads_one_cell else None
+
     def _chose_cells(self) -> bool:
         """Whether each word read a few whole cells, and not a blend. Each head may choose one."""
         most = np.count_nonzero(self.attention, axis=(1, 2)).max(initial=0)

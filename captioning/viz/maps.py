@@ -25,17 +25,6 @@ def fit(photo: Image.Image, side: int) -> Image.Image:
     return photo.resize((width, height))
 
 
-def grid_boxes(rows: int, columns: int) -> np.ndarray:
-    """(rows, columns, 4): the boxes of cells that divide the photograph evenly."""
-    row, column = np.indices((rows, columns))
-    return np.stack([column / columns, row / rows, (column + 1) / columns, (row + 1) / rows], -1)
-
-
-def least_top(boxes: np.ndarray) -> float:
-    """The least weight that the top of the colour scale stands for."""
-    return min(1, BRIGHT * float((boxes[..., 2:] - boxes[..., :2]).prod(-1).mean()))
-
-
 def levels(weights: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """(height, width), from 0 to 1: the weight of the cells over each pixel, against the peak."""
     softness = 0.4 / max(8, *weights.shape)
@@ -49,7 +38,8 @@ def levels(weights: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.
 
     left, top, right, bottom = boxes.reshape(-1, 4).T
     field = cover(top, bottom, size[1]).T * weights.ravel() @ cover(left, right, size[0])
-    return (field / max(field.max(), least_top(boxes))).clip(0, 1)
+    uniform = ((right - left) * (bottom - top)).mean()
+    return (field / max(field.max(), min(1, BRIGHT * uniform))).clip(0, 1)
 
 
 def heat(photo: Image.Image, weights: np.ndarray, boxes: np.ndarray) -> Image.Image:

@@ -4,7 +4,7 @@ import math
 import numbers
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -19,6 +19,12 @@ from captioning.viz.fonts import font_for
 
 PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side
 LABEL, LINE, GAP = 26, 17, 6  # pixels: a word's line, a line of small text, between panels
+# What each method of `Captioner.attribute` measures, and its unit.
+ATTRIBUTIONS = {
+    "gradient": ("how fast the word's log-probability changes with a cell's pixels", ""),
+    "occlusion": ("the log-probability that the word loses when a cell is greyed", " nats"),
+    "integrated-gradients": ("a cell's part in what the word gains over a grey picture", " nats"),
+}
 
 
 class Panel(NamedTuple):
@@ -43,6 +49,7 @@ class Drawing:
     visible: np.ndarray | None = None  # (rows, columns): the cells that steering kept
     marks: Mapping[int, str] = field(default_factory=dict)  # by a word's place, such as "forced"
     notes: Sequence[str] = ()
+    peaks: Sequence[str] = ()  # for each word, where a percentage would not say how large it is
 
     def __post_init__(self) -> None:
         if self.style not in (styles := get_args(maps.Style)):
@@ -50,13 +57,27 @@ class Drawing:
                 f"--style cannot be {self.style!r}. Choose from: {', '.join(styles)}."
             )
 
+    def attributed(self, method: str, attribution: np.ndarray) -> "Drawing":
+        """With an attribution (words, rows, columns) for its maps. What is below 0 is not drawn."""
+        quantity, unit = ATTRIBUTIONS[method]
+        positive = attribution.clip(min=0)
+        totals = positive.sum((1, 2), keepdims=True)
+        return replace(
+            self,
+            weights=positive / np.where(totals > 0, totals, 1),
+            hard=False,
+            quantity=f"{quantity} ({method})",
+            picture_share=None,
+            peaks=[f"{peak:.2g}{unit}" for peak in positive.max((1, 2))],
+        )
+
     @property
     def has_colour_bar(self) -> bool:
         return self.style == "heat" and not self.hard
 
     @property
     def legend(self) -> str:
-        scale = f"from 0 to each map's peak ({maps.least_top(self.boxes):.0%} at least)"
+        scale = "from 0 to each map's peak; a flat map stays dark"
         sentences = [
             "Outline: what was read for the word."
             if self.hard
@@ -91,10 +112,10 @@ class Drawing:
 
     def _footnote(self, n: int) -> str:
         """The peak is printed because each map has a scale of its own."""
-        peak = self.weights[n].max()
-        if self.hard and not peak:
+        if self.hard and not self.weights[n].any():
             return "looked nowhere"
-        parts = [] if self.hard else [f"peak {peak:.0%}"]
+        peak = self.peaks[n] if self.peaks else f"{self.weights[n].max():.0%}"
+        parts = [] if self.hard else [f"peak {peak}"]
         if self.picture_share is not None:
             parts.append(f"picture {self.picture_share[n]:.0%}")
         return ", ".join(parts)

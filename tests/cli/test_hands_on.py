@@ -68,3 +68,11 @@ def test_a_figure_warns_of_an_unfamiliar_picture(cli, runs, photo, tmp_path, mon
     outcome = cli("figure", runs / "soft", photo=photo, out=tmp_path / "a.svg", style="spotlight")
     text = " ".join(x.text for x in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text"))
     assert "unlike those" in outcome.err and "unlike those" in text and "Light: attention" in text
+
+
+def test_a_figure_draws_attributions_under_attention(cli, runs, photo, tmp_path):
+    line = ["figure", runs / "hard", "--attribution", "gradient", "occlusion", "--words", "red"]
+    assert cli(*line, photo=photo, text="a red", out=tmp_path / "a.svg").code == 0
+    texts = [x.text for x in ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text")]
+    lost = captioning.load(runs / "hard").attribute(photo, "a red", "occlusion")[1].max()
+    assert texts.count("red") == 3 and {"hard, by gradient", f"peak {lost:.2g} nats"} < set(texts)

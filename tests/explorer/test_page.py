@@ -12,6 +12,8 @@ import pytest
 import requests
 import torch
 
+import captioning
+from captioning.encoders.tiles import grid_boxes
 from captioning.explorer import server
 from captioning.explorer.session import Session
 from captioning.inference.captioner import Captioner
@@ -163,7 +165,7 @@ def test_a_word_shows_its_map_until_the_pointer_leaves(tab, models, photo):
 
 def test_the_page_draws_a_map_as_python_does(tab):
     rng = np.random.default_rng(0)
-    weights, boxes = rng.dirichlet(np.full(16, 0.2)).reshape(4, 4), maps.grid_boxes(4, 4)
+    weights, boxes = rng.dirichlet(np.full(16, 0.2)).reshape(4, 4), grid_boxes(4, 4)
     boxes = (boxes + np.array([-0.1, -0.05, 0.1, 0.05])).clip(0, 1)
     arguments = [weights.ravel().tolist(), boxes.reshape(-1, 4).tolist()]
     found = tab.evaluate("([map, boxes]) => [...levels(map, boxes)]", arguments)
@@ -221,6 +223,45 @@ def test_the_last_action_wins(tab, session, models, photo):
     assert settled(tab) == words_of(models, other, prefix="two blue")
     assert tab.input_value("#text") == "a draft"
     assert tab.evaluate("state.photo.file.name") == other.name
+
+
+def test_moving_a_cell_writes_the_caption_afresh_from_that_word(tab, models, photo):
+    soft, hard = tab.locator("article").all()
+    model, before = list(models.values())[1], settled(tab)
+    own = model.caption(photo)
+    assert not soft.locator(".move").is_visible()
+    hard.locator(".move").click()
+    hard.locator(".words button").nth(1).click()
+    for cell in {0, 8} - {own.attention[1].argmax()}:
+        click_cell(hard, cell)
+        unmoved, words = settled(tab)
+        weights = np.stack([own.attention[0], np.eye(9)[cell].reshape(3, 3)])
+        expected = model.explain(photo, " ".join(words[:2]), attention=weights)
+        assert unmoved == before[0] and words[0] == own.words[0]
+        assert lit(hard) == (weights[1] > 0).tolist()
+        chances = hard.locator("meter").evaluate_all("all => all.map(meter => meter.value)")
+        assert chances == pytest.approx([p for _, p in expected.alternatives[1]], abs=1e-5)
+        assert chances != pytest.approx([p for _, p in own.alternatives[1]], abs=1e-5)
+        assert hard.locator(".moved").count() == 1 and not hard.locator(".forced").count()
+    assert saved_text(tab).count("moved") == 1
+    hard.locator(".undo").click()
+    assert settled(tab) == before
+    steer(tab, right=33)
+    click_cell(hard, 8)
+    settled(tab)
+    assert "Steering hides that cell" in hard.inner_text()
+
+
+@pytest.mark.parametrize("method", ["gradient", "occlusion", "integrated-gradients"])
+def test_the_map_can_be_an_attribution(tab, models, photo, method, monkeypatch):
+    monkeypatch.setattr("captioning.explorer.session.STEPS", 1)
+    force(tab, "red", "#explain")
+    tab.select_option("#map", method)
+    settled(tab)
+    (hard := tab.locator("article").last).locator(".words button").hover()
+    expected = list(models.values())[1].attribute(photo, "red", method, steps=1).clip(min=0).ravel()
+    assert tab.evaluate("panels[1].result.maps[0]") == pytest.approx(expected / expected.sum())
+    assert f"peak is {expected.max():.2g}" in hard.inner_text() and hard.locator(".grey").count()
 
 
 def hand_over(tab, event, target, content, text=""):
@@ -305,6 +346,25 @@ def test_through_an_https_proxy_that_was_named(browser, address, origin):
         tab.goto(outside)
         assert all(settled(tab)) == (origin == GATEWAY)
         assert (f"--origin {origin}" in tab.inner_text("#photos")) == (origin != GATEWAY)
+
+
+def test_a_tile_is_drawn_as_its_own_box_and_steered_as_in_python(browser, tiny, photo, tmp_path):
+    tiles = {"tiles": (0.7,), "grid": 2, "image_size": 32, "epochs": 1, "train_images": 4}
+    captioning.train(captioning.Config("hard", **tiny | tiles, out=str(run := tmp_path / "run")))
+    model = captioning.load(run)
+    expected = model.explain(photo, "red", region=(0, 0, 0.3, 0.3))
+    assert expected.attention[0, 0, 0] == 1
+    with serving(Session({"tiles": model})) as address, visit(browser, address) as tab:
+        tab.set_input_files("#file", photo)
+        steer(tab, right=30, bottom=30)
+        force(tab, "red", "#explain")
+        assert tab.evaluate("panels[0].result.log_prob") == pytest.approx(expected.log_prob)
+        tab.locator(".words button").hover()
+        assert lit(tab) == [[1, 1, 0], [1, 1, 0], [0, 0, 0]]
+        assert "greyed" in tab.inner_text("article")
+    captioning.report(run, tmp_path / "report.html")
+    with visit(browser, (tmp_path / "report.html").as_uri()) as tab:
+        assert np.sum(tab.locator("figure canvas").first.evaluate(LIT)) == 4
 
 
 def test_a_plug_in_with_several_heads_and_a_sentinel(browser, models, photo, monkeypatch):

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import signal
 import socket
 import threading
@@ -25,7 +26,7 @@ def test_it_answers_as_the_python_interface_does(client, models, photo):
         assert expected.details().items() <= found.items()
 
 
-def test_it_refuses_strangers_and_bad_input(client, photo, monkeypatch):
+def test_it_refuses_strangers_and_bad_input(client, models, photo, monkeypatch):
     assert client.get("/").status_code == 200
     for headers in ({"Host": "example.org"}, {"Origin": "http://example.org"}, {"Origin": "null"}):
         assert client.post("/photos", data=photo.read_bytes(), headers=headers).status_code == 403
@@ -41,6 +42,7 @@ def test_it_refuses_strangers_and_bad_input(client, photo, monkeypatch):
     assert client.post("/captions", json={"photo": old}).status_code == 410
     fields = [{"text": 5}, {"region": {"a": 1}}, {"region": [0, 0, 10**400, 1]}, {"other": 1}]
     fields += [{name: odd} for name in ("map", "style", "moves") for odd in ("x", [[]], 5)]
+    fields += [{"moves": {n: [x]}} for n in models for x in (5, [0], [0, "a"], [99, 0], [0, -1])]
     for odd in ([], None, *({"photo": new} | field for field in fields)):
         assert client.post("/captions", json=odd).status_code in (400, 415), odd
     for body in (b"{", b"\xff", b"[" * 50_000):
@@ -73,10 +75,10 @@ def test_the_command_serves_refuses_and_stops_during_a_request(runs, cli, photo)
 
     def keep_it_busy(key):
         with contextlib.suppress(requests.RequestException):
-            while post("captions", json={"photo": key, "text": "a " * 190}).ok:
+            while post("captions", json={"photo": key, "text": "a " * next(lengths)}).ok:
                 busy.set()
 
-    busy = threading.Event()
+    busy, lengths = threading.Event(), itertools.cycle(range(180, 190))  # no answer is reused
     with launch("explore", runs / "soft", "--port", 0) as process:
         try:
             address = process.stdout.readline().strip()

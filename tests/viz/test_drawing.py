@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
+from captioning.encoders.tiles import grid_boxes
 from captioning.viz import figures, fonts, maps, overlays, plots, tables
 from captioning.viz.tables import Table
 
 GREY = Image.new("RGB", (420, 140), (150, 150, 150))
-BOXES = maps.grid_boxes(7, 7)
+BOXES = grid_boxes(7, 7)
 TWO_CELLS = overlays.Drawing(GREY, ["a", "b"], np.eye(49)[:2].reshape(2, 7, 7), True, BOXES)
 
 
@@ -28,7 +29,7 @@ def coloured(picture, colour):
 @pytest.mark.parametrize("side", [7, 14])
 @pytest.mark.parametrize("corner", [(0, 0), (0, -1), (-1, 0), (-1, -1)])
 def test_a_corner_cell_lights_its_corner(corner, side, paint):
-    weights, boxes = np.zeros((side, side)), maps.grid_boxes(side, side)
+    weights, boxes = np.zeros((side, side)), grid_boxes(side, side)
     weights[corner] = 1
     picture = paint(GREY, weights, boxes) if paint else maps.cells(GREY, boxes[weights > 0])
     cells = lightness(picture).reshape(side, 140 // side, side, 420 // side).mean((1, 3))

@@ -14,7 +14,7 @@ function fillControls({ text, region, map }) {
   }
   if (map !== undefined) {
     $("#map").value = map;
-    $("#meaning").textContent = $("#map").selectedOptions[0].dataset.meaning;
+    $("#meaning").textContent = `It shows ${$("#map").selectedOptions[0].dataset.meaning}.`;
   }
 }
 
@@ -144,7 +144,7 @@ function setStyle(style) {
   showAll();
 }
 
-$("#map").addEventListener("change", ({ target }) => change($("#view"), { map: target.value }, "Working out the maps…"));
+$("#map").addEventListener("change", ({ target }) => change($("#view"), { map: target.value }, "Working out the maps. On a CPU this can take a minute…"));
 $("#style").addEventListener("change", ({ target }) => setStyle(target.value));
 $("#play").addEventListener("click", togglePlaying);
 
@@ -164,5 +164,5 @@ for (const button of $$("[data-figure]")) {
 setStyle(sessionStorage.style ?? "heat");
 fillControls(state);
 const saved = JSON.parse(sessionStorage.state ?? "null");
-if (saved && $$("#map option").some(({ value }) => value === saved.map)) change($("#photos"), saved);
+if (saved) change($("#photos"), saved);
 else lookAt({ name: "photographer.jpg" });

@@ -45,7 +45,7 @@ async function showResults(results, { photo, region }) {
   const changed = panels.some(({ result }, n) => String(result?.words) !== String(results[n].words));
   if (photo !== state.photo || changed && !moving) clicked = null;
   panels.forEach((panel, n) => {
-    const result = panel.result = results[n];
+    const result = panel.result = { ...results[n], boxes: results[n].boxes.flat() };
     $(".words", panel.root).replaceChildren(...result.words.flatMap((_, word) => [wordButton(panel, word), " "]));
     $(".doubts", panel.root).replaceChildren(...doubts(result));
     $(".moves", panel.root).hidden = !result.movable;
@@ -75,6 +75,7 @@ function doubts(result) {
     result.forced && "Your words are in italics.",
     result.moved.length && "A word whose cell you moved is in italics.",
     result.visible && `Steered to ${sum(result.visible)} of ${result.visible.length} cells.`,
+    result.visible && result.tiles && "All outside your region was greyed, so it sees nothing there.",
     result.picture_share && "The bar under a word is how much it used the picture.",
   ];
   const warnings = [
@@ -92,8 +93,8 @@ function bars(pairs) {
     element("span", {}, name), element("meter", { value: share, ariaLabel: name }), percent(share)));
 }
 
-function aboutLook({ hard, maps, distribution }, word) {
-  if (!hard) return `Its map's peak is ${percent(Math.max(...maps[word]))}.`;
+function aboutLook({ hard, maps, peaks, distribution }, word) {
+  if (!hard) return `Its map's peak is ${peaks[word] ?? percent(Math.max(...maps[word]))}.`;
   const chances = distribution[word].flat().filter((_, cell) => maps[word][cell] > 0);
   if (!chances.length) return "It looked nowhere.";
   return `It read ${chances.length > 1 ? `${chances.length} cells` : "one cell"}, to which it gave ${percent(sum(chances))}.`;
@@ -111,9 +112,10 @@ function aboutWord(result, word, insteadOf) {
   return [text, ...bars(Object.entries(result.alternatives[word]))];
 }
 
-function aboutCell({ words }, weights) {
+function aboutCell({ words, peaks }, weights) {
   const looked = words.map((word, n) => [word, weights[n]]).filter(([, weight]) => weight > 0);
-  const heading = looked.length ? "Each word's weight on this cell:" : "No word looked at this cell.";
+  const what = peaks.length ? "This cell's share of each word's attribution:" : "Each word's weight on this cell:";
+  const heading = looked.length ? what : "No word looked at this cell.";
   return [element("p", {}, heading), ...bars(looked)];
 }
 
@@ -181,6 +183,7 @@ function toggleMoving(panel) {
   if (!moving) return tell("");
   choose({ panel, word: chosenIn(panel).word ?? panel.result.words.length - 1 });
   tell("Choose a word, then click where the model should look for it.");
+  if (state.map !== "attention") change($("#view"), { map: "attention" });
 }
 
 // The words after the moved one are written afresh, so their own moves are dropped.

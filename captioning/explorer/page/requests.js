@@ -7,7 +7,7 @@ const UNSTEERED = { text: "", whole: false, region: null, moves: {} };
 let state = { photo: null, map: "attention", ...UNSTEERED }; // of the captions on the page
 let queue = Promise.resolve();
 let waiting = 0; // actions in the queue
-let interrupted = null; // an action that found the server gone, to be tried when it is back
+const interrupted = []; // actions that found the server gone, to be tried when it is back
 
 class Offline extends Error {}
 
@@ -54,21 +54,25 @@ async function ask(route, wanted) {
 
 // Runs `work` after the earlier actions. An error is shown in `place`, the part of the page that asked.
 function enqueue(place, doing, work) {
+  retry();
   waiting++;
   $("#models").ariaBusy = true;
   queue = queue.then(async () => {
     $$(".error", place).forEach((message) => { message.textContent = ""; });
-    interrupted = null;
     tell(doing);
     try {
       tell(await work() ?? "");
     } catch (error) {
       tell("");
-      if (error instanceof Offline) interrupted = () => enqueue(place, doing, work);
+      if (error instanceof Offline) interrupted.push([place, doing, work]);
       else complain(place, error.message);
     }
     $("#models").ariaBusy = --waiting > 0;
   });
+}
+
+function retry() {
+  interrupted.splice(0).forEach((action) => enqueue(...action));
 }
 
 function complain(place, text) {
@@ -79,6 +83,7 @@ function complain(place, text) {
 
 // Captions the photograph again with `changes` to the state. The controls show them at once.
 function change(place, changes, doing = "Captioning…") {
+  changes = { map: "attention", ...changes }; // an attribution is slow, so each must be asked for
   fillControls(changes);
   if (place.closest("#controls")) panels[0].frame.scrollIntoView({ block: "nearest" }); // on a phone
   enqueue(place, doing, async () => {
@@ -86,7 +91,8 @@ function change(place, changes, doing = "Captioning…") {
     if (!wanted.photo) throw new Error("Choose a photograph first.");
     try {
       const results = await (await ask("captions", wanted)).json();
-      if (results.some(({ name }, n) => name !== panels[n]?.name)) return location.reload();
+      const names = (list) => String(list.map(({ name }) => name));
+      if (names(results) !== names(panels)) return location.reload(); // restarted with other models
       await showResults(results, wanted);
     } catch (error) {
       // A field that was typed in keeps its text, to be mended. Any other goes back.
@@ -100,5 +106,5 @@ function change(place, changes, doing = "Captioning…") {
 
 setInterval(async () => {
   if (document.hidden || waiting) return;
-  if (await send("explorer.css", { method: "HEAD" }).catch(() => null)) interrupted?.();
+  if (await send("explorer.css", { method: "HEAD" }).catch(() => null)) retry();
 }, 3000);
