@@ -1,7 +1,6 @@
 """The models behind the page, and the photographs that they have encoded."""
 
 import hashlib
-import io
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -41,12 +40,10 @@ class Upload(NamedTuple):
     shown: Image.Image
     features: dict[str, np.ndarray]  # by encoder, since models may share one
 
-    def decoded_for(self, model: Captioner) -> Image.Image:
-        return load_image(io.BytesIO(self.content), 2 * model.encoder.size)
-
     def features_for(self, model: Captioner, region: Box | None) -> np.ndarray:
         def encode() -> np.ndarray:
-            return model.encoder.encode(model.pixels(self.decoded_for(model), region)[None])
+            pixels = model.pixels(self.content, region)
+            return model.encoder.encode(pixels[None], fill_batches=False)
 
         if region and model.encoder.tiles:  # then the region changes the pixels
             return encode()
@@ -95,7 +92,7 @@ class Session:
         """Returns the photograph's key, and it as a viewer shows it."""
         key = hashlib.sha256(content).hexdigest()
         if key not in self._uploads:
-            shown = maps.fit(load_image(io.BytesIO(content), SIDE), SIDE)
+            shown = maps.fit(load_image(content, SIDE), SIDE)
             self._uploads[key] = Upload(content, shown, {})
             if len(self._uploads) > KEPT:
                 self._uploads.popitem(last=False)
@@ -139,7 +136,7 @@ def _answer(
     if query.map == "attention":
         return caption, caption.drawing()
     found = model.attribute(
-        upload.decoded_for(model),
+        upload.content,
         caption.text,
         query.map,  # type: ignore[arg-type]
         region=given.region,
