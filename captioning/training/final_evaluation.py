@@ -1,6 +1,5 @@
 """The end of a run: its best model on the test split, the overlays and the summary."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from captioning.evaluation import statistics
 from captioning.evaluation.metrics import METRICS
 from captioning.evaluation.splits import assess
 from captioning.inference.captioner import Captioner, short_hash
+from captioning.runs.folder import Run
 from captioning.runs.formats import read_record, write_record
 from captioning.runs.models import model_file
 from captioning.system import distributed, files
@@ -64,7 +64,7 @@ def finish(
         if distributed.is_main():
             start = run.start_file if run.start_file.exists() else model_file(model.settings.init)
             summary["start"]["model"] = content_hash(start)
-            summary["start"]["gain"] = _gain(run.evaluations)
+            summary["start"]["gain"] = _gain(run, scores["images"])
     figures = scores | scores.get("grounding", {}).get("references", {})
     logged = [k for k in (*METRICS, "cells_read", "one_cell", "mass", "swap") if k in figures]
     trainer.tracker.log({"step": state.step} | {f"test_{k}": figures[k] for k in logged})
@@ -79,20 +79,19 @@ def finish(
     return {"run": str(run.folder), **distributed.from_main(summary)}
 
 
-def _gain(folder: Path) -> dict[str, Any]:
+def cider_of(run: Run, evaluation: str) -> statistics.Measured:
+    images = read_record(run.evaluations / f"{evaluation}-details.json")["images"]
+    return statistics.measure(np.array([image["tally"] for image in images]))["cider"]
+
+
+def _gain(run: Run, images: int) -> dict[str, Any]:
     """In CIDEr, over the starting model, image by image."""
-    tuned, start = (
-        np.array(
-            [image["tally"] for image in read_record(folder / f"{name}-details.json")["images"]]
-        )
-        for name in ("test", "start")
-    )
-    gain = statistics.difference(*([statistics.measure(x)["cider"]] for x in (tuned, start)))
-    clear = gain.clear and len(tuned) >= FEWEST
-    if not clear and (len(tuned) < FEWEST or not np.array_equal(tuned, start)):
+    gain = statistics.difference([cider_of(run, "test")], [cider_of(run, "start")])
+    clear = gain.clear and images >= FEWEST
+    if not clear and (images < FEWEST or gain.margin):
         log.warning(
             "%d test images are too few to tell whether fine-tuning helped. Four times as many "
             "would halve the interval.",
-            len(tuned),
+            images,
         )
     return {"mean": gain.mean, "margin": gain.margin, "clear": clear}

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import captioning
+from captioning.data.vocabulary import Vocabulary
+from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation
 from tests.support import rows, snapshot
@@ -44,9 +46,8 @@ def lines(version, tiny, tmp_path_factory):
     return lines
 
 
-@pytest.fixture(scope="module")
-def old(version, lines, toy, tmp_path_factory):
-    here, folder = Path(__file__).parent, tmp_path_factory.mktemp(f"version {version}")
+def run_under_release(version, script, folder, *arguments):
+    here = Path(__file__).parent
     if not (here.parents[1] / ".git").exists():
         pytest.skip("needs the repository's history")
     archive = subprocess.check_output(
@@ -54,9 +55,14 @@ def old(version, lines, toy, tmp_path_factory):
     )
     with tarfile.open(fileobj=io.BytesIO(archive)) as content:
         content.extractall(folder / "code", filter="data")
-    script = shutil.copy(here / "released.py", folder / "code")
-    command = [sys.executable, script, folder, toy / "scenes" / "0040.png", json.dumps(lines)]
+    command = [sys.executable, shutil.copy(here / script, folder / "code"), folder, *arguments]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(folder / "code")})
+
+
+@pytest.fixture(scope="module")
+def old(version, lines, toy, tmp_path_factory):
+    folder, photo = tmp_path_factory.mktemp(f"version {version}"), toy / "scenes" / "0040.png"
+    run_under_release(version, "released.py", folder, photo, json.dumps(lines))
     return folder
 
 
@@ -125,3 +131,28 @@ def test_the_same_line_finds_its_default_folder(old, version, lines, cli, tmp_pa
     settings = lines["hard"] | defaults | {"train_images": None}
     outcome = cli("train", settings.pop("attention"), **settings)
     assert "already finished" in outcome.err and "does nothing" not in outcome.err
+
+
+@pytest.mark.skipif(not os.environ.get("CAPTIONING_REAL_DATA"), reason="it fetches DINOv2")
+def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path, monkeypatch):
+    line = {"data": str(toy), "init": "demo-soft", "train_images": 8, "batch_size": 4}
+    line |= {"epochs": 2, "precision": "fp32", "wandb": "off"}
+    run_under_release(2, "released_demo.py", tmp_path, json.dumps(line))
+    demo = captioning.load("demo-soft")
+    other = replace(demo.settings, hidden_size=16), Vocabulary(["other", "words"]), demo.encoder
+    captioning.Captioner(*other).save(tmp_path / "demo" / "demo-soft.safetensors")
+    monkeypatch.setattr(models, "DEMO_FOLDER", tmp_path / "demo")
+
+    assert "leaves out the starting model's" in cli("resume", tmp_path / "second epoch").err
+    assert cli("train", "soft", **line, out=tmp_path / "first epoch").code == 0
+    unbroken = captioning.load(tmp_path / "unbroken")
+    for run in (tmp_path / "first epoch", tmp_path / "second epoch"):
+        assert captioning.load(run).vocabulary.words == unbroken.vocabulary.words
+        ours, theirs = (
+            [row["loss"] for row in rows(x) if "loss" in row] for x in (run, tmp_path / "unbroken")
+        )
+        assert Run(run).finished and ours == pytest.approx(theirs, rel=1e-3)
+    assert captioning.load(tmp_path / "second epoch").seen == unbroken.seen
+    assert "starts from today's demo-soft" in cli("resume", tmp_path / "encoding").err
+    assert Run(tmp_path / "encoding").finished
+    assert "already finished" in cli("train", "soft", **line, out=tmp_path / "unbroken").err
