@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import captioning
-from captioning.comparison import findings
+from captioning.comparison import findings, gallery
+from captioning.comparison.results import read_results
 from captioning.comparison.study import FAITHFULNESS
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
@@ -100,8 +101,8 @@ def test_the_gallery_shows_the_arms_of_the_verdict(runs, tmp_path):
     names = {str(runs / "soft"): "first", str(lone): "lone", str(runs / "hard"): "third"}
     study = captioning.report(list(names), tmp_path / "r.html", names=names)
     assert "first" in study["verdict"] and "third" in study["verdict"]
-    _, gallery, _ = re.split('id="(?:gallery|images)"', (tmp_path / "r.html").read_text())
-    assert "<b>third" in gallery and "<b>lone" not in gallery and "Left out: lone." in gallery
+    _, drawn, _ = re.split('id="(?:gallery|images)"', (tmp_path / "r.html").read_text())
+    assert "<b>third" in drawn and "<b>lone" not in drawn and "Left out: lone." in drawn
 
 
 def test_a_sliver_and_words_that_looked_nowhere(runs, tmp_path):
@@ -136,3 +137,10 @@ def test_read_outs_are_arms_and_tested_maps_have_a_section(cli, runs, tmp_path):
     _, row = (tmp_path / "r-files/faithfulness.csv").read_text().splitlines()
     assert row.startswith(f"{own['arm']}-expected,") and row.endswith(",7" + ",1.23,0.50" * 6)
     assert "1.23 ± 0.50" in out.read_text("utf-8")
+
+
+def test_the_gallery_has_the_true_boxes_of_tiles(runs, tmp_path):
+    (result,) = read_results([altered(runs / "hard", tmp_path / "a", tiles=[0.7], grid=3)], {})
+    boxes = gallery.cell_boxes(result)
+    assert boxes[0, 0] == pytest.approx([0, 0, 0.7, 0.7], abs=0.02)
+    assert boxes[1, 2] == pytest.approx([0.3, 0.15, 1, 0.85], abs=0.02)

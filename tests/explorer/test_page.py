@@ -12,7 +12,7 @@ import pytest
 import requests
 import torch
 
-import captioning
+from captioning.encoders.encoder import build_encoder
 from captioning.encoders.tiles import grid_boxes
 from captioning.explorer import server
 from captioning.explorer.session import Session
@@ -348,10 +348,12 @@ def test_through_an_https_proxy_that_was_named(browser, address, origin):
         assert (f"--origin {origin}" in tab.inner_text("#photos")) == (origin != GATEWAY)
 
 
-def test_a_tile_is_drawn_as_its_own_box_and_steered_as_in_python(browser, tiny, photo, tmp_path):
-    tiles = {"tiles": (0.7,), "grid": 2, "image_size": 32, "epochs": 1, "train_images": 4}
-    captioning.train(captioning.Config("hard", **tiny | tiles, out=str(run := tmp_path / "run")))
-    model = captioning.load(run)
+def test_a_tile_is_drawn_as_its_own_box_and_steered_as_in_python(browser, models, photo):
+    _, hard = models.values()
+    settings = replace(hard.settings, tiles=(0.7,), grid=2, image_size=32)
+    model = Captioner(
+        settings, hard.vocabulary, build_encoder(settings, hard.encoder.device, "fp32")
+    )
     expected = model.explain(photo, "red", region=(0, 0, 0.3, 0.3))
     assert expected.attention[0, 0, 0] == 1
     with serving(Session({"tiles": model})) as address, visit(browser, address) as tab:
@@ -362,9 +364,6 @@ def test_a_tile_is_drawn_as_its_own_box_and_steered_as_in_python(browser, tiny, 
         tab.locator(".words button").hover()
         assert lit(tab) == [[1, 1, 0], [1, 1, 0], [0, 0, 0]]
         assert "greyed" in tab.inner_text("article")
-    captioning.report(run, tmp_path / "report.html")
-    with visit(browser, (tmp_path / "report.html").as_uri()) as tab:
-        assert np.sum(tab.locator("figure canvas").first.evaluate(LIT)) == 4
 
 
 def test_a_plug_in_with_several_heads_and_a_sentinel(browser, models, photo, monkeypatch):
