@@ -96,7 +96,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Left to itself, cuDNN would round fp32 convolutions to TF32."""
-    convolutions = torch.backends.cudnn.conv
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield
