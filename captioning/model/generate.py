@@ -108,13 +108,18 @@ def beam_search(
 
 def reorder(tree: Any, slots: Tensor) -> Any:
     """Each image's `slots` (B, N), of every tensor (B, N or 1, ...) in `tree`."""
-    rows = torch.arange(len(slots), device=slots.device)[:, None]
-    return tree_map_only(Tensor, lambda x: x.expand(*slots.shape, *x.shape[2:])[rows, slots], tree)
+    rows = slots + slots.shape[1] * torch.arange(len(slots), device=slots.device)[:, None]
+
+    def take(x: Tensor) -> Tensor:
+        shape = (*slots.shape, *x.shape[2:])
+        return x.expand(shape).flatten(0, 1).index_select(0, rows.flatten()).view(shape)
+
+    return tree_map_only(Tensor, take, tree)
 
 
 def _select(tree: Any, images: Tensor) -> Any:
     index = images.nonzero()[:, 0]
-    return tree_map_only(Tensor, lambda x: x[index], tree)
+    return tree_map_only(Tensor, lambda x: x.index_select(0, index), tree)
 
 
 def _likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:

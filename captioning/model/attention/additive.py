@@ -23,7 +23,11 @@ LIMIT = 40  # beyond it, exp(2 x) would overflow
 def additive_score(query: Tensor, keys: Tensor, v: Tensor) -> Tensor:
     """(B, N, A), (B, L, A), (A,) -> (B, N, L)."""
     with full_precision(query):
-        if query.is_cpu and not torch.compiler.is_compiling() and _in_range(query, keys):
+        if (
+            query.is_cpu
+            and not torch.compiler.is_compiling()
+            and _in_range(query.detach(), keys.detach())
+        ):
             return _Blocked.apply(query, keys, v)
         return torch.tanh(query[:, :, None] + keys[:, None]) @ v
 
