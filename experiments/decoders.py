@@ -103,7 +103,7 @@ def plot(study: Mapping[str, Any], path: Path) -> None:
         panel.set_xticks(counts, map(str, counts))
         panel.minorticks_off()
     plots.legend(figure, {name: {"color": colour} for name, colour in palette.items()})
-    plots.save(figure, path)
+    plots.save_plot(figure, path)
 
 
 if __name__ == "__main__":

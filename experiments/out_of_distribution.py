@@ -37,7 +37,7 @@ def text(rng: random.Random) -> Image.Image:
 
 
 def scene(rng: random.Random) -> Image.Image:
-    return scenes.draw(scenes.compose(rng), rng.randint(115, 135))
+    return scenes.draw_scene(scenes.compose(rng), rng.randint(115, 135))
 
 
 KINDS: dict[str, Callable[[random.Random], Image.Image]] = {

@@ -20,7 +20,7 @@ DOCS = Path(__file__).parents[1] / "docs" / "images"
 
 def save(name: str, picture: Image.Image, width: int) -> None:
     picture.thumbnail((width, 10_000))
-    overlays.save(DOCS / name, picture)
+    overlays.save_picture(DOCS / name, picture)
 
 
 def opening() -> None:
@@ -31,7 +31,7 @@ def opening() -> None:
     )
     captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
     rows = [(f"{name}: {caption.text}", caption.drawing()) for name, caption in captions.items()]
-    drawn = Image.open(io.BytesIO(figures.render(rows, "png", 5, words)))
+    drawn = Image.open(io.BytesIO(figures.render_figure(rows, "png", 5, words)))
     save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
 
 

@@ -132,7 +132,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         panel.minorticks_off()
     axes[0].set_ylabel("gradient variance")
     plots.legend(figure, {name: {"color": colour} for name, colour in palette.items()})
-    plots.save(figure, path)
+    plots.save_plot(figure, path)
 
 
 def main() -> None:

@@ -76,7 +76,7 @@ def weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a path with spaces") / "toy"
-    scenes.write(folder, {"train": 33, "val": 6, "test": 7})
+    scenes.write_scenes(folder, {"train": 33, "val": 6, "test": 7})
     return folder
 
 

@@ -209,7 +209,7 @@ class OverlayFiles:
         path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}")
         drawing = result.drawing(self.flags.map, self.flags.style)
         (text := PngInfo()).add_text(MARK, self._mark)
-        overlays.save(path, overlays.figure(drawing, 6), pnginfo=text)
+        overlays.save_picture(path, overlays.figure(drawing, 6), pnginfo=text)
         if self.flags.gif:
             overlays.save_gif(path.with_suffix(".gif"), drawing)
         self.written.append(path)

@@ -64,5 +64,7 @@ def run_figure(arguments: Sequence[str]) -> None:
             with waiting(f"Attributing the words by {method}"):
                 found = model.attribute(flags.photo, caption.text, method, **shown)
             rows.append((f"{label}, by {method}", drawing.attributed(method, found)))
-    figures.save(flags.out, rows, flags.columns, model.vocabulary.split(" ".join(flags.words)))
+    figures.save_figure(
+        flags.out, rows, flags.columns, model.vocabulary.split(" ".join(flags.words))
+    )
     say(f"Figure: {flags.out}")

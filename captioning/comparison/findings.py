@@ -14,12 +14,12 @@ READS = {"expected": "weighted mean", "argmax": "likeliest cell", "sample": "sam
 
 def tables(study: Study) -> dict[str, Table]:
     return {
-        "scores": scores(study),
+        "scores": scores_table(study),
         "differences": differences(study),
-        "grounding": grounding(study),
-        "grounding-references": grounding(study, "references"),
-        "movement": movement(study),
-        "faithfulness": faithfulness(study),
+        "grounding": grounding_table(study),
+        "grounding-references": grounding_table(study, "references"),
+        "movement": movement_table(study),
+        "faithfulness": faithfulness_table(study),
         "captions": captions(study),
         "cost": cost(study),
     }
@@ -80,7 +80,7 @@ def number(record: Mapping[str, Any], key: str, digits: int) -> str:
     return f"{record[key]:.{digits}f}" if key in record else "n/a"
 
 
-def scores(study: Study, plain: bool = True) -> Table:
+def scores_table(study: Study, plain: bool = True) -> Table:
     """`plain` says in words what each model reads, in place of its read-out's name."""
     metrics, reads = ("bleu1", "bleu4", "rouge_l", "cider"), READS if plain else {}
     setup = [*SETUP[:-1], "reads" if plain else "read-out"]
@@ -115,7 +115,7 @@ def differences(study: Study) -> Table:
     )
 
 
-def grounding(study: Study, words: str = "generated") -> Table:
+def grounding_table(study: Study, words: str = "generated") -> Table:
     """`words` is "generated" or "references". There are no rows where the data has no boxes."""
     keys = ("mass", "uniform", "peak", "centre", "swap")
     return Table(
@@ -136,7 +136,7 @@ def grounding(study: Study, words: str = "generated") -> Table:
     )
 
 
-def movement(study: Study) -> Table:
+def movement_table(study: Study) -> Table:
     return Table(
         ["model", "training images", "cells read in a caption", "never leaves one cell, %"],
         [
@@ -147,7 +147,7 @@ def movement(study: Study) -> Table:
     )
 
 
-def faithfulness(study: Study) -> Table:
+def faithfulness_table(study: Study) -> Table:
     def figures(found: Mapping[str, Any]) -> list[str]:
         own = (found.get(f"{test}_{variant}") for test, variant in FAITHFULNESS)
         texts = ("{mean:z.2f} ± {margin:.2f}".format_map(x) if x else "n/a" for x in own)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from captioning.comparison.results import Result
+from captioning.comparison.results import FinishedRun
 from captioning.data.images import UnreadableImage, load_image
 from captioning.data.tokenizers import detokenize
 from captioning.encoders.tiles import Tiles, grid_boxes
@@ -21,7 +21,9 @@ DRAWN = 4  # images in the sheet
 PHOTO_SIDE, THUMBNAIL_SIDE = 420, 72
 
 
-def sections(pair: Sequence[Result], labels: Mapping[str, str]) -> dict[str, list[dict[str, Any]]]:
+def sections(
+    pair: Sequence[FinishedRun], labels: Mapping[str, str]
+) -> dict[str, list[dict[str, Any]]]:
     cider = np.array([[image["tally"][CIDER] for image in result.images] for result in pair])
     orders = {
         "Drawn at random": _at_random(pair),
@@ -36,7 +38,7 @@ def sections(pair: Sequence[Result], labels: Mapping[str, str]) -> dict[str, lis
     }
 
 
-def sheet(pair: Sequence[Result], labels: Mapping[str, str]) -> Image.Image | None:
+def sheet(pair: Sequence[FinishedRun], labels: Mapping[str, str]) -> Image.Image | None:
     """A few images' overlays in one picture, with a column for each model."""
     figures = []
     for row in _at_random(pair)[:DRAWN]:
@@ -54,7 +56,7 @@ def sheet(pair: Sequence[Result], labels: Mapping[str, str]) -> Image.Image | No
     return overlays.grid(figures, len(pair)) if figures else None
 
 
-def cell_boxes(result: Result) -> np.ndarray:
+def cell_boxes(result: FinishedRun) -> np.ndarray:
     """(rows, columns, 4)."""
     if (settings := result.settings).tiles and settings.grid:
         return Tiles(settings.tiles, settings.grid, settings.image_size).boxes()
@@ -69,11 +71,11 @@ def _weights(image: Mapping[str, Any]) -> np.ndarray:
     return shares * stored / stored.sum((1, 2), keepdims=True).clip(min=1)
 
 
-def _at_random(pair: Sequence[Result]) -> np.ndarray:
+def _at_random(pair: Sequence[FinishedRun]) -> np.ndarray:
     return np.random.default_rng(0).permutation(len(pair[0].images))
 
 
-def _is_hard(result: Result) -> bool:
+def _is_hard(result: FinishedRun) -> bool:
     return result.summary["test"]["readout"] in ("argmax", "sample")
 
 
@@ -93,8 +95,8 @@ def _photo_uri(image: Mapping[str, Any], side: int) -> str | None:
     return html.photo_uri(photo, side) if photo else None
 
 
-def _card(pair: Sequence[Result], row: int, labels: Mapping[str, str]) -> dict[str, Any]:
-    def side(result: Result) -> dict[str, Any]:
+def _card(pair: Sequence[FinishedRun], row: int, labels: Mapping[str, str]) -> dict[str, Any]:
+    def side(result: FinishedRun) -> dict[str, Any]:
         image = result.images[row]
         shares = image.get("picture_share") or [None] * len(image["words"])
         weights = _weights(image).round(4).tolist()
@@ -114,7 +116,7 @@ def _card(pair: Sequence[Result], row: int, labels: Mapping[str, str]) -> dict[s
     }
 
 
-def thumbnails(result: Result) -> list[str | None]:
+def thumbnails(result: FinishedRun) -> list[str | None]:
     images = progress(result.images, "Making thumbnails", "image")
     return [_photo_uri(image, THUMBNAIL_SIDE) for image in images]
 
@@ -128,12 +130,12 @@ class Line(NamedTuple):
         return self.captions[first][1] - self.captions[second][1]
 
 
-def subtractions(results: Sequence[Result], baseline: str | None) -> list[tuple[int, int]]:
+def subtractions(results: Sequence[FinishedRun], baseline: str | None) -> list[tuple[int, int]]:
     """The first arm against each other, the same way round as in the study's differences."""
     return [(n, 0) if results[0].arm == baseline else (0, n) for n in range(1, len(results))]
 
 
-def lines(results: Sequence[Result]) -> list[Line]:
+def lines(results: Sequence[FinishedRun]) -> list[Line]:
     return [
         Line(
             _name(images[0]),
@@ -147,7 +149,7 @@ def lines(results: Sequence[Result]) -> list[Line]:
     ]
 
 
-def table(results: Sequence[Result], baseline: str | None) -> Table:
+def table(results: Sequence[FinishedRun], baseline: str | None) -> Table:
     arms, pairs = [result.arm for result in results], subtractions(results, baseline)
     found = lines(results)
     most = max(len(line.references) for line in found)

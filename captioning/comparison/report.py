@@ -9,8 +9,8 @@ from urllib.parse import quote
 from matplotlib.figure import Figure
 
 from captioning.comparison import findings, gallery
-from captioning.comparison.results import Result, find_arm, leaders, read_results
-from captioning.comparison.study import ROWS, key, relabelled, short_labels, summarise
+from captioning.comparison.results import FinishedRun, find_arm, leaders, read_results
+from captioning.comparison.study import ROWS, key, pool_runs, relabelled, short_labels
 from captioning.runs.formats import write_record
 from captioning.system import files
 from captioning.system.console import reporting
@@ -47,7 +47,7 @@ def report(
     runs = [runs] if isinstance(runs, str | Path) else runs
     results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
     short = short_labels(result.arm for result in results)
-    study = summarise(results, baseline and find_arm(baseline, results, short))
+    study = pool_runs(results, baseline and find_arm(baseline, results, short))
     study |= {"verdict": findings.verdict(study), "labels": short}
     shown = relabelled(study, short)
     tables = findings.tables(shown) | {"key": key(short)}
@@ -66,16 +66,20 @@ def report(
 
 def _write_files(
     folder: Path,
-    results: Sequence[Result],
-    firsts: Sequence[Result],
-    featured: Sequence[Result],
+    results: Sequence[FinishedRun],
+    firsts: Sequence[FinishedRun],
+    featured: Sequence[FinishedRun],
     study: Mapping[str, Any],
     shown: Mapping[str, Any],
     tables: Mapping[str, Table],
 ) -> list[str]:
     """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
     short = study["labels"]
-    exact = {**tables, **findings.tables(study), "scores": findings.scores(study, plain=False)}
+    exact = {
+        **tables,
+        **findings.tables(study),
+        "scores": findings.scores_table(study, plain=False),
+    }
     texts = {"images.csv": gallery.table(firsts, study["baseline"]).csv()}
     for name, table in tables.items():
         if table.rows:
@@ -91,13 +95,13 @@ def _write_files(
         figures["score-by-size"] = size_plot(shown)
     pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
     for name, figure in pictures.items():
-        plots.save(figure, folder / name)
+        plots.save_plot(figure, folder / name)
     if sheet := gallery.sheet(featured, short):
-        overlays.save(folder / "side-by-side.png", sheet)
+        overlays.save_picture(folder / "side-by-side.png", sheet)
     return [*texts, *pictures, "study.json", *["side-by-side.png"] * bool(sheet)]
 
 
-def _featured(firsts: Sequence[Result], shown: Mapping[str, Any]) -> list[Result]:
+def _featured(firsts: Sequence[FinishedRun], shown: Mapping[str, Any]) -> list[FinishedRun]:
     """The two runs whose maps are drawn: those of the verdict's arms."""
     pair = findings.headline(shown)
     named = (pair.get("first"), pair.get("second"))
@@ -105,9 +109,9 @@ def _featured(firsts: Sequence[Result], shown: Mapping[str, Any]) -> list[Result
 
 
 def _page(
-    results: Sequence[Result],
-    firsts: Sequence[Result],
-    featured: Sequence[Result],
+    results: Sequence[FinishedRun],
+    firsts: Sequence[FinishedRun],
+    featured: Sequence[FinishedRun],
     shown: Mapping[str, Any],
     tables: Mapping[str, Table],
     links: Mapping[str, str],
@@ -115,7 +119,7 @@ def _page(
     short, styles = shown["labels"], palette(shown)
     drawn = [short[result.arm] for result in featured]
     baseline = next((arm for arm in short if short[arm] == shown["baseline"]), None)
-    return html.render(
+    return html.render_report(
         data=shown["data"],
         verdict=findings.verdict(shown),
         method=findings.method(shown),
@@ -159,7 +163,7 @@ def size_plot(study: Mapping[str, Any], width: float = plots.COLUMN) -> Figure:
     return plots.score_by_size(points, palette(study), width)
 
 
-def curves(results: Sequence[Result], labels: Mapping[str, str]) -> Curves:
+def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> Curves:
     """Of the runs at the largest size."""
     found: Curves = {title: [] for title in CURVES.values()}
     for result in (result for result in results if result.size == results[0].size):
@@ -176,6 +180,6 @@ def curves(results: Sequence[Result], labels: Mapping[str, str]) -> Curves:
     return {title: lines for title, lines in found.items() if lines}
 
 
-def has_sizes(results: Sequence[Result]) -> bool:
+def has_sizes(results: Sequence[FinishedRun]) -> bool:
     parents = [result.parent for result in results]  # whose size is of other data
     return len({result.size for result in results if result not in parents}) > 1

@@ -24,7 +24,7 @@ ORDER = ("soft", "hard", "none", "random")
 
 
 @dataclass(eq=False)
-class Result:
+class FinishedRun:
     """A finished run, with its captions of the test images."""
 
     run: Run
@@ -32,7 +32,7 @@ class Result:
     settings: Settings
     summary: dict[str, Any]
     images: list[dict[str, Any]]
-    parent: "Result | None" = None  # the run that it was fine-tuned from, if that is there too
+    parent: "FinishedRun | None" = None  # the run that it was fine-tuned from, if that is there too
     evaluation: str = "test"  # how its files in eval/ begin; test-sample under another read-out
 
     @property
@@ -51,7 +51,7 @@ class Result:
         record = read_record(file)
         return None if model.exists() and record.get("model") != content_hash(model) else record
 
-    def under(self, readout: str) -> "Result":
+    def under(self, readout: str) -> "FinishedRun":
         """The same model with another read-out, as an arm of its own. It is scored if need be."""
         other = replace(self, arm=f"{self.arm}-{readout}", evaluation=f"test-{safe(readout)}")
         if not (scores := other.record("scores")):
@@ -63,7 +63,7 @@ class Result:
 
 def read_results(
     folders: Sequence[str | Path], names: Mapping[str, str], readouts: Sequence[str] = ()
-) -> list[Result]:
+) -> list[FinishedRun]:
     """`names` may give a folder's arm; otherwise its settings do. `readouts` add more arms."""
     results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
     newest = max((Run.open(folder).version for folder in folders), default=0)
@@ -78,7 +78,7 @@ def read_results(
                 f"{folder} has no test scores, as its test images have no captions."
             )
         arm = names.get(folder) or _arm(run, newest)
-        results.append(Result(run, arm, run.settings(), summary, _details(run, "test")))
+        results.append(FinishedRun(run, arm, run.settings(), summary, _details(run, "test")))
     if not results:
         raise CaptioningError(
             "There is no finished run to report on. Give one or more run folders."
@@ -112,7 +112,7 @@ def _details(run: Run, name: str) -> list[dict[str, Any]]:
     return sorted(images, key=lambda image: str(image["image_id"]))
 
 
-def _tell_apart(results: Sequence[Result]) -> None:
+def _tell_apart(results: Sequence[FinishedRun]) -> None:
     """A label leaves out the encoder's weights and the tokenizer, until runs differ in them."""
     for arm in {result.arm for result in results}:
         alike = [result for result in results if result.arm == arm]
@@ -127,7 +127,7 @@ def _tell_apart(results: Sequence[Result]) -> None:
                 result.arm += "-spaces"
 
 
-def find_arm(name: str, results: Sequence[Result], labels: Mapping[str, str]) -> str:
+def find_arm(name: str, results: Sequence[FinishedRun], labels: Mapping[str, str]) -> str:
     """By its name, its label, or the folder of one of its runs."""
     for result in results:
         if name in (result.arm, labels[result.arm]) or Path(name) == result.run.folder:
@@ -137,16 +137,16 @@ def find_arm(name: str, results: Sequence[Result], labels: Mapping[str, str]) ->
     )
 
 
-def leaders(results: Sequence[Result], baseline: str | None) -> list[Result]:
+def leaders(results: Sequence[FinishedRun], baseline: str | None) -> list[FinishedRun]:
     """Each arm's first run at the largest size, and the baseline's before the others."""
-    firsts: dict[str, Result] = {}
+    firsts: dict[str, FinishedRun] = {}
     for result in results:
         if result.size == results[0].size or result is results[0].parent:
             firsts.setdefault(result.arm, result)
     return sorted(firsts.values(), key=lambda result: result.arm != baseline)
 
 
-def _link_parents(results: Sequence[Result]) -> None:
+def _link_parents(results: Sequence[FinishedRun]) -> None:
     """A starting model is shown on the fine-tuned run's test images, where that run scored it."""
     if tuned := [result for result in results if "start" in result.summary]:
         by_model = {content_hash(r.run.model_file): r for r in results if r.run.model_file.exists()}
@@ -174,11 +174,11 @@ def _arm(run: Run, version: int) -> str:
     )
 
 
-def _check_comparable(results: Sequence[Result]) -> None:
-    def test_set(result: Result) -> list[Any]:
+def _check_comparable(results: Sequence[FinishedRun]) -> None:
+    def test_set(result: FinishedRun) -> list[Any]:
         return [(image["image_id"], image["references"]) for image in result.images]
 
-    seen: dict[object, Result] = {}
+    seen: dict[object, FinishedRun] = {}
     for result in results:
         if test_set(result) != test_set(results[0]):
             raise CaptioningError(

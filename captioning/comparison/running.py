@@ -63,7 +63,7 @@ def compare(
         raise
     study = _conclude(jobs, page, baseline)
     wandb_run = WandbRun(jobs[0].config.wandb, page.parent, name=page.stem, job_type="summary")
-    wandb_run.log_table("scores", *findings.scores(study, plain=False))
+    wandb_run.log_table("scores", *findings.scores_table(study, plain=False))
     wandb_run.close()
     return study
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from captioning.comparison.results import ORDER, Result
+from captioning.comparison.results import ORDER, FinishedRun
 from captioning.evaluation import statistics
 from captioning.runs.naming import source_name
 from captioning.system.console import printable
@@ -25,8 +25,8 @@ FAITHFULNESS = {
 }
 
 
-def summarise(results: Sequence[Result], baseline: str | None = None) -> dict[str, Any]:
-    groups: dict[tuple[int, str], dict[int, Result]] = defaultdict(dict)
+def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> dict[str, Any]:
+    groups: dict[tuple[int, str], dict[int, FinishedRun]] = defaultdict(dict)
     for result in results:
         groups[result.size, result.arm][result.settings.seed] = result
     matches = list(itertools.combinations(groups, 2))
@@ -44,8 +44,8 @@ def summarise(results: Sequence[Result], baseline: str | None = None) -> dict[st
 
 
 def _pairs(
-    first: Mapping[int, Result], second: Mapping[int, Result]
-) -> list[tuple[Result, Result]]:
+    first: Mapping[int, FinishedRun], second: Mapping[int, FinishedRun]
+) -> list[tuple[FinishedRun, FinishedRun]]:
     """Each run with its starting model; or else, at one training size, with its seed's."""
     if tuned := [(r, r.parent) for r in first.values() if r.parent and r.parent in second.values()]:
         return tuned
@@ -55,7 +55,7 @@ def _pairs(
     return [(a, b) for a, b in pairs if a.size == b.size]
 
 
-def _row(runs: Sequence[Result]) -> dict[str, Any]:
+def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
     first, tests = runs[0], [run.summary["test"] for run in runs]
     row = {
         "arm": first.arm,
@@ -107,7 +107,7 @@ def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[st
     }
 
 
-def _difference(pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
+def _difference(pairs: Sequence[tuple[FinishedRun, FinishedRun]]) -> dict[str, Any]:
     first, second = zip(*pairs, strict=True)
     found = statistics.difference(
         *([run.measured["cider"] for run in side] for side in (first, second))

@@ -87,7 +87,7 @@ def compose(rng: random.Random) -> list[Thing]:
             return [Thing(c, s, *box) for c, s, box in zip(*looks, boxes, strict=True)]
 
 
-def draw(things: list[Thing], grey: int) -> Image.Image:
+def draw_scene(things: list[Thing], grey: int) -> Image.Image:
     picture = Image.new("RGB", (2 * SIDE, 2 * SIDE), (grey, grey, grey))  # halved, to smooth edges
     pen = ImageDraw.Draw(picture)
     for colour, shape, x, y, size in things:
@@ -96,7 +96,7 @@ def draw(things: list[Thing], grey: int) -> Image.Image:
     return picture.reduce(2)
 
 
-def write(folder: Path, splits: dict[str, int]) -> None:
+def write_scenes(folder: Path, splits: dict[str, int]) -> None:
     """Draw a data set in Karpathy's layout, with its boxes in COCO's."""
     (folder / "scenes").mkdir(parents=True, exist_ok=True)
     categories = {f"{c} {s}": n for n, (c, s) in enumerate(itertools.product(COLOURS, SHAPES), 1)}
@@ -107,7 +107,7 @@ def write(folder: Path, splits: dict[str, int]) -> None:
         things = compose(rng)
         names = [f"{thing.colour} {thing.shape}" for thing in things]
         file = f"{number:04}.png"
-        draw(things, rng.randint(115, 135)).save(folder / "scenes" / file, compress_level=1)
+        draw_scene(things, rng.randint(115, 135)).save(folder / "scenes" / file, compress_level=1)
         sentences = [{"raw": wording.format(*names)} for wording in WORDINGS[len(things)]]
         images.append(
             {
@@ -137,5 +137,5 @@ def ensure(cache: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not (folder / "dataset_scenes.json").exists():  # written last
-            write(folder, SPLITS)
+            write_scenes(folder, SPLITS)
     return folder

@@ -30,7 +30,7 @@ FORMAT = 'Results are a list of {"image_id": ..., "caption": "..."}, one for eac
 MOST_COPIES = 0.8  # share of results that may equal a reference without a warning
 
 
-class Result(NamedTuple):
+class Prediction(NamedTuple):
     image: str
     alias: str | None  # its image_id, if it also has a file name
     caption: str
@@ -109,7 +109,7 @@ def _tail(name: object) -> str:
     return "/".join(id_key(name).replace("\\", "/").split("/")[-2:])
 
 
-def _matched(read: list[Result], dataset: Dataset, results: str | Path) -> list[Example]:
+def _matched(read: list[Prediction], dataset: Dataset, results: str | Path) -> list[Example]:
     """By the first way of naming that knows every result: ids, other ids, paths, or bare names."""
     ways: list[tuple[str, Callable[[object], str]]] = [
         *((field, id_key) for field in ("id", "alias", "name")),
@@ -135,7 +135,7 @@ def _matched(read: list[Result], dataset: Dataset, results: str | Path) -> list[
     )
 
 
-def _read_results(path: Path, source: Source, column: Any) -> list[Result]:
+def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
     """An empty caption is scored. A photograph that could not be captioned is left out."""
     legacy = None if str(source.encoding).lower().startswith("utf") else source.encoding
     table = read_table(
@@ -143,7 +143,7 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Result]:
     )
     chosen, failed = table.fields, []
     alias = chosen.alias if chosen.alias and fields.named(fields.ID, chosen.alias) else None
-    found: dict[str, Result] = {}
+    found: dict[str, Prediction] = {}
     for row in records.rows_of(table):
         image, texts = records.image_in(row, table)[0], records.texts_in(row, table)
         if fault := row.fault or (not any(texts) and row.values.get("error")):
@@ -154,7 +154,7 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Result]:
         if (key := id_key(image)) in found or len(texts) > 1:
             raise CaptioningError(f"{path}: image id {key} has two captions. Keep one.")
         other = records.first_at(row, alias)
-        found[key] = Result(key, None if other is None else id_key(other), texts[0])
+        found[key] = Prediction(key, None if other is None else id_key(other), texts[0])
     if failed:
         log.warning("%d left out of %s:\n%s", len(failed), path, listed(failed, 10))
     if not found:

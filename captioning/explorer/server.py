@@ -91,7 +91,9 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
         with session.lock:  # also for matplotlib, whose settings are global
             results = session.answer(query).items()
             rows = [(f"{name}: {caption.text}", drawing) for name, (caption, drawing) in results]
-            return flask.Response(figures.render(rows, kind), mimetype="application/octet-stream")
+            return flask.Response(
+                figures.render_figure(rows, kind), mimetype="application/octet-stream"
+            )
 
     return app
 

@@ -101,7 +101,7 @@ class Caption:
         """The overlay as PDF, SVG or PNG, with real text. `words` chooses the panels."""
         from captioning.viz import figures  # matplotlib is slow to import
 
-        figures.save(Path(path), [(self.text, self.drawing(map, style))], columns, words)
+        figures.save_figure(Path(path), [(self.text, self.drawing(map, style))], columns, words)
 
     def details(self) -> dict[str, Any]:
         """What is known of each word, as JSON holds it."""

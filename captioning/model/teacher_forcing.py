@@ -189,7 +189,7 @@ class Packing:
         order = pack_padded_sequence(numbers, self._lengths.clamp(min=1), True, False)
         back = order.data.argsort()[-len(self._rows) :]
         back = F.pad(back, (0, len(rows) - len(back))).to(rows.device)
-        order = order.to(device=rows.device)
+        order = order.to(rows.device)  # type: ignore[arg-type]
         words = order._replace(data=rows.index_select(0, order.data.clamp(min=0)))
         return rnn(words).data.index_select(0, back)
 

@@ -88,10 +88,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
             f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
         )
-    return decode(path.read_bytes(), path, encoding)
+    return decode_text(path.read_bytes(), path, encoding)
 
 
-def decode(content: bytes, origin: object, encoding: str | None = None) -> str:
+def decode_text(content: bytes, origin: object, encoding: str | None = None) -> str:
     """As Unicode if it is valid as that, however odd the text looks."""
     order = ENCODINGS
     if encoding:  # other files of the same data may well be in UTF-8

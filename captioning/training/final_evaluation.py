@@ -71,7 +71,7 @@ def finish(
     if distributed.is_main():
         for number, caption in enumerate(captions[:OVERLAYS]):
             name = f"{number + 1}-{files.fit_name(test[number].path.stem)}"
-            overlays.save(run.overlays / f"{name}.png", caption.overlay())
+            overlays.save_picture(run.overlays / f"{name}.png", caption.overlay())
             if number == 0:
                 caption.save_gif(run.overlays / f"{name}.gif")
         summary["model"] = content_hash(run.model_file)

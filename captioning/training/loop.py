@@ -118,7 +118,7 @@ class Trainer:
         self.objective = Objective(trained, self.settings).to(batches.device)
         self.average = model.decoder if self.settings.average else None
         self.optimizer = build_optimizer(self.objective, self.settings)
-        self.state = resume.restore(
+        self.state = resume.restore_checkpoint(
             run.checkpoint_file, self.objective, self.optimizer, self.average
         )
         self.module = across_ranks(self.objective)
@@ -262,7 +262,7 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        resume.save(
+        resume.save_checkpoint(
             self.run.checkpoint_file, self.objective, self.optimizer, self.average, self.state
         )
         self.tracker.wandb.commit()

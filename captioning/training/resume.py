@@ -33,7 +33,7 @@ class Progress:
     wandb_id: str | None = None
 
 
-def save(
+def save_checkpoint(
     path: Path,
     objective: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -50,7 +50,7 @@ def save(
         formats.write_tensors(path, "checkpoint", tensors, {"progress": asdict(progress)})
 
 
-def restore(
+def restore_checkpoint(
     path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, average: nn.Module | None
 ) -> Progress:
     """Rank 0 reads the file for all, since the other machines may not have it."""

@@ -35,11 +35,15 @@ def format_of(path: Path) -> str:
     return kind
 
 
-def save(path: Path, rows: Sequence[Row], columns: int = 8, words: Sequence[str] = ()) -> None:
-    files.write_bytes(path, render(rows, format_of(path), columns, words))
+def save_figure(
+    path: Path, rows: Sequence[Row], columns: int = 8, words: Sequence[str] = ()
+) -> None:
+    files.write_bytes(path, render_figure(rows, format_of(path), columns, words))
 
 
-def render(rows: Sequence[Row], kind: str, columns: int = 8, words: Sequence[str] = ()) -> bytes:
+def render_figure(
+    rows: Sequence[Row], kind: str, columns: int = 8, words: Sequence[str] = ()
+) -> bytes:
     """Drawings of one photograph, in lines of `columns` panels. With `words`, only theirs."""
     check_format(kind)
     overlays.check_columns(columns)
@@ -71,7 +75,9 @@ def render(rows: Sequence[Row], kind: str, columns: int = 8, words: Sequence[str
                 _draw(page, panel, column * across, y, wide, high)
             y -= SMALL_LINE * any(panel.footnote for panel in line)
         y -= 2 * GAP
-    plots.write(page, content := io.BytesIO(), format=kind, dpi=PIXELS / PANEL, bbox_inches="tight")
+    plots.write_plot(
+        page, content := io.BytesIO(), format=kind, dpi=PIXELS / PANEL, bbox_inches="tight"
+    )
     return content.getvalue()
 
 

@@ -34,11 +34,11 @@ def photo_uri(photo: Image.Image, side: int) -> str:
 def plot_uri(figure: "Figure") -> str:
     from captioning.viz import plots
 
-    plots.write(figure, content := io.BytesIO(), format="png", dpi=220)
+    plots.write_plot(figure, content := io.BytesIO(), format="png", dpi=220)
     return data_uri(content.getvalue(), "png")
 
 
-def render(**content: Any) -> str:
+def render_report(**content: Any) -> str:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("captioning.viz", "page"),
         autoescape=True,

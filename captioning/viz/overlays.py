@@ -138,7 +138,7 @@ def save_gif(path: Path, drawing: Drawing) -> None:
         first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
 
 
-def save(path: Path, picture: Image.Image, **options: Any) -> None:
+def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
     with files.atomic(path) as temporary:
         picture.save(temporary, **options)
 

@@ -107,12 +107,12 @@ def score_by_size(
     return figure
 
 
-def write(figure: Figure, target: Path | IO[bytes], **options: Any) -> None:
+def write_plot(figure: Figure, target: Path | IO[bytes], **options: Any) -> None:
     """Text stays text: TrueType in PDF, as publishers ask, and not outlines in SVG."""
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
         figure.savefig(target, **options)
 
 
-def save(figure: Figure, path: Path) -> None:
+def save_plot(figure: Figure, path: Path) -> None:
     with files.atomic(path) as temporary:
-        write(figure, temporary, dpi=200)
+        write_plot(figure, temporary, dpi=200)

@@ -159,4 +159,4 @@ def test_a_huge_line_is_blamed_for_its_length(folder, length):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_any_unicode_is_decoded_as_it_was_written(text, encoding):
-    assert files.decode(f"a{text}".encode(encoding), "it") == f"a{text}"
+    assert files.decode_text(f"a{text}".encode(encoding), "it") == f"a{text}"

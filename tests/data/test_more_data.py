@@ -55,7 +55,7 @@ def test_a_small_set_without_photographs_is_not_hidden_by_a_large_one(tmp_path):
 
 
 def test_boxes_follow_their_own_set_when_ids_are_alike(tmp_path, toy):
-    scenes.write(other := tmp_path / "other", {"train": 2, "val": 2, "test": 2})
+    scenes.write_scenes(other := tmp_path / "other", {"train": 2, "val": 2, "test": 2})
     alone = load_dataset(Source(data=other))
     expected = Boxes(alone.instances, [e.id for e in alone.examples]).objects
     both = load_dataset(Source(data=toy, more_data=[other]))

@@ -26,5 +26,5 @@ def test_captions_and_boxes_are_true_to_the_pixels(toy):
 
 def test_scenes_are_seeded(tmp_path):
     for name in "ab":
-        scenes.write(tmp_path / name, {"train": 3})
+        scenes.write_scenes(tmp_path / name, {"train": 3})
     assert sorted(snapshot(tmp_path / "a").values()) == sorted(snapshot(tmp_path / "b").values())

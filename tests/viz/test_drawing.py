@@ -87,7 +87,7 @@ def test_a_sliver_can_be_drawn(size, hard, tmp_path):
     assert min(first.picture.size) >= 25 and first.picture != second.picture
     assert overlays.figure(drawing, 1).height < 1000
     overlays.save_gif(tmp_path / "a.gif", drawing)
-    assert max(Image.open(io.BytesIO(figures.render([("a", drawing)], "png"))).size) < 1500
+    assert max(Image.open(io.BytesIO(figures.render_figure([("a", drawing)], "png"))).size) < 1500
 
 
 @pytest.mark.parametrize("words", [("bär", "bör"), ("कि", "की"), ("猫", "狗")])
@@ -100,7 +100,7 @@ def test_other_scripts_are_drawn_or_a_font_is_asked_for(words, caplog):
 def test_names_stay_text_in_plots(tmp_path):
     names = [r"$\broken{$", "_hidden"]
     figure = plots.score_by_size({name: [(10, 1, 1)] for name in names}, plots.line_styles(names))
-    plots.save(figure, tmp_path / "plot.png")
+    plots.save_plot(figure, tmp_path / "plot.png")
     assert [text.get_text() for text in figure.legends[0].get_texts()] == names
 
 

@@ -1,6 +1,6 @@
 """The one way in for annotations and results.
 
-Each container gives a `Table` of rows: objects.py for JSON, tables.py for text, archives.py for
+Each container gives a `RawTable` of rows: objects.py for JSON, tables.py for text, archives.py for
 binary files, and folders.py for a folder. fields.py picks the image, the captions and the split
 among the rows' fields, and records.py makes a `Dataset` of them.
 """
@@ -10,17 +10,17 @@ from pathlib import Path
 
 from captioning.config.options import Source
 from captioning.data.formats import archives, objects, tables
-from captioning.data.formats.fields import Table
+from captioning.data.formats.fields import RawTable
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 _FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # that a chat assistant's answer comes in
 
 
-def read_table(path: Path, source: Source) -> Table:
+def read_table(path: Path, source: Source) -> RawTable:
     """Binary files are known by their suffix, and text by its content."""
     if archives.kind_of(path):
-        return archives.read(path, [path], source)
+        return archives.read_archives(path, [path], source)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         return archives.read_workbook(path, source)
     text = files.read_text(path, source.encoding)
@@ -34,5 +34,5 @@ def read_table(path: Path, source: Source) -> Table:
             "give --encoding utf-16-le if it is UTF-16 without a byte order mark."
         )
     if objects.START.match(text):
-        return objects.read(path, text, source)
-    return tables.read(path, files.split_lines(text), source)
+        return objects.read_objects(path, text, source)
+    return tables.read_delimited(path, files.split_lines(text), source)

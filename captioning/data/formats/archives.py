@@ -19,7 +19,7 @@ from typing import Any
 from captioning.config.options import Source
 from captioning.data.dataset import SPLIT_NAMES, split_in
 from captioning.data.formats import fields, objects, tables
-from captioning.data.formats.fields import Packed, Row, Table
+from captioning.data.formats.fields import Packed, RawTable, Row
 from captioning.data.images import is_image_name
 from captioning.system import files
 from captioning.system.console import log, progress
@@ -35,7 +35,7 @@ def kind_of(path: Path) -> str | None:
     return next((kind for end, kind in KINDS.items() if path.name.lower().endswith(end)), None)
 
 
-def read(origin: Path, paths: Sequence[Path], source: Source) -> Table:
+def read_archives(origin: Path, paths: Sequence[Path], source: Source) -> RawTable:
     """Shards of one kind. In a folder, each one's split is in its name or in its folder's."""
     store, kind = files.cache_folder(source.cache) / "unpacked", str(kind_of(paths[0]))
     _warn_of_gaps(paths)
@@ -48,7 +48,7 @@ def read(origin: Path, paths: Sequence[Path], source: Source) -> Table:
             for number, sample in enumerate(samples, 1):
                 yield Row(f"{name}, row {number}", objects.with_chat(sample), split)
 
-    return Table.of(kind, origin, list(progress(rows(), "Unpacking", "row")), source)
+    return RawTable.of(kind, origin, list(progress(rows(), "Unpacking", "row")), source)
 
 
 def _warn_of_gaps(paths: Sequence[Path]) -> None:
@@ -135,7 +135,7 @@ def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]
             if isinstance(value, Packed):
                 sample["image" if "." not in end and "image" not in sample else end] = value
                 continue
-            text = files.decode(value, f"{path}: {name}", source.encoding)
+            text = files.decode_text(value, f"{path}: {name}", source.encoding)
             if not end.lower().endswith("json"):
                 sample[end if "." in end else "caption"] = files.split_lines(text.strip())
             elif isinstance(notes := files.parse_json(text, f"{path}: {name}"), dict):
@@ -177,7 +177,7 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     yield part
 
 
-def read_workbook(path: Path, source: Source) -> Table:
+def read_workbook(path: Path, source: Source) -> RawTable:
     """The sheets that are called after splits, or else the first."""
     import openpyxl
 
@@ -197,7 +197,7 @@ def read_workbook(path: Path, source: Source) -> Table:
                 header, body = tables.split_header(path, lines, source)
                 keys, split = tables.keys_of(header), split_in(sheet.title) if sheets else None
                 rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
-    return Table("excel", path, rows, fields.choose(path, rows, source))
+    return RawTable("excel", path, rows, fields.choose(path, rows, source))
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class Fields(NamedTuple):
     uses: frozenset[str] = frozenset()  # the settings that were heeded
 
 
-class Table(NamedTuple):
+class RawTable(NamedTuple):
     """What every container gives."""
 
     format: str
@@ -79,7 +79,7 @@ class Table(NamedTuple):
     @classmethod
     def of(
         cls, format: str, origin: Path, rows: list[Row], source: Source, usual: Fields | None = None
-    ) -> "Table":
+    ) -> "RawTable":
         return cls(format, origin, rows, choose(origin, rows, source, usual))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from captioning.config.options import Source
 from captioning.data.dataset import SPLIT_NAMES, BoxFile, Dataset, split_in
 from captioning.data.formats import archives, fields, read_table
-from captioning.data.formats.fields import Fields, Packed, Row, Table
+from captioning.data.formats.fields import Fields, Packed, RawTable, Row
 from captioning.data.formats.records import collect
 from captioning.data.images import IMAGE_FOLDER, find_files, is_image_name
 from captioning.system import files
@@ -123,7 +123,7 @@ def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
                 f"{folder} has several sets of shards, in {', '.join(sets[:6])}. Add the folder "
                 "of one to the path."
             )
-        return collect(archives.read(folder, paths, source), source)
+        return collect(archives.read_archives(folder, paths, source), source)
     if any("2017" in path.name for path in paths):  # COCO 2014 holds the same images
         paths = [path for path in paths if "2014" not in path.name]
     if len(paths) == 1:
@@ -186,7 +186,7 @@ def _read_notes(folder: Path, notes: dict[Path, dict[str, Path]], source: Source
         )
 
     usual = Fields() if all(found.keys() <= {"caption"} for found in notes.values()) else None
-    return collect(Table.of("sidecar", folder, list(map(row, notes)), source, usual), source)
+    return collect(RawTable.of("sidecar", folder, list(map(row, notes)), source, usual), source)
 
 
 def _lines(path: Path, source: Source) -> list[str]:
@@ -242,4 +242,6 @@ def _read_parallel(folder: Path, found: dict[Path, list[Path]], source: Source) 
             for n, (name, caption) in enumerate(zip(names, captions, strict=True), 1)
             if name.strip() or caption.strip()
         ]
-    return collect(Table.of("parallel", folder, rows, source, Fields(captions=((kind,),))), source)
+    return collect(
+        RawTable.of("parallel", folder, rows, source, Fields(captions=((kind,),))), source
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from captioning.config.options import Source
 from captioning.data.dataset import SPLIT_NAMES, id_key, split_in
 from captioning.data.formats import fields
-from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, Row, Table, named
+from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, RawTable, Row, named
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
@@ -19,7 +19,7 @@ _BULK = {"tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_ca
 FEW = 20  # keys; an object with more is a mapping from images' names
 
 
-def read(path: Path, text: str, source: Source) -> Table:
+def read_objects(path: Path, text: str, source: Source) -> RawTable:
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_object)
     values, position = [], 0
     with files.parsing_json(path):
@@ -32,18 +32,18 @@ def read(path: Path, text: str, source: Source) -> Table:
         match None if isinstance(source, fields.Results) else content:
             case {"images": [{"sentences": _, "filename": _}, *_] as images}:
                 usual = Fields(("filename",), (("sentences", "raw"),), ("split",))
-                return Table.of("karpathy", path, list(map(_karpathy, images)), source, usual)
+                return RawTable.of("karpathy", path, list(map(_karpathy, images)), source, usual)
             case {"images": [dict() as first, *_]} if "annotations" in content or (
                 "id" in first and not _has_text(first)
             ):
                 split = ("split",) if "split" in first else None
                 usual = Fields(("file_name",), (("annotations", "caption"),), split)
-                return Table.of("coco", path, list(_coco(path, content)), source, usual)
+                return RawTable.of("coco", path, list(_coco(path, content)), source, usual)
     except (KeyError, TypeError, AttributeError) as error:
         fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
         raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
     kind = "jsonl" if lines else "blip" if isinstance(content, list) else "json"
-    return Table.of(kind, path, list(_rows(path, content)), source)
+    return RawTable.of(kind, path, list(_rows(path, content)), source)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from captioning.config.options import Source
 from captioning.data.dataset import Dataset, Example, Skip, id_key, split_named
-from captioning.data.formats.fields import SAMPLE, Field, Packed, Row, Table, disowned, values_at
+from captioning.data.formats.fields import SAMPLE, Field, Packed, RawTable, Row, disowned, values_at
 from captioning.data.tokenizers import unmarked
 from captioning.system.console import log
 
@@ -24,7 +24,7 @@ _MARKUP = re.compile(r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|\{\s*["']|\[/|&(lt|quo
 SEPARATORS, DOUBTFUL = ("|||", "||", "|", "<sep>", "###"), (";", "\n", "\t", " / ")
 
 
-def rows_of(table: Table) -> Iterator[Row]:
+def rows_of(table: RawTable) -> Iterator[Row]:
     """A row that lists images, each with its own captions, gives a row for each."""
     paths = [field[:-1] for field in (table.fields.image, *table.fields.captions)]
 
@@ -47,7 +47,7 @@ def first_at(row: Row, field: Field | None) -> Any:
     return next(iter(values_at(row.values, field)), None) if field else None
 
 
-def image_in(row: Row, table: Table) -> tuple[str, Path | None]:
+def image_in(row: Row, table: RawTable) -> tuple[str, Path | None]:
     """Its name, which is empty if it has none, and its file if the container knows it."""
     image = first_at(row, table.fields.image)
     name, path = image if isinstance(image, Packed) else (image, None)
@@ -55,7 +55,7 @@ def image_in(row: Row, table: Table) -> tuple[str, Path | None]:
     return name and posixpath.normpath(name), path
 
 
-def texts_in(row: Row, table: Table) -> list[Any]:
+def texts_in(row: Row, table: RawTable) -> list[Any]:
     """A field may also hold a list of captions that Python or NumPy has printed."""
     texts = []
     for value in (x for field in table.fields.captions for x in values_at(row.values, field)):
@@ -68,7 +68,7 @@ def texts_in(row: Row, table: Table) -> list[Any]:
     return [text for text in texts if text] or texts[:1]
 
 
-def collect(table: Table, source: Source) -> Dataset:
+def collect(table: RawTable, source: Source) -> Dataset:
     """One example for each photograph."""
     fields, rows, count = table.fields, rows_of(table), 0
     dataset = Dataset(table.format, table.origin, uses={*fields.uses, "caption_separator"})
@@ -116,7 +116,7 @@ def collect(table: Table, source: Source) -> Dataset:
     return dataset
 
 
-def _separator(table: Table, texts: list[Any], source: Source) -> str | None:
+def _separator(table: RawTable, texts: list[Any], source: Source) -> str | None:
     """What joins several captions in one field, if most fields look joined."""
     if given := source.caption_separator:
         return {"none": None, "tab": "\t", "newline": "\n"}.get(given, given)

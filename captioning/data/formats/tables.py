@@ -14,7 +14,7 @@ import clevercsv
 from captioning.config.options import Source
 from captioning.data.dataset import SPLIT_NAMES
 from captioning.data.formats import fields
-from captioning.data.formats.fields import CAPTION, IMAGE, Fields, Row, Table, named
+from captioning.data.formats.fields import CAPTION, IMAGE, Fields, RawTable, Row, named
 from captioning.data.images import SUFFIXES, is_image_name
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -36,7 +36,7 @@ _DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence, 
 _NO_FORMULA = re.compile(r"^'(?=\s*[-=+@])")  # as a spreadsheet, and we, keep a cell as text
 
 
-def read(path: Path, lines: list[str], source: Source) -> Table:
+def read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
     fault = f"it is over the limit of {MAX_LINE:,} characters for a line"
     long = [Row(f"line {n}", {}, fault=fault) for n, x in enumerate(lines, 1) if len(x) > MAX_LINE]
     lines = ["" if len(line) > MAX_LINE else line for line in lines]
@@ -50,11 +50,11 @@ def read(path: Path, lines: list[str], source: Source) -> Table:
         rows = [_token_row(*line) for line in numbered]
         tabbed = [row.place for row in rows if "\t" in row.values.get("caption", "")]
         _warn(path, tabbed, "a second tab was read as a part of the caption")
-        return Table.of("flickr", path, rows + long, source, Fields())
+        return RawTable.of("flickr", path, rows + long, source, Fields())
     if by_space or (
         not source.delimiter and 2 * sum(map(bool, map(_SPACED.match, head))) > len(head)
     ):
-        table = Table.of(
+        table = RawTable.of(
             "lines", path, [_spaced_row(*x, by_space) for x in numbered], source, Fields()
         )
     else:
@@ -85,7 +85,7 @@ def _warn(path: Path, places: list[str], text: str) -> None:
         log.warning("%s: on %d of its lines, from %s, %s.", path, len(places), places[0], text)
 
 
-def _delimited(path: Path, lines: list[str], source: Source) -> Table:
+def _delimited(path: Path, lines: list[str], source: Source) -> RawTable:
     sample = [line[:1000] for line in lines[:200]]
     mark = _delimiter(path, "\n".join(sample)[:50_000], source.delimiter)
     seconds = [line.partition(mark)[2] for line in sample if line.strip(f"{mark} ")]
@@ -115,7 +115,7 @@ def _delimited(path: Path, lines: list[str], source: Source) -> Table:
             yield as_row(keys, number, cells)
         _warn(path, rejoined, f"a {mark!r} outside quotes was read as a part of the caption")
 
-    return Table("table", path, rows(), chosen)
+    return RawTable("table", path, rows(), chosen)
 
 
 def keys_of(header: list[str]) -> list[str]:

@@ -33,7 +33,7 @@ def additive_score(query: Tensor, keys: Tensor, v: Tensor) -> Tensor:
 
 
 def _in_range(*tensors: Tensor) -> bool:
-    return all(x.amin() > -LIMIT and x.amax() < LIMIT for x in tensors)
+    return all(low > -LIMIT and high < LIMIT for low, high in map(torch.aminmax, tensors))
 
 
 def _blocks(query: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
