@@ -1,7 +1,6 @@
 """The frozen encoder, from pixels to a grid of annotation vectors."""
 
 import hashlib
-import inspect
 import itertools
 import re
 from collections.abc import Callable
@@ -97,7 +96,12 @@ class Encoder(nn.Module):
         name = self.identity
         if plugins.is_plugin(self.name):  # its author may change the code and keep the weights
             module = plugins.imported("--encoder", self.name.partition(":")[0] + ":")
-            name += "-" + hashlib.sha256(Path(inspect.getfile(module)).read_bytes()).hexdigest()[:8]
+            if not (file := getattr(module, "__file__", None)):
+                raise CaptioningError(
+                    f"--encoder {self.name} is not in a file, so its cached features could outlive "
+                    "an edit. Move it to one; in a notebook, %%writefile does that."
+                )
+            name += "-" + hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
         return [f"{name}-bf16", name] if self.precision == "bf16" else [name]
 
     def forward(self, images: Tensor) -> Tensor:

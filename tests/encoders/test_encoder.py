@@ -1,5 +1,7 @@
 import copy
 import functools
+import sys
+import types
 
 import huggingface_hub
 import numpy as np
@@ -215,3 +217,12 @@ def test_a_words_gradient_by_the_pixels_equals_finite_differences(runs, toy):
     move = 1e-8 * torch.randn_like(images)
     slope = (word(images + move)[0] - word(images - move)[0]) / 2
     assert (by_pixels * move).sum().item() == pytest.approx(slope.item(), rel=1e-3, abs=0)
+
+
+def test_an_encoder_from_a_notebooks_cell_is_refused(cli, tiny, tmp_path, monkeypatch):
+    cell = types.ModuleType("cell")
+    cell.patches = lambda: torch.nn.Conv2d(3, 4, 32, stride=32)
+    monkeypatch.setitem(sys.modules, "cell", cell)
+    settings = {"data": tiny["data"], "encoder": "cell:patches", "wandb": "off"}
+    outcome = cli("train", "soft", **settings, out=tmp_path / "run")
+    assert outcome.code == 1 and "%%writefile" in outcome.err
