@@ -1,6 +1,7 @@
 """What fine-tuning gains on small domains, against the number of photographs.
 
-    python -m experiments.fine_tuning path/to/coco-wide --sizes 50 100 300 1000
+    python -m experiments.fine_tuning path/to/coco-wide
+    python -m experiments.fine_tuning path/to/coco-wide --domains catalogue --sizes 50 100 1000
 
 A domain is a spreadsheet that is made by rule from the data's test photographs, which no demo
 model has trained on. The data needs captions and boxes.
@@ -62,12 +63,7 @@ def catalogue(dataset: Dataset) -> Writer:
 
 def inventory(dataset: Dataset) -> Writer:
     """One caption, from the boxes: the two kinds that cover the most, with their numbers."""
-    record = json.loads(dataset.instances[0].path.read_bytes())
-    names = {kind["id"]: kind["name"] for kind in record["categories"]}
-    boxes: dict[Any, list[tuple[str, float]]] = {}
-    for box in record["annotations"]:
-        area = box["bbox"][2] * box["bbox"][3]
-        boxes.setdefault(box["image_id"], []).append((names[box["category_id"]], area))
+    boxes = _boxes(dataset)
 
     def listed(example: Example) -> list[str]:
         areas: Counter[str] = Counter()
@@ -80,9 +76,32 @@ def inventory(dataset: Dataset) -> Writer:
     return listed
 
 
+def things(dataset: Dataset) -> Writer:
+    """People's captions as they are, of the photographs that show no person."""
+    boxes = _boxes(dataset)
+    peopled = {image for image in boxes if any(name == "person" for name, _ in boxes[image])}
+    return lambda example: [] if example.id in peopled else example.captions
+
+
+def _boxes(dataset: Dataset) -> dict[Any, list[tuple[str, float]]]:
+    """Each image's objects, with their areas."""
+    record = json.loads(dataset.instances[0].path.read_bytes())
+    names = {kind["id"]: kind["name"] for kind in record["categories"]}
+    boxes: dict[Any, list[tuple[str, float]]] = {}
+    for box in record["annotations"]:
+        area = box["bbox"][2] * box["bbox"][3]
+        boxes.setdefault(box["image_id"], []).append((names[box["category_id"]], area))
+    return boxes
+
+
+DOMAINS = {"catalogue": catalogue, "inventory": inventory, "things": things}
+
+
 def write_domain(dataset: Dataset, writer: Writer, size: int, file: Path) -> None:
     """Each size has the same validation and test photographs."""
     examples = [example for example in shuffled(dataset.split("test"), "domain") if writer(example)]
+    if len(examples) < TEST + VAL + size:
+        raise captioning.CaptioningError(f"{file.stem} has too few photographs. Lower --sizes.")
     splits = ["test"] * TEST + ["val"] * VAL + ["train"] * size
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("w", newline="", encoding="utf-8") as table:
@@ -100,7 +119,11 @@ def main(
     data: str,
     /,
     init: str = "demo-soft",
-    domains: tuple[Literal["catalogue", "inventory"], ...] = ("catalogue", "inventory"),
+    domains: tuple[Literal["catalogue", "inventory", "things"], ...] = (
+        "catalogue",
+        "inventory",
+        "things",
+    ),
     sizes: tuple[int, ...] = (300,),
     against: str = "{}",
     out: Path = Path("runs/fine-tuning"),
@@ -108,17 +131,17 @@ def main(
     """Fine-tune `init` with no other flag. `against` gives a second recipe, as JSON."""
     dataset, other = load_dataset(Source(data=data)), json.loads(against)
     for name in domains:
-        writer = {"catalogue": catalogue, "inventory": inventory}[name](dataset)
+        writer = DOMAINS[name](dataset)
         for size in sizes:
             write_domain(dataset, writer, size, file := out / f"{name}-{size}.csv")
             common: dict[str, Any] = {"data": file, "init": init, "wandb": "off"}
-            summary = captioning.train(captioning.Config(**common, out=out / file.stem))
+            summary = captioning.train(captioning.Config(**common, out=str(out / file.stem)))
             line = "{0}, {1} photographs: {test[cider]:.1f} CIDEr from {start[test][cider]:.1f}, "
             line += "a gain of {start[gain][mean]:+.1f} ± {start[gain][margin]:.1f}"
             print(line.format(name, size, **summary), flush=True)
             if other:
                 runs = [Run(out / file.stem), Run(out / f"{file.stem}-other")]
-                captioning.train(captioning.Config(**common | other, out=runs[1].folder))
+                captioning.train(captioning.Config(**common | other, out=str(runs[1].folder)))
                 lead = statistics.difference(*([cider_of(run, "test")] for run in runs))
                 print(f"  over the other recipe: {lead.mean:+.1f} ± {lead.margin:.1f}", flush=True)
 

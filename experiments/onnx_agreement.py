@@ -1,6 +1,6 @@
 """How closely an exported caption.py follows the package, on a data set's validation images.
 
-    python -m experiments.onnx_agreement path/to/export path/to/coco-wide --python other/bin/python
+python -m experiments.onnx_agreement path/to/export path/to/coco-wide --python other/bin/python
 """
 
 import subprocess
@@ -28,7 +28,7 @@ def main(export: Path, data: str, /, images: int = 200, python: str = sys.execut
     photos = usable_photos(load_dataset(Source(data=data)), ["val"], cache)[:images]
     cache.fill({photo.key: photo.path for photo in photos})
     ours = [c.text for c in decode(model, photos, cache, *model.decoding(None, None))]
-    command = [python, export / "caption.py", *(photo.path for photo in photos)]
+    command = [python, str(export / "caption.py"), *(str(photo.path) for photo in photos)]
     theirs = subprocess.check_output(command, encoding="utf-8").splitlines()
 
     same = sum(a == b for a, b in zip(ours, theirs, strict=True))

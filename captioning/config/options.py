@@ -146,7 +146,7 @@ class Config(Source):
     """Cut training captions here, and stop decoding here. References stay whole."""
 
     epochs: int | None = None
-    """Passes over the training images: 8, or more when they are few."""
+    """Passes over the training images: 8, or more when they are few. 6 with --init on free text."""
     patience: int = 5
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: int = 16
@@ -156,7 +156,7 @@ class Config(Source):
     optimizer: Literal["adamw", "rmsprop"] = "adamw"
     """The paper has RMSProp for Flickr8k and Adam for the larger data."""
     lr: float | None = None
-    """The highest learning rate: 0.003."""
+    """The highest learning rate: 0.003, or down to 0.001 with --init on few captions."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """cosine warms up for a tenth of the steps, then falls to zero."""
     weight_decay: float | None = None
@@ -166,9 +166,10 @@ class Config(Source):
     clip: float = 2.0
     """The gradient's greatest norm."""
     dropout: float | None = None
-    """On the word vectors and in the output layer: 0.3, or 0.1 on scenes."""
+    """On the word vectors and in the output layer: 0.3, or 0.1 on scenes and with --init on
+    formulaic captions."""
     cell_dropout: float | None = None
-    """On the CNN's features: 0.4, or 0.1 on scenes."""
+    """On the CNN's features: 0.4, or 0.1 where --dropout is."""
     label_smoothing: float = 0.1
     """The share of each target that is spread over the vocabulary."""
     doubly_stochastic: float | None = None

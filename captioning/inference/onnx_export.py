@@ -224,5 +224,5 @@ def _script() -> bytes:
     script = re.sub(r"\nfrom captioning\..*\n", "", script)
     script = script.replace("import json\n", "import io\nimport json\n")
     script = script.replace("import Image\n", "import Image, ImageCms, ImageOps\n")
-    copied = "\n\n".join(map(inspect.getsource, (images.as_shown, images.in_srgb)))
+    copied = f"{inspect.getsource(images.as_shown)}\n\n{inspect.getsource(images.in_srgb)}"
     return script.replace("def main(", f"{copied}\n\ndef main(").encode()

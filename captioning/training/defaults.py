@@ -1,13 +1,16 @@
 """From the user's `Config` to a run's `Settings`: defaults, conflicts and unused settings."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 from captioning.config.options import USUAL, Config, Tokenizer, flag
 from captioning.config.settings import Settings
 from captioning.data.dataset import Dataset
-from captioning.data.tokenizers import SAMPLE, seldom_repeated, suited_to
+from captioning.data.tokenizers import SAMPLE, seldom_repeated, suited_to, tokenize
 from captioning.encoders.networks import usual_grid, usual_size
 from captioning.model import find_decoder
 from captioning.model.attention.readouts import find_readout
@@ -19,6 +22,9 @@ from captioning.training.estimators import Estimator, find_estimator
 
 READOUTS = {"soft": "expected", "hard": "argmax", "none": "expected", "random": "sample"}
 TILES_A_SIDE, MOST_TILES_A_SIDE = 5, 12
+FEW_IMAGES = 2000  # up to which fine-tuning has a recipe of its own
+
+Wording = Literal["formulaic", "free", "foreign"]
 
 
 class Amount(NamedTuple):
@@ -28,14 +34,39 @@ class Amount(NamedTuple):
     captions: int
     tokenizer: Tokenizer = "characters"  # the one that suits them
     no_repeat: int = 2  # the length of the shortest phrases that they seldom repeat
+    wording: Wording | None = None  # judged for fine-tuning on few images alone
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Amount":
+    def of(cls, dataset: Dataset, known: Collection[str] = ()) -> "Amount":
+        """`known` is the vocabulary of the model that is to be fine-tuned."""
         examples = dataset.split("train")
         captions = sum(len(example.captions) for example in examples)
         tokenizer = suited_to(dataset.captions())
         sample = (text for e in examples[:: len(examples) // SAMPLE + 1] for text in e.captions[:1])
-        return cls(max(len(examples), 1), captions, tokenizer, seldom_repeated(sample, tokenizer))
+        amount = cls(max(len(examples), 1), captions, tokenizer, seldom_repeated(sample, tokenizer))
+        if not known or len(examples) > FEW_IMAGES:
+            return amount
+        texts = [tokenize(text, tokenizer) for example in examples for text in example.captions]
+        return amount._replace(wording=_wording(texts, set(known)))
+
+
+def _wording(captions: list[list[str]], known: set[str]) -> Wording:
+    """Formulaic if over nine in ten pairs of adjacent words come more than once."""
+    pairs = Counter(pair for words in captions for pair in pairwise(["", *words, ""]))
+    if sum(count == 1 for count in pairs.values()) < pairs.total() / 10:
+        return "formulaic"
+    is_known = [word in known for words in captions for word in words]
+    return "free" if sum(is_known) > len(is_known) / 2 else "foreign"
+
+
+def _fine_tuning_recipe(amount: Amount) -> dict[str, Any]:
+    """Free text is soon overfitted, and a formula is not. Another language is learnt anew."""
+    if amount.wording == "formulaic":
+        return {"dropout": 0.1, "cell_dropout": 0.1}
+    if amount.wording == "free":
+        rate = min(max(1e-3 * math.sqrt(amount.captions / 300), 1e-3), USUAL["lr"])
+        return {"lr": round(rate, 4), "epochs": 6}
+    return {}
 
 
 def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Settings:
@@ -74,6 +105,8 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "expected_share": 0.0,
         "anneal": 0.0,
     }
+    if config.init and not config.reward:
+        chosen |= _fine_tuning_recipe(amount)
     if config.attention == "hard":
         chosen |= find_estimator(estimator).defaults
     values = asdict(config) | chosen | given

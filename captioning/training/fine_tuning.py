@@ -80,9 +80,11 @@ def follow_replaced_demo(run: Run, config: Config) -> None:
 
 
 def _replaced_demo_words(run: Run) -> list[str]:
-    init = run.settings().init
-    is_demo = init in DEMOS and not is_path(init)
-    return formats.replaced_demo_words(run.version) if is_demo else []
+    """The words of the demo model that `run` began with, if another has its name now."""
+    if (init := run.settings().init) not in DEMOS or is_path(init):
+        return []
+    words = formats.released_demo_words(run.version)
+    return words if words != read_model(init)[2]["words"] else []
 
 
 def starting_model(run: Run, init: str) -> str | Path | None:
@@ -100,6 +102,11 @@ def starting_model(run: Run, init: str) -> str | Path | None:
     except CaptioningError:
         return None
     return init if read_model(run.model_file)[2]["words"][: len(words)] == words else None
+
+
+def starting_words(run: Run, init: str | None) -> list[str]:
+    start = init and starting_model(run, init)
+    return read_model(start)[2]["words"] if start else []
 
 
 def keep_starting_model(run: Run, init: str) -> None:
@@ -123,7 +130,8 @@ def inherit(model: Captioner, parent: Captioner) -> None:
     for name, weights in parent.decoder.state_dict().items():
         if name in own:  # a control has no attention
             own[name][tuple(map(slice, weights.shape))] = weights
-    model.ancestors = [origin(str(model.settings.init), parent.settings), *parent.ancestors]
+    init = str(model.settings.init)
+    model.ancestors = [origin(init, parent.settings), *parent.ancestors]
     model.spellings = parent.spellings | model.spellings
     model.seen |= parent.seen
     model.novelty_detectors += parent.novelty_detectors
@@ -165,6 +173,11 @@ def without_new_words(model: Captioner, parent: Captioner) -> Iterator[None]:
 def advise(settings: Settings, train_images: int, test_images: int) -> None:
     """Before training: whether to fine-tune, and what the test split will be able to show."""
     if settings.init:
+        if not settings.reward:
+            log.info(
+                "Fine-tuning for %d epochs, at a rate of %g and a dropout of %g.",
+                *(settings.epochs, settings.lr, settings.dropout),
+            )
         log.info(
             "%s test images can show a gain of roughly %.0f CIDEr or more. Four times as many "
             "would halve that; --test-images sets their number, unless the data has its own split.",

@@ -109,7 +109,8 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
         dataset = load_dataset(config, config.train_images)
     report_reading(config, dataset)
     automatic = distributed.from_main(devices.choose_precision("auto", device))
-    settings = settled(run, config, Amount.of(dataset), automatic, moved)
+    amount = Amount.of(dataset, fine_tuning.starting_words(run, config.init))
+    settings = settled(run, config, amount, automatic, moved)
     if not run.config_file.exists():
         check_plugins(settings)
     tokenizers.announce(dataset.captions(), settings.tokenizer)
@@ -129,7 +130,7 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
         if distributed.is_main():
             stack.enter_context(run.locked())
             records = ([e.id, e.split, e.captions, key] for e, _, key in photos)
-            arm = planning.arm_of(settings, Amount.of(dataset), automatic)
+            arm = planning.arm_of(settings, amount, automatic)
             start_or_check(
                 run, settings, provenance(records, encoder.identity, device) | {"arm": arm}, moved
             )

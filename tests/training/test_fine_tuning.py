@@ -6,10 +6,13 @@ import pytest
 from huggingface_hub import ModelCard
 
 import captioning
+from captioning.data.sources import load_dataset
 from captioning.runs import models
 from captioning.runs.folder import Run
+from captioning.runs.formats import with_released_defaults
 from captioning.system.files import content_hash
 from captioning.training import final_evaluation, loop
+from captioning.training.defaults import Amount, resolve
 from tests.support import picture, rows
 
 
@@ -113,3 +116,26 @@ def test_a_card_has_no_scores_of_another_model(cli, runs, tmp_path):
 
 def test_few_photographs_suggest_init(cli, tiny, own, tmp_path):
     assert "--init demo-hard" in cli("train", "hard", **tiny | own, out=tmp_path).err
+
+
+@pytest.mark.parametrize(
+    ("caption", "recipe"),
+    [
+        ("a red circle", (3e-3, 50, 0.1)),
+        ("a red circle number{}", (1e-3, 6, 0.3)),
+        ("ein roter Kreis Nummer{}", (3e-3, 50, 0.3)),
+    ],
+)
+def test_the_recipe_follows_the_wording_but_not_in_an_old_run(caption, recipe, tmp_path):
+    lines = (f"{n}.png,{caption.format(n)}" for n in range(50))
+    (table := tmp_path / "captions.csv").write_text("\n".join(["image,caption", *lines]))
+    config = captioning.Config(data=table, init="any")
+    amount = Amount.of(load_dataset(config), ["a", "red", "circle"])
+    new, old = (resolve(with_released_defaults(config, n, amount.images), amount) for n in (3, 2))
+    assert (new.lr, new.epochs, new.dropout) == recipe
+    assert (old.lr, old.epochs, old.dropout) == (3e-3, 50, 0.3)
+
+
+def test_a_demo_model_passes_on_its_terms(cli, tmp_path):
+    assert "add the data's credit" not in cli("export", "demo-soft", tmp_path).out
+    assert "Flickr8k" in models.read_model(tmp_path)[0].credit
