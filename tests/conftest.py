@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from dataclasses import fields
 from pathlib import Path
 
@@ -24,6 +25,7 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 torch.set_num_threads(1)  # the models here are tiny, and subprocesses must match bit for bit
 
 

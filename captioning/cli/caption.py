@@ -9,19 +9,21 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from tyro.conf import Positional
 
 from captioning.cli.flags import ModelFlags, Opening, parse
-from captioning.inference.caption import Caption
 from captioning.system import files
 from captioning.system.console import progress, say
 from captioning.system.errors import CaptioningError
 from captioning.viz import overlays
 from captioning.viz.tables import csv_line
+
+if TYPE_CHECKING:
+    from captioning.inference.caption import Caption
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +148,7 @@ COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error")
 
 
 def record(
-    photo: Path, result: Caption | CaptioningError, top: bool = False, details: bool = False
+    photo: Path, result: "Caption | CaptioningError", top: bool = False, details: bool = False
 ) -> dict[str, Any]:
     if isinstance(result, CaptioningError):
         return {"image": str(photo), "error": str(result)}
@@ -181,7 +183,7 @@ def as_text(line: dict[str, Any]) -> str:
     return "\n".join([f"{line['image']}: {line['caption']}", *ranked])
 
 
-def warnings(result: Caption) -> str:
+def warnings(result: "Caption") -> str:
     notes = [f"  confidence {result.confidence:.2f}"]
     if result.unfamiliar:
         notes.append("Warning: this picture is unlike those that the model was trained on")
@@ -205,7 +207,7 @@ class OverlayFiles:
         self._mark = hashlib.sha256(bytes(models.model_file(model).resolve())).hexdigest()[:16]
         self._taken: set[str] = set()
 
-    def draw(self, photo: Path, result: Caption) -> None:
+    def draw(self, photo: Path, result: "Caption") -> None:
         path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}")
         drawing = result.drawing(self.flags.map, self.flags.style)
         (text := PngInfo()).add_text(MARK, self._mark)

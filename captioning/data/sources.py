@@ -11,7 +11,7 @@ from captioning.data.formats.folders import read_path
 from captioning.data.images import is_image_name
 from captioning.data.locate import locate
 from captioning.system import files, hub
-from captioning.system.console import log
+from captioning.system.console import log, printable
 from captioning.system.errors import CaptioningError
 
 COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
@@ -80,7 +80,7 @@ def _report_no_photographs(dataset: Dataset) -> None:
 
 def report_reading(source: Source, dataset: Dataset) -> None:
     """Say what was read, and warn of the settings that it did not use."""
-    log.info("%s", dataset.description())
+    log.info("%s", printable(dataset.description()))
     for name in READING:
         if getattr(source, name) not in (None, "", "none") and name not in dataset.uses:
             log.warning(

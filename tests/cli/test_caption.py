@@ -141,7 +141,8 @@ assert "torch" not in sys.modules
 
 def test_the_public_names():
     released = "Caption Captioner CaptioningError Config evaluate load report resume score train"
-    assert [getattr(captioning, name).__name__ for name in captioning.__all__] == released.split()
+    names = sorted(f"{released} faithfulness".split())
+    assert [getattr(captioning, name).__name__ for name in captioning.__all__] == names
 
 
 def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):

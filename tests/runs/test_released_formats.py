@@ -112,7 +112,7 @@ def test_a_finished_run_is_left_alone_and_reported_on(old, version, lines, runs,
     label = "random-resnet18-image-size96{}-hidden-size16-epochs2-batch-size4-lr0.02"
     for others, decoder in (([], ""), ([runs / "soft"], "-xu" if version == 1 else "")):
         study = captioning.report([old / "random", *others], tmp_path / "report.html")
-        assert study["cells"][0]["arm"] == label.format(decoder)
+        assert study["cells"][0]["arm"] == label.format(decoder) + "-no-repeat0" * len(others)
 
 
 def test_fine_tuning_keeps_its_decoder(old, version, tiny, tmp_path):
