@@ -79,6 +79,7 @@ def training(
     batches = [workload.batch(number, grid, device) for number in range(rounds + 1)]
     soft = {"plain": settings(decoder="xu"), "xu": ours(decoder="xu"), "votes": ours()}
     hard = {"one": ours("hard", estimator="paper", expected_share=0), "default": ours("hard")}
+    hard["independent"] = ours("hard", shared_draws=False)
     sides: dict[str, Work] = {}
     for side, chosen in (soft | hard if name == "7x7" else soft).items():
         step = (workload.plain_step if side == "plain" else workload.our_step)(chosen, grid, device)
@@ -105,6 +106,7 @@ def training(
     if "one" in took:
         one, default = took["one"] / took["votes"], took["default"] / took["votes"]
         print(f"  A hard step over a soft one: {one:.2f} at one sample, {default:.2f} by default")
+        print(f"  With --no-shared-draws: {took['independent'] / took['votes']:.2f}")
         ratios |= {"hard_cost": one, "default_hard_cost": default}
     return ratios
 

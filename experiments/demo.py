@@ -1,6 +1,6 @@
 """Trains the two demo models, and scores them.
 
-    python -m experiments.demo coco-wide coco-more coco-sample flickr8k
+    python -m experiments.demo path/to/coco-sample path/to/flickr8k
 
 They learn from the training splits of all the data sets given, and no test image.
 """
@@ -20,20 +20,8 @@ from captioning.data.sources import read_annotations
 from captioning.runs import models
 from captioning.runs.folder import Run
 
-LIMIT = 10_000_000  # bytes, which the sizes below are chosen to fit
-SETTINGS: dict[str, Any] = {
-    "encoder": "dinov2-small",
-    "hidden_size": 384,
-    "embedding_size": 256,
-    "max_vocabulary": 5000,
-    "batch_size": 64,
-    "epochs": 12,
-    "lr": 3e-3,
-    "weight_decay": 0.1,
-    "dropout": 0.2,
-    "cell_dropout": 0.2,
-    "average": 1.0,
-}
+LIMIT = 10_000_000  # bytes
+SETTINGS: dict[str, Any] = {"encoder": "dinov2-small", "hidden_size": 256, "max_vocabulary": 3300}
 CREDIT = (
     "MS-COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
     "licence, some of which forbid commercial use. Flickr8k (Hodosh, Young and Hockenmaier 2013): "

@@ -45,6 +45,7 @@ BARE: dict[str, Any] = {
     "entropy_weight": 0.0,
     "expected_share": 0.0,
     "anneal": 0.0,
+    "shared_draws": False,
 }
 
 
@@ -76,7 +77,7 @@ def first_batch(model: Captioner, config: Settings) -> Batch:
 def measure(
     model: Captioner, batch: Batch, settings: dict[str, Any], draws: int
 ) -> dict[str, float]:
-    config = replace(model.settings, attention="hard", **BARE, **settings)
+    config = replace(model.settings, attention="hard", **BARE | settings)
     decoder = copy.deepcopy(model.decoder).requires_grad_(False)
     parameters = list(decoder.score.requires_grad_().parameters())
     objective = Objective(decoder, config).eval().to(batch.features.device)

@@ -161,8 +161,6 @@ class Config(Source):
     """cosine warms up for a tenth of the steps, then falls to zero."""
     weight_decay: float | None = None
     """Decoupled: 80 / an epoch's steps, kept from 0.05 to 1. 0.05 on scenes, or with --init."""
-    average: float | None = None
-    """Validate and keep a moving average of the weights, over about this many epochs; 0 is off."""
     clip: float = 2.0
     """The gradient's greatest norm."""
     dropout: float | None = None
@@ -254,7 +252,6 @@ USUAL: dict[str, Any] = {
     "project_word": True,
     "doubly_stochastic": 0.0,
     "focus": 0.0,
-    "average": 0.0,
     "entropy_decay": True,
     "temperature": 1.0,
     "lr": 3e-3,
@@ -309,7 +306,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("beam", "top", "samples", "intra_heads", "steps"), (1, 1000)),
     **dict.fromkeys(("dropout", "cell_dropout", "label_smoothing"), (0, 0.95)),
     **dict.fromkeys(("discount", "expected_share", "anneal"), (0, 1)),
-    **dict.fromkeys(("weight_decay", "average", "doubly_stochastic", "focus"), (0, math.inf)),
+    **dict.fromkeys(("weight_decay", "doubly_stochastic", "focus"), (0, math.inf)),
     **dict.fromkeys(("reinforce_weight", "entropy_weight", "checkpoint_seconds"), (0, math.inf)),
     **dict.fromkeys(("lr", "reward_lr", "clip", "temperature"), (1e-12, math.inf)),
     "window_radius": (0.01, 2),

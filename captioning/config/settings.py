@@ -86,7 +86,6 @@ class OptimizerSettings:
     weight_decay: float
     decay_everything: bool = False  # norms and biases too, as in runs of format version 1
     clip: float
-    average: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

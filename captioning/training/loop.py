@@ -1,6 +1,5 @@
 """The training loop, its optimiser and its learning-rate schedule."""
 
-import copy
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -63,14 +62,6 @@ LOG_EVERY = 10  # steps
 PICTURES = 4  # validation overlays sent to W&B each epoch
 
 
-@torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, share: float) -> None:
-    """``average += share * (model - average)``, for the parameters. Buffers are copied."""
-    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), share)
-    for ours, theirs in zip(average.buffers(), model.buffers(), strict=True):
-        ours.copy_(theirs)
-
-
 def across_ranks(objective: Objective) -> nn.Module:
     if distributed.size() == 1:
         return objective
@@ -113,14 +104,9 @@ class Trainer:
         self.train, self.val = splits["train"], splits["val"]
         texts = [photo.example.captions for photo in self.val]
         self.references = prepare_references(texts, self.settings.tokenizer)
-        # With averaging, a copy is trained, and the model's own decoder holds the average.
-        trained = copy.deepcopy(model.decoder) if self.settings.average else model.decoder
-        self.objective = Objective(trained, self.settings).to(batches.device)
-        self.average = model.decoder if self.settings.average else None
+        self.objective = Objective(model.decoder, self.settings).to(batches.device)
         self.optimizer = build_optimizer(self.objective, self.settings)
-        self.state = resume.restore_checkpoint(
-            run.checkpoint_file, self.objective, self.optimizer, self.average
-        )
+        self.state = resume.restore_checkpoint(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
         self.last_epoch = self.settings.reward_epochs  # of the stage, once one has begun
         self.tracker = Tracker(run, self.settings, self.state)
@@ -157,7 +143,6 @@ class Trainer:
         """Put the weights that were best on validation back into the model."""
         best = read_tensors(self.run.model_file, "model")[0] if distributed.is_main() else {}
         self.model.take_weights(distributed.from_main(best))
-        self.objective.decoder.load_state_dict(self.model.decoder.state_dict())
 
     def _fit_stage(self, first: int, epochs: int) -> None:
         state, per_epoch = self.state, self.batches.per_epoch
@@ -215,10 +200,6 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
-        if self.average:  # early on, it forgets faster
-            horizon = settings.average * self.batches.per_epoch
-            steps = min(horizon, (state.step - self.steps.start) / 4)
-            update_average(self.average, self.objective.decoder, 1 / (1 + steps))
         state.step += 1
         self._bar.update()
 
@@ -262,7 +243,5 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        resume.save_checkpoint(
-            self.run.checkpoint_file, self.objective, self.optimizer, self.average, self.state
-        )
+        resume.save_checkpoint(self.run.checkpoint_file, self.objective, self.optimizer, self.state)
         self.tracker.wandb.commit()

@@ -34,16 +34,10 @@ class Progress:
 
 
 def save_checkpoint(
-    path: Path,
-    objective: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    average: nn.Module | None,
-    progress: Progress,
+    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress
 ) -> None:
     if distributed.is_main():
         tensors = {f"objective.{name}": x for name, x in objective.state_dict().items()}
-        if average:
-            tensors |= average.state_dict(prefix="average.")
         for index, parameter in enumerate(objective.parameters()):
             state = optimizer.state.get(parameter, {})
             tensors |= {f"optimizer.{index}.{name}": x for name, x in state.items()}
@@ -51,7 +45,7 @@ def save_checkpoint(
 
 
 def restore_checkpoint(
-    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, average: nn.Module | None
+    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer
 ) -> Progress:
     """Rank 0 reads the file for all, since the other machines may not have it."""
     found = (
@@ -62,7 +56,7 @@ def restore_checkpoint(
     if (found := distributed.from_main(found)) is None:
         return Progress()
     tensors, header = found
-    weights: dict[str, dict[str, Tensor]] = {"objective": {}, "average": {}}
+    weights = {}
     # The file numbers the parameters as the model does, and the optimiser group by group.
     grouped = (parameter for group in optimizer.param_groups for parameter in group["params"])
     numbers = {parameter: number for number, parameter in enumerate(grouped)}
@@ -70,14 +64,12 @@ def restore_checkpoint(
     state: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         owner, name = key.split(".", 1)
-        if owner in weights:
-            weights[owner][name] = tensor
+        if owner == "objective":
+            weights[name] = tensor
         else:
             index, name = name.split(".")
             state[numbers[parameters[int(index)]]][name] = tensor
-    objective.load_state_dict(weights["objective"])
-    if average:
-        average.load_state_dict(weights["average"])
+    objective.load_state_dict(weights)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
     return Progress(**header["progress"])
 

@@ -5,6 +5,7 @@ import io
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -60,7 +61,8 @@ def test_a_model_of_few_pictures_cannot_tell(runs, tmp_path):
 
 def test_confidence_is_the_mean_probability_less_any_loop():
     def caption(text):
-        return captioning.Caption(text.split(), 7 * math.log(0.5), 0, None, None, "", None)
+        maps = np.zeros((6, 1, 1))
+        return captioning.Caption(text.split(), 7 * math.log(0.5), 0, maps, maps, "", None)
 
     fresh, looping = caption("a dog on a red rug"), caption("a dog and a dog and")
     assert (fresh.confidence, fresh.repeats) == (pytest.approx(0.5), False)

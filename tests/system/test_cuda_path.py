@@ -63,8 +63,7 @@ def photo(tmp_path):
     "arguments",
     [
         "soft --precision fp32",
-        "hard --decoder xu --sentinel --window local-p --intra --average 1"
-        " --reward cider --reward-epochs 1",
+        "hard --decoder xu --sentinel --window local-p --intra --reward cider --reward-epochs 1",
     ],
 )
 def test_train(cli, small, tmp_path, arguments):

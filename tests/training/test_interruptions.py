@@ -79,31 +79,3 @@ def test_kill_9(cli, tiny, runs, tmp_path):
     assert process.returncode == -signal.SIGKILL, err
     assert cli("train", "hard", **tiny, out=tmp_path).code == 0
     assert_same(tmp_path, runs / "hard")
-
-
-def test_the_kept_model_is_the_weights_moving_average_and_resumes(tiny, tmp_path, monkeypatch):
-    settings = tiny | {"average": 0.1, "epochs": 1, "checkpoint_seconds": 0}
-    history, update = [], loop.update_average
-
-    def recording(average, model, share):
-        history.append(model.output.bias.detach().cpu().clone())
-        update(average, model, share)
-
-    monkeypatch.setattr(loop, "update_average", recording)
-    captioning.train(captioning.Config("soft", **settings, out=tmp_path / "unbroken"))
-    expected = history[0]
-    for step, bias in enumerate(history):  # nine steps make an epoch
-        expected = expected.lerp(bias, 1 / (1 + min(0.9, step / 4)))
-    kept = captioning.load(tmp_path / "unbroken", device="cpu").decoder.output.bias
-    assert kept.allclose(expected, atol=1e-6) and not kept.allclose(history[-1], atol=1e-6)
-
-    def crashing(settings, step, steps, rate=loop.learning_rate):
-        if step == 5:
-            raise Crash
-        return rate(settings, step, steps)
-
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(loop, "learning_rate", crashing)
-        captioning.train(captioning.Config("soft", **settings, out=tmp_path / "broken"))
-    captioning.resume(tmp_path / "broken")
-    assert_same(tmp_path / "broken", tmp_path / "unbroken")
