@@ -45,7 +45,9 @@ def family(runs: Path = Path("runs")) -> None:
         )
         save(
             f"{name}.jpg",
-            overlays.grid([model.caption(scene).overlay(16) for model in models], 1),
+            overlays.grid(
+                [model.caption(scene).overlay(16, style="spotlight") for model in models], 1
+            ),
             900,
         )
 
