@@ -20,9 +20,11 @@ from captioning.runs.models import DEMOS, is_elided, is_path, model_file, origin
 from captioning.system import files, plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
+from captioning.training.defaults import Amount
 
 FEW = 1000  # training images, below which a run from nothing suggests --init
-SPREAD = 100  # the standard deviation of one image's gain in CIDEr, roughly
+# The standard deviation of one image's gain in CIDEr, roughly. A formula is all right or all wrong.
+SPREAD, FORMULAIC_SPREAD = 80, 300
 NEVER = -1e4  # a logit
 # A command line may spell out the defaults, or ask for the best recipe.
 TOLERATED = {
@@ -170,7 +172,7 @@ def without_new_words(model: Captioner, parent: Captioner) -> Iterator[None]:
         new.copy_(before)
 
 
-def advise(settings: Settings, train_images: int, test_images: int) -> None:
+def advise(settings: Settings, amount: Amount, test_images: int) -> None:
     """Before training: whether to fine-tune, and what the test split will be able to show."""
     if settings.init:
         if not settings.reward:
@@ -178,14 +180,15 @@ def advise(settings: Settings, train_images: int, test_images: int) -> None:
                 "Fine-tuning for %d epochs, at a rate of %g and a dropout of %g.",
                 *(settings.epochs, settings.lr, settings.dropout),
             )
+        spread = FORMULAIC_SPREAD if amount.wording == "formulaic" else SPREAD
         log.info(
             "%s test images can show a gain of roughly %.0f CIDEr or more. Four times as many "
             "would halve that; --test-images sets their number, unless the data has its own split.",
-            *(f"{test_images:,}", 2 * SPREAD / math.sqrt(test_images)),
+            *(f"{test_images:,}", 2 * spread / math.sqrt(test_images)),
         )
-    elif train_images < FEW and settings.data != "scenes" and not settings.train_images:
+    elif amount.images < FEW and settings.data != "scenes" and not settings.train_images:
         log.info(
             "%d photographs are few to learn from. --init demo-%s starts from a trained model, "
             "and usually does much better.",
-            *(train_images, "hard" if settings.attention == "hard" else "soft"),
+            *(amount.images, "hard" if settings.attention == "hard" else "soft"),
         )

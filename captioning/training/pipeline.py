@@ -139,6 +139,7 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
         if distributed.from_main(run.finished):
             return distributed.from_main(_already_finished(run) if distributed.is_main() else {})
         _introduce(model, splits)
+        fine_tuning.advise(settings, amount, len(splits["test"]))
         try:
             cache.fill({photo.key: photo.path for photo in photos})
             _fit_novelty_detector(model, cache, splits["train"])
@@ -243,6 +244,5 @@ def _introduce(model: Captioner, splits: dict[str, list[Photo]]) -> None:
         model.encoder.device,
         settings.precision,
     )
-    fine_tuning.advise(settings, len(splits["train"]), len(splits["test"]))
     if settings.data == "scenes":
         log.info("scenes is toy data. For photographs: --data coco-1k, or DATA=coco-1k under make.")
