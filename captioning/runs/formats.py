@@ -29,11 +29,6 @@ VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everythi
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
 # Version 1 left these out of a default folder's name, as they were its defaults.
 UNNAMED_IN_VERSION_1 = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
-CREDIT_OF_VERSION_2_DEMOS = (  # their files have no place for it
-    "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
-    "licence. Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; the "
-    "photographs belong to their Flickr owners. Use the model for research and teaching."
-)
 
 
 def write_record(path: Path, content: Mapping[str, Any], indent: int | None = 1) -> None:
@@ -80,8 +75,6 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
         if record["format_version"] == 1:
             readout = READOUTS_OF_VERSION_1.get(given["attention"], "expected")
             given |= VERSION_1 | {"readout": readout}
-        if record.get("words") == released_demo_words(2) and not given["init"]:
-            given.setdefault("credit", CREDIT_OF_VERSION_2_DEMOS)
         settings = Settings(**given)
         settings.as_config()  # which checks each value
     except (KeyError, TypeError, ValueError, CaptioningError) as error:
@@ -111,15 +104,6 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     if version < 2:
         then |= {"tokenizer": "v1"} | ({} if config.init else {"decoder": "xu", "image_size": 224})
     return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
-
-
-def released_demo_words(version: int) -> list[str]:
-    """The vocabulary of the demo models that came with format `version`.
-
-    Once they are replaced, a run that was fine-tuning one needs it to read its checkpoint.
-    """
-    file = Path(__file__).parents[1] / "demo" / "words-of-version-2.txt"
-    return file.read_text(encoding="utf-8").split() if version == 2 else []
 
 
 def _merge_lstm(tensors: dict[str, Tensor], prefix: str) -> None:

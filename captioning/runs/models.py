@@ -29,6 +29,10 @@ COCO_CREDIT = (
     "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
     "licence."
 )
+DEMO_CREDIT = (
+    f"{COCO_CREDIT} Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; the "
+    "photographs belong to their Flickr owners. Use the model for research and teaching."
+)
 
 
 def is_path(model: str | Path) -> bool:
@@ -66,7 +70,15 @@ def read_model(model: str | Path) -> tuple[Settings, dict[str, Tensor], dict[str
             f"epoch, {', '.join(DEMOS)} or hf://owner/name."
         )
     tensors, header = read_tensors(file, "model")
-    return restored(parse_settings(header, file), header, file), tensors, header
+    settings = restored(parse_settings(header, file), header, file)
+    return _with_demo_settings(model, settings), tensors, header
+
+
+def _with_demo_settings(model: str | Path, settings: Settings) -> Settings:
+    """The demo models' files are older than these two settings."""
+    if str(model) in DEMOS and not is_path(model):
+        return replace(settings, no_repeat=2, credit=DEMO_CREDIT)
+    return settings
 
 
 NAMES = ("data", "images", "init", "encoder_weights")
@@ -114,6 +126,7 @@ def origin(model: str, settings: Settings) -> Origin:
     """`settings` are those of `model`."""
     from captioning.data.sources import COCO  # the readers are slow to import
 
+    settings = _with_demo_settings(model, settings)  # a run reads them from its own copy
     data = (settings.data, *settings.more_data)
     credit = settings.credit or (COCO_CREDIT if all(map(COCO.fullmatch, data)) else None)
     names = [_elided(name).removeprefix(ELIDED) for name in data]

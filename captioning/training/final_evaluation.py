@@ -1,5 +1,6 @@
 """The end of a run: its best model on the test split, the overlays and the summary."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ def finish(
     if parent and model.settings.init and "cider" in scores:
         if seen := sum(short_hash(photo.key) in parent.seen for photo in test):
             log.warning("The starting model was trained on %d of these test images.", seen)
+        parent.settings = replace(parent.settings, no_repeat=model.settings.no_repeat)  # as epoch 0
         before = tested(parent, "start")
         summary["start"] = {"test": before.scores}
         summary["start"]["examples"] = [
