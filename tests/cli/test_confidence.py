@@ -23,8 +23,8 @@ from tests.support import picture, search, small_batch
 def wider(tiny, runs, tmp_path_factory):
     """The soft run, fine-tuned on enough other scenes to know what is familiar."""
     folder = tmp_path_factory.mktemp("wider")
-    scenes.write_scenes(folder / "data", {"train": 120, "val": 4, "test": 40})
-    settings = tiny | {"data": folder / "data", "batch_size": 8, "epochs": 4}
+    scenes.write_scenes(folder / "data", {"train": 120, "val": 30, "test": 40})
+    settings = tiny | {"data": folder / "data", "batch_size": 8, "epochs": 6}
     captioning.train(captioning.Config(**settings, init=runs / "soft", out=folder / "run"))
     return folder / "run"
 
