@@ -54,11 +54,11 @@ def pictures(model: captioning.Captioner, path: Path, region: Box) -> list[np.nd
 
 
 def captions(
-    model: captioning.Captioner, pixels: np.ndarray, regions: Sequence[Box] | None
+    model: captioning.Captioner, grids: np.ndarray, regions: Sequence[Box] | None
 ) -> list[list[str]]:
     """A batch, in which each picture has a region of its own."""
     settings, encoder = model.settings, model.encoder
-    features = torch.from_numpy(encoder.encode(pixels)).to(encoder.device)
+    features = torch.from_numpy(grids).to(encoder.device)
     masks = [Steering(region=region).visible(encoder.boxes) for region in regions or ()]
     visible = torch.stack([mask for mask in masks if mask is not None]) if masks else None
     with model.running():
@@ -84,9 +84,13 @@ def main(
     chosen, rows = list(targets(boxes).items())[:limit], defaultdict(list)
     for chunk in in_chunks(chosen, 128):
         kinds, regions = zip(*(target for _, target in chunk), strict=True)
-        shown = list(prefetch(lambda x: pictures(model, paths[x[0]], x[1][1]), chunk, 4))
-        for (way, hides), pixels in zip(WAYS.items(), np.stack(shown, 1), strict=True):
-            written = captions(model, pixels, regions if hides else None)
+        shown = np.stack(
+            list(prefetch(lambda x: pictures(model, paths[x[0]], x[1][1]), chunk, 4)), 1
+        )
+        whole = model.encoder.encode(shown[0])
+        for (way, hides), pixels in zip(WAYS.items(), shown, strict=True):
+            grids = whole if np.array_equal(pixels, shown[0]) else model.encoder.encode(pixels)
+            written = captions(model, grids, regions if hides else None)
             for kind, words in zip(kinds, written, strict=True):
                 named = [mention.category for mention in boxes.names.find(words)]
                 rows[way].append((named[:1] == [kind], kind in named))
