@@ -39,7 +39,7 @@ SHUFFLES = 8
 STEPS = 8  # of integrated gradients
 AGREEMENT_EVERY = 4  # images; occlusion and integrated gradients cost twice all the rest
 GPU_IMAGES = 300
-CPU_FLOPS = 4e11  # of one pass over a CPU's sample, whose tests then take a few minutes
+CPU_FLOPS = 3e11  # of one pass over a CPU's sample, whose tests then take a few minutes
 
 Measures = dict[tuple[str, str], Tensor]  # by test and variant, with a row for each word
 
