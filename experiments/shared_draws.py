@@ -31,7 +31,8 @@ def main(model: str, data: str, /, draws: int = 20) -> None:
 
     gradients = []
     for image in range(len(batch.tokens)):
-        table = captioner.decoder.cell_log_probs(batch.features[[image]], batch.tokens[[image]])
+        alone = Forcing(captioner.decoder, batch.features[[image]], batch.tokens[[image]])
+        table = alone.cell_log_probs()
         exact = ((table.log_alpha + table.log_prob).logsumexp(-1) * table.mask).sum()
         parts = torch.autograd.grad(exact, list(captioner.decoder.score.parameters()))
         gradients.append(torch.cat([part.flatten() for part in parts]) / batch.token_count)
