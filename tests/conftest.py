@@ -29,6 +29,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 torch.set_num_threads(1)  # the models here are tiny, and subprocesses must match bit for bit
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("CAPTIONING_REAL_DATA"):
+        pytest.skip("slow, and CAPTIONING_REAL_DATA is not set")
+
+
 _encoders = {}
 
 

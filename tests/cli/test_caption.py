@@ -162,6 +162,7 @@ def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     assert refused.code == 1 and "no map after the word" in refused.err
 
 
+@pytest.mark.slow
 def test_the_package_leaves_globals_as_it_found_them(runs, toy):
     script = f"""
 import importlib, logging, pkgutil, sys

@@ -106,6 +106,7 @@ def test_an_arm_is_any_set_of_flags(weights, tiny, tmp_path, caplog):
     assert caplog.messages == ["--focus does nothing here: it is for soft attention."]
 
 
+@pytest.mark.slow
 def test_runs_side_by_side_end_as_runs_in_turn_do(study, runs, tmp_path, capfd):
     study("--epochs=2", "--arms", "soft", "hard", "--jobs", "2")
     out, err = capfd.readouterr()

@@ -117,6 +117,7 @@ def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):
     assert ["Encoding 46" in outcome.err for outcome in outcomes] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_the_outside_examples_from_wheels(tiny, toy, tmp_path):
     """The wheels are built and installed, and the checkout is out of reach."""
     environment = installed_from_wheels(tmp_path, *(ROOT / "examples").glob("*[!_]"))

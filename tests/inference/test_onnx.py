@@ -62,6 +62,7 @@ def opened(files, folder):
 
 
 @pytest.mark.parametrize("decoder", ["xu", "transformer"])
+@pytest.mark.slow
 def test_the_same_captions_and_maps_at_any_beam(decoder, request, photos, tmp_path):
     model, files = request.getfixturevalue(decoder)
     script = opened(files, tmp_path)

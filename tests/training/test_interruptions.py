@@ -21,6 +21,7 @@ class Crash(BaseException):
     """Nothing handles it, so nothing is saved on the way out."""
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_write_loses_nothing(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     settings = tiny | {"estimator": "paper", "train_images": 8, "checkpoint_seconds": 0}
