@@ -304,6 +304,7 @@ def test_a_sliver_is_captioned_and_saved(tab, models, tmp_path):
     assert "photograph" in saved_text(tab)
 
 
+@pytest.mark.slow
 def test_a_stopped_server_is_noticed_and_a_reload_loses_nothing(browser, models, photo):
     with serving(Session(models)) as address:
         visiting = visit(browser, address)

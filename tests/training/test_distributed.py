@@ -12,6 +12,8 @@ import captioning
 from tests.support import rows
 from tests.training.ranks import gradients
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def two_ranks(tiny, tmp_path_factory):

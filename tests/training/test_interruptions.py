@@ -70,6 +70,7 @@ def test_a_signal_saves_mid_epoch_and_names_the_way_on(
     assert_same(tmp_path, runs / "hard")
 
 
+@pytest.mark.slow
 def test_kill_9(cli, tiny, runs, tmp_path):
     """In a fresh process with an empty HOME, and the same line again afterwards."""
     process = launch("train", "hard", *flags(tiny), "--out", tmp_path)
