@@ -60,7 +60,10 @@ class Sentinel(nn.Module):
 
     def forward(self, query: Tensor, logits: Tensor) -> Tensor:
         """(B, N, L) -> (B, N, L + 1)."""
-        return torch.cat([logits, self.score(query).to(logits.dtype)], dim=-1)
+        # It starts low and moves slowly. Otherwise it wins before the cells have been learnt, and
+        # they then get no gradient.
+        nowhere = 0.1 * self.score(query) - 2
+        return torch.cat([logits, nowhere.to(logits.dtype)], dim=-1)
 
 
 class Decoder(nn.Module):

@@ -372,6 +372,7 @@ def test_a_plug_in_with_several_heads_and_a_sentinel(browser, models, photo, mon
     _, hard = models.values()
     parts = {"decoder": "multi_head_decoder:MultiHead", "sentinel": True, "readout": "sample"}
     model = Captioner(replace(hard.settings, **parts), hard.vocabulary, hard.encoder)
+    model.decoder.sentinel.score[-1].bias.data += 20  # about as likely as a cell
     torch.manual_seed(0)
     expected = model.explain(photo, text := "a red star and a blue cross")
     with serving(Session({"heads": model})) as address, visit(browser, address) as tab:

@@ -305,7 +305,7 @@ def test_a_word_that_looks_nowhere_owes_nothing_to_the_cells(readout):
     decoder.initial.weight.data.zero_()  # or the first state would see the picture
     (features, tokens), other = small_batch(), small_batch()[0]
     assert not torch.allclose(decoder(features, tokens).log_prob, decoder(other, tokens).log_prob)
-    decoder.sentinel.score[-1].bias.data.fill_(50)
+    decoder.sentinel.score[-1].bias.data.fill_(500)
     first, second = (decoder(x, tokens, readout) for x in (features, other))
     assert_close(first.log_prob, second.log_prob)
     assert_close(first.weights[..., -1], first.mask.double())
