@@ -22,11 +22,6 @@ from captioning.runs.folder import Run
 
 LIMIT = 10_000_000  # bytes
 SETTINGS: dict[str, Any] = {"encoder": "dinov2-small", "hidden_size": 256, "max_vocabulary": 3300}
-CREDIT = (
-    "MS-COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
-    "licence, some of which forbid commercial use. Flickr8k (Hodosh, Young and Hockenmaier 2013): "
-    "published for research. Use the model for research and teaching."
-)
 
 
 def pack(run: Run, file: Path) -> None:
@@ -34,7 +29,7 @@ def pack(run: Run, file: Path) -> None:
     settings, tensors, header = models.read_model(run.folder)
     tensors |= {name: x.half() for name, x in tensors.items() if name.startswith("decoder.")}
     # It captions in fp32 everywhere, so that all readers see the same words.
-    settings = replace(settings, credit=CREDIT, wandb="auto", precision="fp32")
+    settings = replace(settings, credit=models.DEMO_CREDIT, wandb="auto", precision="fp32")
     models.write_shared(file, settings, tensors, header)
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")

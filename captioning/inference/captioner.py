@@ -109,9 +109,7 @@ class Captioner:
 
         It reads the weights in `attention`, (words, rows, columns), in place of its own.
         """
-        request = self._request(1, readout, 1, None, text, region, whole=True)
-        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
-        return self._one(photo, replace(request, steering=steering))
+        return self._one(photo, self._forced_request(text, readout, region, attention))
 
     def attribute(
         self,
@@ -128,8 +126,8 @@ class Captioner:
 
         `steps` is for integrated gradients. The other arguments are those of `explain`.
         """
-        request = self._request(1, readout, 1, None, text, region, whole=True)
-        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
+        request = self._forced_request(text, readout, region, attention)
+        steering = request.steering
         probe = attribution.Probe(
             self,
             steering.tokens(self.vocabulary)[:-1],
@@ -183,6 +181,14 @@ class Captioner:
         if unknown := self.vocabulary.unknown(steering.words):
             log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
         return Request(max(beam, top), readout, top, no_repeat, steering)
+
+    def _forced_request(
+        self, text: str, readout: str | None, region: Any, attention: ArrayLike | None
+    ) -> Request:
+        """For a caption that is given whole, with any maps of the caller's."""
+        request = self._request(1, readout, 1, None, text, region, whole=True)
+        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
+        return replace(request, steering=steering)
 
     def _one(self, photo: Picture, request: Request) -> Caption:
         (result,) = self._many([photo], request)

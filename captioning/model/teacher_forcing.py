@@ -149,11 +149,12 @@ class Packing:
         self.previous = filled(F.pad(slots, (1, -1), value=START).flatten()[looped])
         self.targets = filled(slots.flatten()[rows])
         self.positions = filled(rows % tokens.shape[-1])
-        self.images = filled(places.flatten()[rows] // tokens[0].numel())  # each row's, in `tokens`
+        in_tokens = places.flatten()[rows]
+        self.images = filled(in_tokens // tokens[0].numel())  # each row's, in `tokens`
         self._real, self._from_images = filled(real), filled(image * width + turn)
         self._rows, self._lengths = rows, mask.sum(-1).flatten()  # on the CPU
         self._by_image = by_image.to(device)
-        self._places = places.flatten()[rows].to(device)
+        self._places = in_tokens.to(device)
 
     def spread(self, memory: Any) -> Any:
         """With an entry for each image of `slots`."""
