@@ -18,8 +18,9 @@ from captioning.model.votes import Votes
 from captioning.model.xu import Xu
 from captioning.training.batches import Batch
 from captioning.training.defaults import Amount, resolve
-from captioning.training.loop import backpropagate, build_optimizer
+from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
+from captioning.training.optimizers import build_optimizer
 from experiments.plain_weights import plain_copy
 
 WORDS, IMAGES, CAPTIONS = 9490, 16, 5
@@ -31,8 +32,8 @@ LENGTHS = dict(
 
 
 def settings(attention: Any = "soft", **changes: Any) -> Settings:
-    """The defaults for full COCO, at a fixed size of model and batch."""
-    sizes: dict[str, Any] = {"hidden_size": 512, "batch_size": IMAGES}
+    """The defaults for full COCO, at a fixed size of model and batch, with plain's optimiser."""
+    sizes: dict[str, Any] = {"hidden_size": 512, "batch_size": IMAGES, "optimizer": "adamw"}
     return resolve(Config(attention, data="coco", **sizes | changes), Amount(118_287, 591_753))
 
 

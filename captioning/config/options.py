@@ -21,6 +21,8 @@ PresetName = Literal["default", "paper", "best", "faithful"]
 PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
 Tokenizer = Literal["characters", "spaces", "v1"]
+OptimizerName = Literal["muon", "adamw", "rmsprop"]
+Schedule = Literal["linear", "cosine", "constant"]
 Split = Literal["train", "val", "test"]
 Switch = DisallowNone[bool | None]  # --name and --no-name; open if neither is given
 
@@ -92,12 +94,13 @@ class Config(Source):
     that are fine-tuned from it."""
 
     encoder: str | None = None
-    """resnet18 (on scenes), resnet50 (else), resnet50-detr, vgg19, dinov2-small, a timm name, or
-    module:callable."""
+    """convnext-tiny (resnet18 on scenes), resnet50, resnet50-detr, vgg19, dinov2-small,
+    dinov2-base, siglip-base, a timm name, or module:callable."""
     encoder_weights: str | None = None
-    """A local .safetensors or .pth file, in place of the published weights."""
+    """A local .safetensors or .pth file, in place of the published weights. With no --encoder,
+    it is taken for resnet50's (resnet18's on scenes)."""
     image_size: int | None = None
-    """Pixels a side: 256 for resnet50, else the encoder's own. A ResNet has a cell for every 32."""
+    """Pixels a side: 256 for resnet50, else the encoder's own. A CNN has a cell for every 32."""
     grid: int | None = None
     """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
     tiles: tuple[float, ...] = ()
@@ -127,7 +130,7 @@ class Config(Source):
     hidden_size: int | None = None
     """Width of the LSTM: 128 on scenes, 256, or 512 from 20,000 training images."""
     embedding_size: int | None = None
-    """Width of the word vectors; else the hidden size."""
+    """Width of the word vectors: the hidden size, or half of it under muon."""
     attention_size: int | None = None
     """Inner width of the additive score; else half the hidden size."""
     project_cells: Switch = None
@@ -146,28 +149,31 @@ class Config(Source):
     """Cut training captions here, and stop decoding here. References stay whole."""
 
     epochs: int | None = None
-    """Passes over the training images: 8, or more when they are few. 6 with --init on free text."""
+    """Passes over the training images: 6 under muon and else 8, or more when they are few. 6 with
+    --init on free text."""
     patience: int = 5
     """Stop after this many epochs without a better validation CIDEr."""
-    batch_size: int = 16
-    """Images in a step, over all processes together."""
+    batch_size: int | None = None
+    """Images in a step, over all processes together: 32 under muon, else 16."""
     captions_per_image: int | None = None
     """At most this many of an image's captions are drawn for a step: 5, or 2 on scenes."""
-    optimizer: Literal["adamw", "rmsprop"] = "adamw"
-    """The paper has RMSProp for Flickr8k and Adam for the larger data."""
+    optimizer: OptimizerName | None = None
+    """muon from 500 training photographs, unless --init or --reward is given; else adamw. Each
+    has a recipe of its own. The paper has RMSProp for Flickr8k and Adam for the larger data."""
     lr: float | None = None
-    """The highest learning rate: 0.003, or down to 0.001 with --init on few captions."""
-    schedule: Literal["cosine", "constant"] = "cosine"
-    """cosine warms up for a tenth of the steps, then falls to zero."""
+    """The highest learning rate: 0.006 under muon, else 0.003, or less with --init."""
+    schedule: Schedule | None = None
+    """After a warm-up, the rate falls to zero: linear under muon, else cosine."""
     weight_decay: float | None = None
-    """Decoupled: 80 / an epoch's steps, kept from 0.05 to 1. 0.05 on scenes, or with --init."""
+    """Decoupled: 80 / an epoch's steps (65 under muon), kept from 0.05 to 1. 0.05 on scenes, or
+    with --init."""
     clip: float = 2.0
     """The gradient's greatest norm."""
     dropout: float | None = None
     """On the word vectors and in the output layer: 0.3, or 0.1 on scenes and with --init on
     formulaic captions."""
     cell_dropout: float | None = None
-    """On the CNN's features: 0.4, or 0.1 where --dropout is."""
+    """On the CNN's features: 0.2 under muon and else 0.4, or 0.1 where --dropout is."""
     label_smoothing: float = 0.1
     """The share of each target that is spread over the vocabulary."""
     doubly_stochastic: float | None = None
@@ -254,10 +260,11 @@ USUAL: dict[str, Any] = {
     "focus": 0.0,
     "entropy_decay": True,
     "temperature": 1.0,
-    "lr": 3e-3,
     "reward_epochs": 3,
     "reward_lr": 3e-4,
 }
+ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "batch_size": 16}
+MUON: dict[str, Any] = {"optimizer": "muon", "lr": 6e-3, "schedule": "linear", "batch_size": 32}
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
@@ -285,6 +292,7 @@ PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
             "patience": 10,
             "batch_size": 64,
             "captions_per_image": 1,
+            "optimizer": "adamw",
             "lr": 2e-4,
             "schedule": "constant",
             "weight_decay": 0.0,

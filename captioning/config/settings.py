@@ -11,6 +11,8 @@ from captioning.config.options import (
     USUAL,
     Attention,
     Config,
+    OptimizerName,
+    Schedule,
     Source,
     Tokenizer,
     WandbMode,
@@ -80,9 +82,9 @@ class BatchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    optimizer: Literal["adamw", "rmsprop"]
+    optimizer: OptimizerName
     lr: float
-    schedule: Literal["cosine", "constant"]
+    schedule: Schedule
     weight_decay: float
     decay_everything: bool = False  # norms and biases too, as in runs of format version 1
     clip: float

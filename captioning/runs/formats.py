@@ -3,6 +3,7 @@
     1    The xu decoder alone, in fp32.
     2    Adds settings, and keeps an estimator's state under its own name.
     3    The LSTM is torch's, so its weights have torch's names and shapes.
+    4    Adds the optimiser muon. It and ConvNeXt are defaults, in place of AdamW and ResNet-50.
 
 A setting that older files lack has a default in `Settings` that gives their behaviour.
 """
@@ -18,12 +19,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from captioning.config.options import Config
+from captioning.config.options import ADAMW, Config
 from captioning.config.settings import Settings
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MARK = "show-attend-tell"  # the key of our header in a safetensors file
 VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everything": True}
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
@@ -91,15 +92,20 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     depend on the data are filled in only if the number of training `images` is given.
     """
     then: dict[str, Any] = {}
+    if version < 4 and images:
+        then |= {"optimizer": "adamw"}
     if version < 3 and images:
         then |= {"lr": 3e-3, "no_repeat": 0}
     if version < 3 and images and config.init:
-        toy, steps = config.data == "scenes", math.ceil(images / config.batch_size)
+        toy, steps = (
+            config.data == "scenes",
+            math.ceil(images / (config.batch_size or ADAMW["batch_size"])),
+        )
         then |= {"epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50)}
         then |= {"dropout": 0.1 if toy else 0.3, "cell_dropout": 0.1 if toy else 0.4}
     if version < 3 and images and config.attention == "hard":
         then |= {"shared_draws": False}
-    if version < 3 and not config.init:
+    if version < 4 and not config.init:
         then |= {"encoder": "resnet18" if config.data == "scenes" else "resnet50"}
     if version < 2:
         then |= {"tokenizer": "v1"} | ({} if config.init else {"decoder": "xu", "image_size": 224})

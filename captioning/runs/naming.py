@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import OPERATIONAL, PRESETS, USUAL, Config, PresetName, Source
+from captioning.config.options import ADAMW, OPERATIONAL, PRESETS, USUAL, Config, PresetName, Source
 
 BY_VALUE = {
     *("score", "window", "readout", "estimator", "encoder", "decoder"),
@@ -52,10 +52,10 @@ def source_name(source: Source) -> str:
     return _shortened(name) if source.more_data else name
 
 
-def settings_name(config: Config) -> str:
+def settings_name(config: Config, usual: dict[str, Any] = USUAL) -> str:
     """Such as hard-dot-seed1, counted from the preset that is nearest."""
-    nearest = min(PRESETS, key=lambda preset: len(_departures(config, preset)))
-    departures = _departures(config, nearest)
+    nearest = min(PRESETS, key=lambda preset: len(_departures(config, preset, usual)))
+    departures = _departures(config, nearest, usual)
     words = [_word(name, value) for name, value in departures.items() if value is not None]
     words.sort(key=lambda word: word.startswith("seed"))
     preset = [] if nearest == "default" else [nearest]
@@ -69,12 +69,13 @@ def _shortened(name: str) -> str:
 
 
 def default_folder(config: Config) -> Path:
-    return Path("runs", f"{source_name(config)}-{settings_name(config)}")
+    """AdamW's settings are left out of it, since released commands find their folders so."""
+    return Path("runs", f"{source_name(config)}-{settings_name(config, USUAL | ADAMW)}")
 
 
-def _departures(config: Config, preset: PresetName) -> dict[str, Any]:
+def _departures(config: Config, preset: PresetName, usual: dict[str, Any]) -> dict[str, Any]:
     ours, theirs = (
-        {k: USUAL.get(k) if v is None else v for k, v in asdict(side).items()}
+        {k: usual.get(k) if v is None else v for k, v in asdict(side).items()}
         for side in (config, Config.from_preset(preset, config.attention))
     )
     return {k: v for k, v in ours.items() if k not in UNNAMED and v != theirs[k]}

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from captioning.config.options import USUAL, Config, Tokenizer, flag
+from captioning.config.options import ADAMW, MUON, USUAL, Config, Tokenizer, flag
 from captioning.config.settings import Settings
 from captioning.data.dataset import Dataset
 from captioning.data.tokenizers import SAMPLE, seldom_repeated, suited_to, tokenize
@@ -23,6 +23,7 @@ from captioning.training.estimators import Estimator, find_estimator
 READOUTS = {"soft": "expected", "hard": "argmax", "none": "expected", "random": "sample"}
 TILES_A_SIDE, MOST_TILES_A_SIDE = 5, 12
 FEW_IMAGES = 2000  # up to which fine-tuning has a recipe of its own
+MUON_IMAGES = 500  # from which it is the optimiser
 
 Wording = Literal["formulaic", "free", "foreign"]
 
@@ -64,19 +65,49 @@ def _fine_tuning_recipe(amount: Amount) -> dict[str, Any]:
     if amount.wording == "formulaic":
         return {"dropout": 0.1, "cell_dropout": 0.1}
     if amount.wording == "free":
-        rate = min(max(1e-3 * math.sqrt(amount.captions / 300), 1e-3), USUAL["lr"])
+        rate = min(max(1e-3 * math.sqrt(amount.captions / 300), 1e-3), ADAMW["lr"])
         return {"lr": round(rate, 4), "epochs": 6}
     return {}
+
+
+def _encoder(config: Config) -> tuple[str, int]:
+    """Its name, and the pixels a side."""
+    if config.encoder or config.data == "scenes":
+        name = config.encoder or "resnet18"
+        return name, config.image_size or usual_size(name)
+    if config.encoder_weights:  # released commands give ResNet-50's without naming it
+        return "resnet50", config.image_size or usual_size("resnet50")
+    cells = 0 if config.tiles else config.grid or 0
+    return "convnext-tiny", config.image_size or max(usual_size("convnext-tiny"), 32 * cells)
+
+
+def _recipe(config: Config, amount: Amount) -> dict[str, Any]:
+    """The model's size, and how it is optimised and regularised."""
+    toy = config.data == "scenes"
+    suits_muon = amount.images >= MUON_IMAGES and not (toy or config.init or config.reward)
+    muon = config.optimizer == "muon" if config.optimizer else suits_muon
+    optimizer = MUON if muon else ADAMW
+    steps = math.ceil(amount.images / (config.batch_size or optimizer["batch_size"]))
+    hidden = config.hidden_size or (128 if toy else 256 if amount.images < 20_000 else 512)
+    # At the default rate, the weights then forget in three or four epochs at any size.
+    decay = round(min(max((65 if muon else 80) / steps, 0.05), 1), 2)
+    return optimizer | {
+        "hidden_size": hidden,
+        "embedding_size": max(hidden // 2, 1) if muon else hidden,
+        "attention_size": max(hidden // 2, 1),
+        "epochs": 8 if toy else min(max(6 if muon else 8, math.ceil(200 / steps)), 50),
+        "weight_decay": 0.05 if toy or config.init else decay,
+        "captions_per_image": 2 if toy else 5,
+        "dropout": 0.1 if toy else 0.3,
+        "cell_dropout": 0.1 if toy else 0.2 if muon else 0.4,
+    }
 
 
 def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Settings:
     """Makes the choices that `config` leaves open. `precision` is what `auto` comes to."""
     given = {name: value for name, value in asdict(config).items() if value is not None}
     toy = config.data == "scenes"
-    encoder = config.encoder or ("resnet18" if toy else "resnet50")
-    size = config.image_size or usual_size(encoder)
-    hidden = config.hidden_size or (128 if toy else 256 if amount.images < 20_000 else 512)
-    steps = math.ceil(amount.images / config.batch_size)
+    encoder, size = _encoder(config)
     votes = find_decoder(config.decoder or USUAL["decoder"]).scores_every_cell()
     estimator = config.estimator or ("vimco" if votes else "leave-one-out")
     chosen: dict[str, Any] = USUAL | {
@@ -84,18 +115,9 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "image_size": size,
         "grid": TILES_A_SIDE if config.tiles else usual_grid(encoder, size),
         "readout": READOUTS[config.attention],
-        "hidden_size": hidden,
-        "embedding_size": hidden,
-        "attention_size": max(hidden // 2, 1),
         "tokenizer": amount.tokenizer,
         "no_repeat": amount.no_repeat,
         "min_count": 4 if amount.captions >= 1000 else 1,
-        "epochs": 8 if toy else min(max(8, math.ceil(200 / steps)), 50),
-        # At the default rate, the weights then forget in about four epochs at any size.
-        "weight_decay": 0.05 if toy or config.init else round(min(max(80 / steps, 0.05), 1), 2),
-        "captions_per_image": 2 if toy else 5,
-        "dropout": 0.1 if toy else 0.3,
-        "cell_dropout": 0.1 if toy else 0.4,
         "estimator": estimator,
         "samples": 1,
         "shared_draws": amount.captions >= 5000 and not toy,
@@ -105,6 +127,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "expected_share": 0.0,
         "anneal": 0.0,
     }
+    chosen |= _recipe(config, amount)
     if config.init and not config.reward:
         chosen |= _fine_tuning_recipe(amount)
     if config.attention == "hard":

@@ -1,4 +1,4 @@
-"""The training loop, its optimiser and its learning-rate schedule."""
+"""The training loop."""
 
 import math
 import time
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from captioning.config.settings import OptimizerSettings
 from captioning.data.screening import Photo
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.decoding import decode
@@ -29,34 +28,9 @@ from captioning.system.process import held_signals
 from captioning.training import resume
 from captioning.training.batches import Batch, Batches
 from captioning.training.objective import Objective
+from captioning.training.optimizers import build_optimizer, learning_rate
 from captioning.training.self_critical import Cider, SelfCritical
 from captioning.training.tracking import Tracker
-
-WARM_UP = 0.1  # of the steps
-
-
-def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """Only matrices decay. A norm's gain, a bias or a sharpness has no reason to be near zero.
-
-    RMSProp is Adam without momentum. torch's own would add the decay to the gradient.
-    """
-    decayed = [p for p in module.parameters() if p.ndim > 1 or settings.decay_everything]
-    spared = [p for p in module.parameters() if p.ndim <= 1 and not settings.decay_everything]
-    groups = [
-        {"params": decayed, "weight_decay": settings.weight_decay},
-        {"params": spared, "weight_decay": 0.0},
-    ]
-    betas = (0.0, 0.99) if settings.optimizer == "rmsprop" else (0.9, 0.999)
-    return torch.optim.AdamW(groups, settings.lr, betas, fused=True)
-
-
-def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    if settings.schedule == "constant":
-        return settings.lr
-    warming = (step + 1) / math.ceil(WARM_UP * steps)
-    cooling = max(0, step / steps - WARM_UP) / (1 - WARM_UP)
-    return settings.lr * min(warming, (1 + math.cos(math.pi * cooling)) / 2)
-
 
 LOG_EVERY = 10  # steps
 PICTURES = 4  # validation overlays sent to W&B each epoch

@@ -88,7 +88,10 @@ def what_to_lower(config: Config) -> str:
     usual |= {"image_size": 256, "grid": 8, "beam": 3, "batch_size": 16, "captions_per_image": 5}
     raised = {name: (getattr(config, name) or 0) / value for name, value in usual.items()}
     names = [name for name in sorted(raised, key=lambda name: -raised[name]) if raised[name] > 1]
-    listed = (f"{flag(n)} {getattr(config, n)}" for n in dict.fromkeys([*names, "batch_size"]))
+    listed = (
+        f"{flag(name)} {getattr(config, name) or ''}".strip()
+        for name in dict.fromkeys([*names, "batch_size"])
+    )
     return f"Lower {' or '.join(listed)}, or close other programs."
 
 
@@ -103,6 +106,8 @@ def begun_earlier(config: Config) -> Config | None:
         unnamed += [*OF_HARD, *Estimator.uses]
     if (run := Run(folder_of(config.opened(unnamed)))).version != 1:
         run = Run(folder_of(config))
+    if config.image_size == 256 and not (config.encoder or run.config_file.exists()):
+        run = Run(folder_of(config.opened(["image_size"])))  # the default before version 4
     if run.version == formats.FORMAT_VERSION:
         return None
     log.info("%s was begun by an earlier release, whose defaults it keeps.", run.folder)

@@ -18,7 +18,7 @@ from captioning.runs.folder import Run
 from captioning.training import final_evaluation
 from tests.support import rows, snapshot
 
-RELEASES = {1: "cd34870", 2: "0ddd0f1"}
+RELEASES = {1: "cd34870", 2: "0ddd0f1", 3: "5b4105b"}
 RUNS = {
     "soft": {"attention": "soft", "doubly_stochastic": 0.1, "estimator": "gumbel"},
     "hard": {"attention": "hard", "window": "local-m"},

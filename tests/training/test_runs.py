@@ -17,14 +17,13 @@ from captioning.model.attention.windows import WINDOWS
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
 from captioning.training import final_evaluation, fine_tuning, loop, planning
-from captioning.training.loop import build_optimizer
-from tests.support import picture, rows, small_model, snapshot
+from tests.support import picture, rows, snapshot
 
 
 @pytest.mark.parametrize(("kind", "readout"), [("soft", "expected"), ("hard", "argmax")])
 def test_a_run_folder(runs, kind, readout):
     run = runs / kind
-    assert json.loads((run / "config.json").read_text())["format_version"] == 3
+    assert json.loads((run / "config.json").read_text())["format_version"] == 4
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
     assert losses[-1] < 0.9 * losses[0]
@@ -266,18 +265,6 @@ def test_other_decoding_leaves_the_runs_own_predictions(cli, runs, tmp_path):
     assert before.items() < snapshot(run).items()
 
 
-def test_rmsprop_divides_by_the_gradients_size_and_decays_apart_from_it():
-    layer = torch.nn.Linear(1, 1, bias=False)
-    layer.weight.data.fill_(1)
-    optimizer = build_optimizer(
-        layer, small_model(optimizer="rmsprop", lr=0.1, weight_decay=0.5)[0]
-    )
-    for gradient in (3.0, -3.0):  # momentum would all but cancel the second step
-        layer.weight.grad = torch.full((1, 1), gradient)
-        optimizer.step()
-    assert layer.weight.item() == pytest.approx((0.95 - 0.1) * 0.95 + 0.1)
-
-
 def test_no_evaluation_overwrites_the_runs_own_test_record(cli, runs, toy, tmp_path):
     run = shutil.copytree(runs / "soft", tmp_path / "run")
     for number in range(39, 46):
@@ -293,14 +280,3 @@ def test_no_evaluation_overwrites_the_runs_own_test_record(cli, runs, toy, tmp_p
         assert cli("evaluate", model, **settings).code == 0
         assert before.items() < snapshot(run).items()
     assert (run / "eval" / "other-test-scores.json").exists()
-
-
-def test_only_matrices_decay():
-    settings, decoder = small_model(score="cosine", intra=True, lr=0.1, weight_decay=1)
-    before = {name: p.detach().clone() for name, p in decoder.named_parameters()}
-    for parameter in decoder.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    build_optimizer(decoder, settings).step()
-    for name, parameter in decoder.named_parameters():
-        spared = "bias" in name or name.endswith(("norm.weight", "log_k"))
-        torch.testing.assert_close(parameter, before[name] * (1 if spared else 0.9), msg=name)

@@ -13,7 +13,9 @@ from captioning import CaptioningError, Config
 from captioning.cli.train import config_from
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
+from captioning.runs.formats import with_released_defaults
 from captioning.training import final_evaluation, planning
+from captioning.training.defaults import Amount, resolve
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,43 @@ def test_a_value_of_the_wrong_type_is_named(settings):
 def test_every_setting_is_resolved():
     ours, theirs = ({field.name for field in dataclasses.fields(c)} for c in (Config, Settings))
     assert ours ^ theirs == {"trust", "decay_everything"}
+
+
+COCO_WIDE = Amount(6000, 30_000)
+
+
+@pytest.mark.parametrize(
+    ("line", "encoder", "pixels"),
+    [
+        ("", "convnext-tiny", 224),
+        ("--encoder-weights mine.pth", "resnet50", 256),
+        ("--grid 8", "convnext-tiny", 256),
+        ("--grid 10 --tiles 0.3", "convnext-tiny", 224),
+    ],
+)
+def test_a_line_that_was_written_for_resnet_still_fits_its_encoder(line, encoder, pixels):
+    settings = resolve(config_from(f"soft --data coco {line}".split()), COCO_WIDE)
+    assert (settings.encoder, settings.image_size) == (encoder, pixels)
+
+
+def test_a_run_of_version_3_keeps_its_recipe():
+    """As that release resolved it."""
+    then = resolve(with_released_defaults(Config(data="coco"), 3, COCO_WIDE.images), COCO_WIDE)
+    assert (then.encoder, then.image_size, then.embedding_size) == ("resnet50", 256, 256)
+    assert (then.optimizer, then.schedule, then.lr, then.batch_size) == (
+        "adamw",
+        "cosine",
+        3e-3,
+        16,
+    )
+    assert (then.epochs, then.weight_decay, then.dropout, then.cell_dropout) == (8, 0.21, 0.3, 0.4)
+
+
+def test_the_two_recipes_are_different_arms_and_a_spelt_out_one_keeps_its_folder():
+    usual, adamw = Config(data="coco"), Config(data="coco", optimizer="adamw", batch_size=16)
+    arms = [planning.arm_of(resolve(c, COCO_WIDE), COCO_WIDE, "fp32") for c in (usual, adamw)]
+    assert arms == ["soft", "soft-adamw"]
+    assert planning.folder_of(adamw) == Path("runs/coco-soft")
 
 
 def test_an_unreadable_photograph_does_not_rename_the_arm(toy, weights, tmp_path, monkeypatch):
