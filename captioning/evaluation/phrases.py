@@ -27,7 +27,7 @@ from captioning.inference.captioner import Captioner
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-PHRASE = re.compile(r"\[/EN#(\d+)/([^\s/\]]+)[^\s\]]* ([^\[\]]*)\]")  # entity, first kind, words
+PHRASE = re.compile(r"\[/EN#(\d+)/([^\s/\]]+)[^\s\]]*\s([^\[\]]*)\]")  # entity, first kind, words
 PRIOR_CELLS = 8  # a side, on which the two priors lie for every model
 CENTRE_DEVIATION = 0.25  # of the centre prior, as a share of the side
 MEASURES = ("correctness", "mean", "uniform", "centre")

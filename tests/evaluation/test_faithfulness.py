@@ -144,7 +144,8 @@ def entities(folder, annotation):
     for name in ("Sentences", "Annotations"):
         (folder / name).mkdir(parents=True)
     (folder / "Sentences" / "3.txt").write_text(
-        "[/EN#1/animals A dog] , near [/EN#2/people/other a man] on [/EN#3/scene grass] .\n"
+        "[/EN#1/animals\xa0A dog] , near [/EN#2/people/other a man] on [/EN#3/scene grass] .\n",
+        encoding="utf-8",
     )
     (folder / "Annotations" / "3.xml").write_text(annotation)
     return folder
