@@ -17,10 +17,11 @@ from captioning.comparison.study import ROWS
 from captioning.viz import plots
 from captioning.viz.tables import Table
 
+RECIPE = ["--optimizer", "adamw", "--no-repeat", "0", "--no-shared-draws"]
 ENCODERS = {
-    "ResNet-50, 7x7": "--image-size 224",
-    "ResNet-50, 8x8": "",
-    "ResNet-50, 10x10": "--image-size 320",
+    "ResNet-50, 7x7": "--encoder resnet50 --image-size 224",
+    "ResNet-50, 8x8": "--encoder resnet50",
+    "ResNet-50, 10x10": "--encoder resnet50 --image-size 320",
     "DETR's ResNet-50, 7x7": "--encoder resnet50-detr",
     "DETR's ResNet-50, 10x10": "--encoder resnet50-detr --image-size 320",
     "DINOv2, 8x8": "--encoder dinov2-small",
@@ -107,4 +108,4 @@ def plot(study: Mapping[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(["compare", "--arms", *map("=".join, ARMS.items()), *sys.argv[1:]]))
+    sys.exit(main(["compare", "--arms", *map("=".join, ARMS.items()), *RECIPE, *sys.argv[1:]]))

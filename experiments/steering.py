@@ -64,7 +64,7 @@ def captions(
     with model.running():
         found = beam_search(
             *(model.decoder, features, find_readout(settings.readout), settings.beam),
-            *(settings.max_words, settings.length_penalty),
+            *(settings.max_words, settings.length_penalty, settings.no_repeat),
             visible=visible,
         )
     return [model.vocabulary.decode(tokens) for tokens in found.trace.tokens[:, 0].tolist()]
