@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from captioning.comparison import findings
+from captioning.runs.models import DEMOS
 from captioning.system import files
 from captioning.viz.tables import Table
-from experiments import decoders, variance
+from experiments import decoders, faithfulness, variance
 
 ROOT = Path(__file__).parents[1]
-PAIRS = [("soft", "hard"), ("soft", "none"), ("hard", "none"), ("hard", "random")]
-PAIRS += [("soft", "soft-xu"), ("hard", "soft-xu")]
 # BLEU-1, BLEU-4 and METEOR of Xu et al. 2015 on Flickr8k.
 PAPER = {"soft": ["67", "19.5", "18.93"], "hard": ["67", "21.3", "20.30"]}
 
@@ -42,12 +41,12 @@ def overview(study: Any) -> Table:
             row["arm"],
             *(findings.interval(row["scores"][name]) for name in ("cider", "bleu4")),
             *(findings.number(row["grounding"]["references"], key, 2) for key in ("mass", "swap")),
-            *(findings.number(row, key, 1) for key in ("cells_read", "one_cell", "chair_i")),
+            *(findings.number(row, key, 1) for key in ("cells_read", "chair_i")),
         ]
         for row in study["cells"]
     ]
-    titles = ["mass in box", "swap test", "cells read", "never moves, %", "invented objects, %"]
-    return Table(["model", "CIDEr", "BLEU-4", *titles], rows)
+    titles = ["CIDEr", "BLEU-4", "mass in box", "swap test", "cells read", "invented objects, %"]
+    return Table(["model", *titles], rows)
 
 
 def flickr(study: Any, paper: bool) -> Table:
@@ -65,21 +64,14 @@ def flickr(study: Any, paper: bool) -> Table:
 
 
 def tables() -> dict[str, Table]:
-    content = {
+    return {
         "family": family(result("scenes")),
         "variance": variance.table(result("variance")),
         "flickr-scores": flickr(result("flickr8k"), paper=True),
         "flickr-reward": flickr(result("flickr8k-reward"), paper=False),
         "decoders": decoders.table(result("held-out")),
+        "faithfulness": faithfulness.table(result("faithfulness"), DEMOS),
     }
-    for name in ("coco-sample", "coco-sample-dinov2"):
-        study = result(name)
-        pairs = [pair for pair in study["differences"] if (pair["first"], pair["second"]) in PAIRS]
-        content |= {
-            f"{name}-scores": overview(study),
-            f"{name}-differences": findings.differences({"differences": pairs}),
-        }
-    return content
 
 
 def pages() -> dict[Path, str]:

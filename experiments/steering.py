@@ -70,14 +70,7 @@ def captions(
     return [model.vocabulary.decode(tokens) for tokens in found.trace.tokens[:, 0].tolist()]
 
 
-def main(
-    name: str,
-    /,
-    data: str = "scenes",
-    split: Literal["val", "test"] = "val",
-    limit: int | None = None,
-) -> None:
-    """Steer the model `name` on at most `limit` images of `data`, which must have boxes."""
+def measure(name: str, data: str, split: str, limit: int | None) -> dict[str, object]:
     model, dataset = captioning.load(name), load_dataset(Source(data=data))
     paths = {example.id: example.path for example in dataset.split(split) if example.path}
     boxes = Boxes(dataset.instances, paths)
@@ -98,7 +91,18 @@ def main(
     for way, hits in rows.items():
         first, at_all = (over_images(100.0 * x, np.arange(len(x))) for x in np.array(hits).T)
         result[way] = {"first": first, "at_all": at_all}
-    print(json.dumps(result))
+    return result
+
+
+def main(
+    name: str,
+    /,
+    data: str = "scenes",
+    split: Literal["val", "test"] = "val",
+    limit: int | None = None,
+) -> None:
+    """Steer the model `name` on at most `limit` images of `data`, which must have boxes."""
+    print(json.dumps(measure(name, data, split, limit)))
 
 
 if __name__ == "__main__":
