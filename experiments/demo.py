@@ -1,6 +1,6 @@
 """Trains the two demo models, and scores them.
 
-    python -m experiments.demo path/to/coco-sample path/to/flickr8k
+    python -m experiments.demo coco-wide coco-more/captions.json coco-sample flickr8k
 
 They learn from the training splits of all the data sets given, and no test image.
 """
@@ -19,9 +19,22 @@ from captioning.config.options import Source
 from captioning.data.sources import read_annotations
 from captioning.runs import models
 from captioning.runs.folder import Run
+from captioning.runs.formats import DEMO_CREDIT
 
 LIMIT = 10_000_000  # bytes
-SETTINGS: dict[str, Any] = {"encoder": "dinov2-small", "hidden_size": 256, "max_vocabulary": 3300}
+# Released commands may spell out these sizes beside --init, so they must not change.
+ARCHITECTURE: dict[str, Any] = {
+    "encoder": "dinov2-small",
+    "hidden_size": 256,
+    "embedding_size": 256,
+}
+RECIPE: dict[str, Any] = {
+    "max_vocabulary": 3300,
+    "epochs": 4,
+    "batch_size": 64,
+    "dropout": 0.2,
+    "cell_dropout": 0.1,
+}
 
 
 def pack(run: Run, file: Path) -> None:
@@ -29,7 +42,7 @@ def pack(run: Run, file: Path) -> None:
     settings, tensors, header = models.read_model(run.folder)
     tensors |= {name: x.half() for name, x in tensors.items() if name.startswith("decoder.")}
     # It captions in fp32 everywhere, so that all readers see the same words.
-    settings = replace(settings, credit=models.DEMO_CREDIT, wandb="auto", precision="fp32")
+    settings = replace(settings, credit=DEMO_CREDIT, wandb="auto", precision="fp32")
     models.write_shared(file, settings, tensors, header)
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")
@@ -46,7 +59,7 @@ def main(
     for kind in kinds:
         run, file = Run(runs / f"demo-{kind}"), out / f"demo-{kind}.safetensors"
         places: dict[str, Any] = {"data": sources[0], "more_data": sources[1:], "out": run.folder}
-        captioning.train(captioning.Config(kind, wandb="off", **places, **SETTINGS))
+        captioning.train(captioning.Config(kind, wandb="off", **places, **ARCHITECTURE, **RECIPE))
         pack(run, file)
         for source in sources:
             if not _only_for_training(source):

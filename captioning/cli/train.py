@@ -30,7 +30,8 @@ class TrainFlags(Config):
 def config_from(arguments: Sequence[str]) -> Config:
     usual = Config.from_preset(parse(TrainFlags, "train", arguments).preset).attention
     asked = parse(TrainFlags, "train", arguments, default=TrainFlags(usual))
-    preset = TrainFlags(**asdict(Config.from_preset(asked.preset, asked.attention)))
+    encoder = {k: v for k in ("encoder", "encoder_weights") if (v := getattr(asked, k))}
+    preset = TrainFlags(**asdict(Config.from_preset(asked.preset, asked.attention, **encoder)))
     settings = asdict(parse(TrainFlags, "train", arguments, default=preset))
     del settings["preset"]
     return Config(**settings)

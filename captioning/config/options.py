@@ -239,6 +239,8 @@ class Config(Source):
     ) -> "Config":
         """A named set-up, with any `settings` on top. All but faithful are soft by default."""
         preset = PRESETS[_checked("preset", name, PresetName)]
+        if name == "best" and (settings.get("encoder") or settings.get("encoder_weights")):
+            preset = {"all": BEST_OF_VERSION_3}  # as released commands expect
         attention = attention or ("hard" if name == "faithful" else "soft")
         return cls(attention, **(preset["all"] | preset.get(attention, {}) | settings))
 
@@ -265,11 +267,13 @@ USUAL: dict[str, Any] = {
 }
 ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "batch_size": 16}
 MUON: dict[str, Any] = {"optimizer": "muon", "lr": 6e-3, "schedule": "linear", "batch_size": 32}
+BEST: dict[str, Any] = {"encoder": "siglip-base", "grid": 7}
+BEST_OF_VERSION_3: dict[str, Any] = {"encoder": "dinov2-small", "grid": None, "image_size": 336}
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
-    "best": {"all": {"encoder": "dinov2-small", "image_size": 336}},
+    "best": {"all": BEST},
     "faithful": {
         "all": {
             "encoder": "dinov2-small",

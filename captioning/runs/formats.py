@@ -4,6 +4,7 @@
     2    Adds settings, and keeps an estimator's state under its own name.
     3    The LSTM is torch's, so its weights have torch's names and shapes.
     4    Adds the optimiser muon. It and ConvNeXt are defaults, in place of AdamW and ResNet-50.
+         The best preset has SigLIP in place of DINOv2.
 
 A setting that older files lack has a default in `Settings` that gives their behaviour.
 """
@@ -19,7 +20,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from captioning.config.options import ADAMW, Config
+from captioning.config.options import ADAMW, BEST, BEST_OF_VERSION_3, Config
 from captioning.config.settings import Settings
 from captioning.system import files
 from captioning.system.errors import CaptioningError
@@ -30,6 +31,14 @@ VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everythi
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
 # Version 1 left these out of a default folder's name, as they were its defaults.
 UNNAMED_IN_VERSION_1 = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
+COCO_CREDIT = (
+    "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
+    "licence."
+)
+DEMO_CREDIT = (  # the demo models of version 2 had no place for it in their files
+    f"{COCO_CREDIT} Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; the "
+    "photographs belong to their Flickr owners. Use the model for research and teaching."
+)
 
 
 def write_record(path: Path, content: Mapping[str, Any], indent: int | None = 1) -> None:
@@ -76,6 +85,8 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
         if record["format_version"] == 1:
             readout = READOUTS_OF_VERSION_1.get(given["attention"], "expected")
             given |= VERSION_1 | {"readout": readout}
+        if record.get("words") == released_demo_words(2) and not given["init"]:
+            given.setdefault("credit", DEMO_CREDIT)
         settings = Settings(**given)
         settings.as_config()  # which checks each value
     except (KeyError, TypeError, ValueError, CaptioningError) as error:
@@ -91,6 +102,8 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     So the same command still continues an old run, and the rest of its comparison. Defaults that
     depend on the data are filled in only if the number of training `images` is given.
     """
+    if version < 4 and not config.image_size and BEST.items() <= vars(config).items():
+        config = replace(config, **BEST_OF_VERSION_3)
     then: dict[str, Any] = {}
     if version < 4 and images:
         then |= {"optimizer": "adamw"}
@@ -110,6 +123,15 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     if version < 2:
         then |= {"tokenizer": "v1"} | ({} if config.init else {"decoder": "xu", "image_size": 224})
     return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
+
+
+def released_demo_words(version: int) -> list[str]:
+    """The vocabulary of the demo models that came with format `version`.
+
+    Once they are replaced, a run that was fine-tuning one needs it to read its checkpoint.
+    """
+    file = Path(__file__).parents[1] / "demo" / "words-of-version-2.txt"
+    return file.read_text(encoding="utf-8").split() if version == 2 else []
 
 
 def _merge_lstm(tensors: dict[str, Tensor], prefix: str) -> None:

@@ -18,21 +18,13 @@ from torch import Tensor
 
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
-from captioning.runs.formats import parse_settings, read_tensors, write_tensors
+from captioning.runs.formats import COCO_CREDIT, parse_settings, read_tensors, write_tensors
 from captioning.system import files, hub
 from captioning.system.errors import CaptioningError
 
 FILE = "model.safetensors"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 DEMOS = ("demo-soft", "demo-hard")
-COCO_CREDIT = (
-    "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
-    "licence."
-)
-DEMO_CREDIT = (
-    f"{COCO_CREDIT} Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; the "
-    "photographs belong to their Flickr owners. Use the model for research and teaching."
-)
 
 
 def is_path(model: str | Path) -> bool:
@@ -70,15 +62,7 @@ def read_model(model: str | Path) -> tuple[Settings, dict[str, Tensor], dict[str
             f"epoch, {', '.join(DEMOS)} or hf://owner/name."
         )
     tensors, header = read_tensors(file, "model")
-    settings = restored(parse_settings(header, file), header, file)
-    return _with_demo_settings(model, settings), tensors, header
-
-
-def _with_demo_settings(model: str | Path, settings: Settings) -> Settings:
-    """The demo models' files are older than these two settings."""
-    if str(model) in DEMOS and not is_path(model):
-        return replace(settings, no_repeat=2, credit=DEMO_CREDIT)
-    return settings
+    return restored(parse_settings(header, file), header, file), tensors, header
 
 
 NAMES = ("data", "images", "init", "encoder_weights")
@@ -126,7 +110,6 @@ def origin(model: str, settings: Settings) -> Origin:
     """`settings` are those of `model`."""
     from captioning.data.sources import COCO  # the readers are slow to import
 
-    settings = _with_demo_settings(model, settings)  # a run reads them from its own copy
     data = (settings.data, *settings.more_data)
     credit = settings.credit or (COCO_CREDIT if all(map(COCO.fullmatch, data)) else None)
     names = [_elided(name).removeprefix(ELIDED) for name in data]

@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from captioning.config.options import PRESETS, USUAL, Config, flag
+from captioning.config.options import BEST, BEST_OF_VERSION_3, USUAL, Config, flag
 from captioning.config.settings import ARCHITECTURE, Settings
 from captioning.inference import novelty
 from captioning.inference.captioner import Captioner
+from captioning.runs import formats
 from captioning.runs.folder import Run
-from captioning.runs.models import is_elided, model_file, origin, read_model
+from captioning.runs.models import DEMOS, is_elided, is_path, model_file, origin, read_model
 from captioning.system import files, plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -26,11 +27,7 @@ FEW = 1000  # training images, below which a run from nothing suggests --init
 SPREAD, FORMULAIC_SPREAD = 80, 300
 NEVER = -1e4  # a logit
 # A command line may spell out the defaults, or ask for the best recipe.
-TOLERATED = {
-    *USUAL.items(),
-    ("image_size", 224),
-    ("image_size", PRESETS["best"]["all"]["image_size"]),
-}
+TOLERATED = {*USUAL.items(), ("image_size", 224), *BEST.items(), *BEST_OF_VERSION_3.items()}
 
 
 def with_parents_architecture(config: Config, run: Run) -> Config:
@@ -71,11 +68,32 @@ def without_overruled(config: Config, run: Run) -> Config:
     return config
 
 
+def follow_replaced_demo(run: Run, config: Config) -> None:
+    """A run that stopped before its first step, and whose demo model is gone, takes today's."""
+    if not run.config_file.exists() or _has_started(run):
+        return
+    if _replaced_demo_words(run) and run.settings().init == config.init:
+        log.warning("%s has no weights yet, and starts from today's %s.", run.folder, config.init)
+        run.amend({name: getattr(config, name) for name in ARCHITECTURE})
+
+
+def _replaced_demo_words(run: Run) -> list[str]:
+    """The words of the demo model that `run` began with, if another has its name now."""
+    if (init := run.settings().init) not in DEMOS or is_path(init):
+        return []
+    words = formats.released_demo_words(run.version)
+    return words if words != read_model(init)[2]["words"] else []
+
+
 def starting_model(run: Run, init: str) -> str | Path | None:
     """The run's own copy, once it has one. None if it has none, and `init` is another model now."""
     if run.start_file.exists():
         return run.start_file
-    if not (_has_started(run) and run.model_file.exists()):  # nothing else has the vocabulary
+    if not _has_started(run):
+        return init
+    if _replaced_demo_words(run):
+        return None
+    if not run.model_file.exists():  # nothing else has the vocabulary
         return init
     try:
         words = read_model(init)[2]["words"]
@@ -92,6 +110,15 @@ def starting_words(run: Run, init: str | None) -> list[str]:
 def keep_starting_model(run: Run, init: str) -> None:
     if not _has_started(run):
         files.write_bytes(run.start_file, model_file(init).read_bytes())
+
+
+def inherited_words(run: Run, parent: Captioner | None) -> list[str]:
+    """They come first in the new vocabulary."""
+    if parent:
+        return parent.vocabulary.words
+    if run.model_file.exists():
+        return read_model(run.model_file)[2]["words"]
+    return _replaced_demo_words(run)
 
 
 @torch.no_grad()
@@ -116,9 +143,10 @@ def inherit_from_run(model: Captioner, run: Run) -> None:
             "weights, and leaves out the starting model's scores.",
             model.settings.init,
         )
-    tensors = read_model(run.model_file)[1]
-    model.seen |= set(tensors["seen"].tolist())
-    model.novelty_detectors += novelty.from_tensors(tensors)
+    if run.model_file.exists():
+        tensors = read_model(run.model_file)[1]
+        model.seen |= set(tensors["seen"].tolist())
+        model.novelty_detectors += novelty.from_tensors(tensors)
 
 
 def word_bias(model: Captioner) -> Tensor | None:

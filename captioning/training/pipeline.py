@@ -19,7 +19,6 @@ from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.inference import novelty
 from captioning.inference.captioner import Captioner, load, short_hash
 from captioning.runs.folder import Run, provenance
-from captioning.runs.models import read_model
 from captioning.system import devices, distributed, files, plugins
 from captioning.system.console import log, quoted, reporting, waiting
 from captioning.system.errors import CaptioningError, needing_memory
@@ -100,6 +99,8 @@ def _launch(run: Run, config: Config, moved: bool = False) -> dict[str, Any]:
     device = devices.choose_device(config.device)
     config = fine_tuning.with_parents_architecture(config, run)
     with distributed.process_group(device), needing_memory(planning.what_to_lower(config)):
+        if distributed.is_main():
+            fine_tuning.follow_replaced_demo(run, config)
         return _train(run, config, device, moved)
 
 
@@ -197,7 +198,7 @@ def _model_and_batches(
         captions, settings.min_count, settings.max_vocabulary, settings.tokenizer
     )
     if settings.init:
-        known = parent.vocabulary.words if parent else read_model(run.model_file)[2]["words"]
+        known = fine_tuning.inherited_words(run, parent)
         vocabulary = Vocabulary([*known, *vocabulary.words], settings.tokenizer)
     batches = Batches(photos, cache, vocabulary, settings, encoder.device)
     torch.manual_seed(settings.seed)

@@ -13,7 +13,7 @@ from captioning.training import loop, pipeline
 if __name__ == "__main__":
     folder, photo, runs = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
     assert Path(captioning.__file__).is_relative_to(folder)
-    sys.modules.get("captioning.training.finishing", pipeline).OVERLAYS = 0
+    sys.modules[getattr(pipeline, "finish", pipeline.train).__module__].OVERLAYS = 0
     rate = loop.learning_rate
 
     def interrupting(config, step, steps):

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import captioning
+from captioning.data.vocabulary import Vocabulary
+from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation
 from tests.support import rows, snapshot
@@ -29,7 +31,9 @@ RUNS = {
 }
 
 
-@pytest.fixture(scope="module", params=[pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.fixture(
+    scope="module", params=[*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 3]
+)
 def version(request):
     return request.param
 
@@ -110,7 +114,8 @@ def test_a_finished_run_is_left_alone_and_reported_on(old, version, lines, runs,
     label = "random-resnet18-image-size96{}-hidden-size16-epochs2-batch-size4-lr0.02"
     for others, decoder in (([], ""), ([runs / "soft"], "-xu" if version == 1 else "")):
         study = captioning.report([old / "random", *others], tmp_path / "report.html")
-        assert study["cells"][0]["arm"] == label.format(decoder) + "-no-repeat0" * len(others)
+        repeats = "-no-repeat0" if others and version < 3 else ""
+        assert study["cells"][0]["arm"] == label.format(decoder) + repeats
 
 
 def test_fine_tuning_keeps_its_decoder(old, version, tiny, tmp_path):
@@ -132,17 +137,25 @@ def test_the_same_line_finds_its_default_folder(old, version, lines, cli, tmp_pa
 
 
 @pytest.mark.skipif(not os.environ.get("CAPTIONING_REAL_DATA"), reason="it fetches DINOv2")
-def test_a_stopped_run_from_a_demo_model_finishes_as_it_would_have(toy, cli, tmp_path):
+def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path, monkeypatch):
     line = {"data": str(toy), "init": "demo-soft", "train_images": 8, "batch_size": 4}
     line |= {"epochs": 2, "precision": "fp32", "wandb": "off"}
     run_under_release(2, "released_demo.py", tmp_path, json.dumps(line))
-    assert cli("resume", tmp_path / "second epoch").code == 0
+    demo = captioning.load("demo-soft")
+    other = replace(demo.settings, hidden_size=16), Vocabulary(["other", "words"]), demo.encoder
+    captioning.Captioner(*other).save(tmp_path / "demo" / "demo-soft.safetensors")
+    monkeypatch.setattr(models, "DEMO_FOLDER", tmp_path / "demo")
+
+    assert "leaves out the starting model's" in cli("resume", tmp_path / "second epoch").err
     assert cli("train", "soft", **line, out=tmp_path / "first epoch").code == 0
-    assert cli("resume", tmp_path / "encoding").code == 0
-    losses = [
-        [row["loss"] for row in rows(tmp_path / name) if "loss" in row]
-        for name in ("unbroken", "first epoch", "second epoch", "encoding")
-    ]
-    assert losses[1:] == [pytest.approx(losses[0], rel=1e-3)] * 3
-    then, now = (Run(tmp_path / name).summary()["start"] for name in ("unbroken", "first epoch"))
-    assert now["test"]["cider"] == pytest.approx(then["test"]["cider"])
+    unbroken = captioning.load(tmp_path / "unbroken")
+    for run in (tmp_path / "first epoch", tmp_path / "second epoch"):
+        assert captioning.load(run).vocabulary.words == unbroken.vocabulary.words
+        ours, theirs = (
+            [row["loss"] for row in rows(x) if "loss" in row] for x in (run, tmp_path / "unbroken")
+        )
+        assert Run(run).finished and ours == pytest.approx(theirs, rel=1e-3)
+    assert captioning.load(tmp_path / "second epoch").seen == unbroken.seen
+    assert "starts from today's demo-soft" in cli("resume", tmp_path / "encoding").err
+    assert Run(tmp_path / "encoding").finished
+    assert "already finished" in cli("train", "soft", **line, out=tmp_path / "unbroken").err

@@ -229,11 +229,12 @@ def test_fine_tuning_grows_the_vocabulary_and_keeps_shared_words(cli, runs, own_
     )
 
 
-def test_the_best_preset_fine_tunes_a_demo_model_at_that_models_size(caplog, tmp_path):
+def test_the_best_preset_fine_tunes_a_demo_model_on_that_models_encoder(caplog, tmp_path):
     config = captioning.Config.from_preset("best", "soft", init="demo-soft")
     run = Run(tmp_path)
     kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config, run), run)
-    assert kept.image_size == 224 and "--image-size 336 does nothing here" in caplog.text
+    assert (kept.encoder, kept.grid) == ("dinov2-small", 8)
+    assert "--encoder siglip-base does nothing here" in caplog.text
 
 
 def test_evaluating_on_other_data(cli, runs, toy, own_data, tmp_path):

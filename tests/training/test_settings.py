@@ -94,9 +94,12 @@ COCO_WIDE = Amount(6000, 30_000)
         ("--encoder-weights mine.pth", "resnet50", 256),
         ("--grid 8", "convnext-tiny", 256),
         ("--grid 10 --tiles 0.3", "convnext-tiny", 224),
+        ("--preset best", "siglip-base", 224),
+        ("--preset best --encoder-weights mine.pth", "dinov2-small", 336),
+        ("--preset best --encoder resnet50", "resnet50", 336),
     ],
 )
-def test_a_line_that_was_written_for_resnet_still_fits_its_encoder(line, encoder, pixels):
+def test_a_line_that_was_written_for_a_release_still_fits_its_encoder(line, encoder, pixels):
     settings = resolve(config_from(f"soft --data coco {line}".split()), COCO_WIDE)
     assert (settings.encoder, settings.image_size) == (encoder, pixels)
 
@@ -112,6 +115,21 @@ def test_a_run_of_version_3_keeps_its_recipe():
         16,
     )
     assert (then.epochs, then.weight_decay, then.dropout, then.cell_dropout) == (8, 0.21, 0.3, 0.4)
+
+
+def test_the_best_preset_keeps_its_folder_and_an_old_runs_encoder():
+    best, siglip = (
+        Config.from_preset("best", data="coco"),
+        Config(data="coco", encoder="siglip-base"),
+    )
+    names = [planning.folder_of(config).name for config in (best, siglip)]
+    assert names == ["coco-soft-best", "coco-soft-siglip-base"]
+    resumed = resolve(siglip, COCO_WIDE).as_config()
+    then = [resolve(with_released_defaults(c, 3), COCO_WIDE) for c in (best, siglip, resumed)]
+    assert [(s.encoder, s.image_size, s.grid) for s in then] == [
+        ("dinov2-small", 336, 8),
+        *[("siglip-base", 224, 7)] * 2,
+    ]
 
 
 def test_the_two_recipes_are_different_arms_and_a_spelt_out_one_keeps_its_folder():
