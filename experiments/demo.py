@@ -1,6 +1,6 @@
 """Trains the two demo models, and scores them.
 
-    python -m experiments.demo coco-wide coco-more/captions.json coco-sample flickr8k
+    python -m experiments.demo coco-wide coco-more coco-sample flickr8k
 
 They learn from the training splits of all the data sets given, and no test image.
 """

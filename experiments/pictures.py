@@ -27,7 +27,7 @@ def opening() -> None:
     """The README's picture, by the demo models."""
     photo, words = (
         DEMO_FOLDER / "photos" / "photographer.jpg",
-        ("man", "taking", "picture", "camera"),
+        ("man", "taking", "holding", "picture", "camera", "tripod"),
     )
     captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
     rows = [(f"{name}: {caption.text}", caption.drawing()) for name, caption in captions.items()]
