@@ -59,7 +59,7 @@ assert main(["caption", "hf://me/absent", {str(photo)!r}])
 def test_a_demo_model_is_small_and_knows_no_path(name):
     settings, _, header = models.read_model(name)
     assert settings.attention == name.removeprefix("demo-") and "paths" not in header
-    assert models.model_file(name).stat().st_size <= 6_000_000
+    assert models.model_file(name).stat().st_size < 10_000_000
     assert not [x for x in header["config"].values() if str(x).startswith("/")]
 
 

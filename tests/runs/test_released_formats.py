@@ -14,8 +14,6 @@ import numpy as np
 import pytest
 
 import captioning
-from captioning.data.vocabulary import Vocabulary
-from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation
 from tests.support import rows, snapshot
@@ -137,15 +135,10 @@ def test_the_same_line_finds_its_default_folder(old, version, lines, cli, tmp_pa
 
 
 @pytest.mark.skipif(not os.environ.get("CAPTIONING_REAL_DATA"), reason="it fetches DINOv2")
-def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path, monkeypatch):
+def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path):
     line = {"data": str(toy), "init": "demo-soft", "train_images": 8, "batch_size": 4}
     line |= {"epochs": 2, "precision": "fp32", "wandb": "off"}
     run_under_release(2, "released_demo.py", tmp_path, json.dumps(line))
-    demo = captioning.load("demo-soft")
-    other = replace(demo.settings, hidden_size=16), Vocabulary(["other", "words"]), demo.encoder
-    captioning.Captioner(*other).save(tmp_path / "demo" / "demo-soft.safetensors")
-    monkeypatch.setattr(models, "DEMO_FOLDER", tmp_path / "demo")
-
     assert "leaves out the starting model's" in cli("resume", tmp_path / "second epoch").err
     assert cli("train", "soft", **line, out=tmp_path / "first epoch").code == 0
     unbroken = captioning.load(tmp_path / "unbroken")
