@@ -70,6 +70,7 @@ def tables() -> dict[str, Table]:
         "flickr-scores": flickr(result("flickr8k"), paper=True),
         "flickr-reward": flickr(result("flickr8k-reward"), paper=False),
         "decoders": decoders.table(result("held-out")),
+        "best-scores": overview(result("coco-wide-best")),
         "faithfulness": faithfulness.table(result("faithfulness"), DEMOS),
     }
 
