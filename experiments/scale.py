@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from captioning.cli.train import config_from
 from captioning.data.sources import load_dataset
@@ -28,11 +27,6 @@ captions = [caption for example in examples for caption in example.captions]
 vocabulary = Vocabulary.build(captions, 4, 10_000)
 assert len([vocabulary.encode(tokenize(caption), 20) for caption in captions]) == 600_000
 """
-
-
-def patches() -> nn.Module:
-    """An encoder with features of ConvNeXt's size, at almost no cost. It has learnt nothing."""
-    return nn.Conv2d(3, 768, 32, stride=32)
 
 
 def watch(*arguments: object) -> tuple[float, float]:
