@@ -18,8 +18,8 @@ from experiments.variance import first_batch, measure
 def main(model: str, data: str, /, draws: int = 20) -> None:
     """On the first batch of `data`. Variances are over the score's parameters."""
     captioner = captioning.load(model)
-    settings = replace(captioner.settings, data=data, more_data=(), train_images=16)
-    batch = first_batch(captioner, settings)
+    source = replace(captioner.settings, data=data, more_data=(), train_images=16)
+    batch = first_batch(captioner, source)
     forcing = Forcing(captioner.decoder, batch.features, batch.tokens)
     for shared in (False, True):
         with torch.no_grad():
