@@ -145,7 +145,7 @@ def test_more_shards_than_file_descriptors(tmp_path, monkeypatch):
 def test_ten_times_the_images_take_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_IMAGES", 4)
     peaks = []
-    for count in (8, 80):
+    for count in (30, 300):  # both more than the ten that are decoded ahead
         photos = pictures(tmp_path / str(count), count)
         tracemalloc.start()
         fill(tmp_path / str(count), photos, Pixels(size=256))
