@@ -267,6 +267,7 @@ USUAL: dict[str, Any] = {
 }
 ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "batch_size": 16}
 MUON: dict[str, Any] = {"optimizer": "muon", "lr": 6e-3, "schedule": "linear", "batch_size": 32}
+# The grid is SigLIP's usual one. It tells the preset's folder from that of --encoder siglip-base.
 BEST: dict[str, Any] = {"encoder": "siglip-base", "grid": 7}
 BEST_OF_VERSION_3: dict[str, Any] = {"encoder": "dinov2-small", "grid": None, "image_size": 336}
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}

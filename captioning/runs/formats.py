@@ -85,7 +85,7 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
         if record["format_version"] == 1:
             readout = READOUTS_OF_VERSION_1.get(given["attention"], "expected")
             given |= VERSION_1 | {"readout": readout}
-        if record.get("words") == released_demo_words(2) and not given["init"]:
+        if _is_demo_of_version_2(record):
             given.setdefault("credit", DEMO_CREDIT)
         settings = Settings(**given)
         settings.as_config()  # which checks each value
@@ -125,13 +125,16 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
 
 
-def released_demo_words(version: int) -> list[str]:
-    """The vocabulary of the demo models that came with format `version`.
-
-    Once they are replaced, a run that was fine-tuning one needs it to read its checkpoint.
-    """
+def demo_words_of_version_2() -> list[str]:
+    """A run that was fine-tuning one of those models needs them to read its checkpoint."""
     file = Path(__file__).parents[1] / "demo" / "words-of-version-2.txt"
-    return file.read_text(encoding="utf-8").split() if version == 2 else []
+    return file.read_text(encoding="utf-8").split()
+
+
+def _is_demo_of_version_2(record: Mapping[str, Any]) -> bool:
+    if record["format_version"] != 2 or "words" not in record or record["config"]["init"]:
+        return False
+    return record["words"] == demo_words_of_version_2()
 
 
 def _merge_lstm(tensors: dict[str, Tensor], prefix: str) -> None:

@@ -72,17 +72,15 @@ def follow_replaced_demo(run: Run, config: Config) -> None:
     """A run that stopped before its first step, and whose demo model is gone, takes today's."""
     if not run.config_file.exists() or _has_started(run):
         return
-    if _replaced_demo_words(run) and run.settings().init == config.init:
+    if _began_from_replaced_demo(run) and run.settings().init == config.init:
         log.warning("%s has no weights yet, and starts from today's %s.", run.folder, config.init)
         run.amend({name: getattr(config, name) for name in ARCHITECTURE})
 
 
-def _replaced_demo_words(run: Run) -> list[str]:
-    """The words of the demo model that `run` began with, if another has its name now."""
-    if (init := run.settings().init) not in DEMOS or is_path(init):
-        return []
-    words = formats.released_demo_words(run.version)
-    return words if words != read_model(init)[2]["words"] else []
+def _began_from_replaced_demo(run: Run) -> bool:
+    """Later formats keep a copy of the starting model, and version 1 had no demo models."""
+    init = str(run.settings().init)
+    return run.version == 2 and init in DEMOS and not is_path(init)
 
 
 def starting_model(run: Run, init: str) -> str | Path | None:
@@ -91,7 +89,7 @@ def starting_model(run: Run, init: str) -> str | Path | None:
         return run.start_file
     if not _has_started(run):
         return init
-    if _replaced_demo_words(run):
+    if _began_from_replaced_demo(run):
         return None
     if not run.model_file.exists():  # nothing else has the vocabulary
         return init
@@ -118,7 +116,7 @@ def inherited_words(run: Run, parent: Captioner | None) -> list[str]:
         return parent.vocabulary.words
     if run.model_file.exists():
         return read_model(run.model_file)[2]["words"]
-    return _replaced_demo_words(run)
+    return formats.demo_words_of_version_2()  # `starting_model` gives None in no other case
 
 
 @torch.no_grad()

@@ -139,6 +139,8 @@ def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path):
     line = {"data": str(toy), "init": "demo-soft", "train_images": 8, "batch_size": 4}
     line |= {"epochs": 2, "precision": "fp32", "wandb": "off"}
     run_under_release(2, "released_demo.py", tmp_path, json.dumps(line))
+    then = captioning.load(tmp_path / "code" / "captioning" / "demo" / "demo-soft.safetensors")
+    assert "Flickr8k" in then.settings.credit and then.settings.no_repeat == 0
     assert "leaves out the starting model's" in cli("resume", tmp_path / "second epoch").err
     assert cli("train", "soft", **line, out=tmp_path / "first epoch").code == 0
     unbroken = captioning.load(tmp_path / "unbroken")

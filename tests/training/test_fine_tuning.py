@@ -139,3 +139,4 @@ def test_the_recipe_follows_the_wording_but_not_in_an_old_run(caption, recipe, t
 def test_a_demo_model_passes_on_its_terms(cli, tmp_path):
     assert "add the data's credit" not in cli("export", "demo-soft", tmp_path).out
     assert "Flickr8k" in models.read_model(tmp_path)[0].credit
+    assert models.read_model("demo-soft")[0].no_repeat == 2

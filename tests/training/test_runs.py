@@ -235,6 +235,9 @@ def test_the_best_preset_fine_tunes_a_demo_model_on_that_models_encoder(caplog, 
     kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config, run), run)
     assert (kept.encoder, kept.grid) == ("dinov2-small", 8)
     assert "--encoder siglip-base does nothing here" in caplog.text
+    config = captioning.Config.from_preset("best", encoder="dinov2-small", init="demo-soft")
+    kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config, run), run)
+    assert kept.image_size == 224 and "--image-size 336 does nothing here" in caplog.text
 
 
 def test_evaluating_on_other_data(cli, runs, toy, own_data, tmp_path):
