@@ -13,7 +13,7 @@ from captioning.config.options import Config, Source
 from captioning.data.sources import load_dataset
 from captioning.runs import naming
 from captioning.runs.folder import Run
-from captioning.runs.formats import with_released_defaults
+from captioning.runs.formats import FORMAT_VERSION, with_released_defaults, with_released_tiles
 from captioning.system.errors import CaptioningError
 from captioning.training import planning
 
@@ -62,10 +62,16 @@ def plan(
                     folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
                 jobs[folder] = Job(name, replace(config, out=str(folder)), Run(folder))
     oldest = min(job.run.version for job in jobs.values())  # all arms must share their defaults
-    return [
-        Job(arm, with_released_defaults(config, oldest, config.train_images or wholes[arm]), run)
-        for arm, config, run in jobs.values()
-    ]
+    old = {
+        (arm, c.train_images): run for arm, c, run in jobs.values() if run.version < FORMAT_VERSION
+    }
+    planned = []
+    for arm, config, run in jobs.values():
+        if sibling := old.get((arm, config.train_images)):
+            config = with_released_tiles(config, sibling.version, sibling.settings())
+        images = config.train_images or wholes[arm]
+        planned.append(Job(arm, with_released_defaults(config, oldest, images), run))
+    return planned
 
 
 def what_is_left(jobs: Sequence[Job]) -> str:

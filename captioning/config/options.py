@@ -105,7 +105,7 @@ class Config(Source):
     """Pool the cells to this many a side: 8 for dinov2-small, else as the encoder gives them."""
     tiles: tuple[float, ...] = ()
     """Encode each cell from its own tile alone. These are the tiles' sides, as shares of the
-    picture's; several take turns. --grid (5) tiles a side are each resized to --image-size."""
+    picture's; several take turns. --grid (4) tiles a side are each resized to --image-size."""
 
     decoder: str | None = None
     """votes (the default): each cell votes on the next word. xu: the paper's. Or module:Class."""
@@ -130,7 +130,7 @@ class Config(Source):
     hidden_size: int | None = None
     """Width of the LSTM: 128 on scenes, 256, or 512 from 20,000 training images."""
     embedding_size: int | None = None
-    """Width of the word vectors: the hidden size, or half of it under muon."""
+    """Width of the word vectors: the hidden size, or half of it under muon without --tiles."""
     attention_size: int | None = None
     """Inner width of the additive score; else half the hidden size."""
     project_cells: Switch = None
@@ -149,8 +149,8 @@ class Config(Source):
     """Cut training captions here, and stop decoding here. References stay whole."""
 
     epochs: int | None = None
-    """Passes over the training images: 6 under muon and else 8, or more when they are few. 6 with
-    --init on free text."""
+    """Passes over the training images: 6 under muon without --tiles and else 8, or more when they
+    are few. 6 with --init on free text."""
     patience: int = 5
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: int | None = None
@@ -173,7 +173,8 @@ class Config(Source):
     """On the word vectors and in the output layer: 0.3, or 0.1 on scenes and with --init on
     formulaic captions."""
     cell_dropout: float | None = None
-    """On the CNN's features: 0.2 under muon and else 0.4, or 0.1 where --dropout is."""
+    """On the CNN's features: 0.2 under muon (0.3 with --tiles) and else 0.4, or 0.1 where
+    --dropout is."""
     label_smoothing: float = 0.1
     """The share of each target that is spread over the vocabulary."""
     doubly_stochastic: float | None = None
@@ -241,6 +242,8 @@ class Config(Source):
         preset = PRESETS[_checked("preset", name, PresetName)]
         if name == "best" and (settings.get("encoder") or settings.get("encoder_weights")):
             preset = {"all": BEST_OF_VERSION_3}  # as released commands expect
+        if name == "faithful" and settings.get("encoder_weights"):
+            preset = {"all": preset["all"] | FAITHFUL_OF_VERSION_4}  # and the same here
         attention = attention or ("hard" if name == "faithful" else "soft")
         return cls(attention, **(preset["all"] | preset.get(attention, {}) | settings))
 
@@ -270,19 +273,14 @@ MUON: dict[str, Any] = {"optimizer": "muon", "lr": 6e-3, "schedule": "linear", "
 # The grid is SigLIP's usual one. It tells the preset's folder from that of --encoder siglip-base.
 BEST: dict[str, Any] = {"encoder": "siglip-base", "grid": 7}
 BEST_OF_VERSION_3: dict[str, Any] = {"encoder": "dinov2-small", "grid": None, "image_size": 336}
+FAITHFUL: dict[str, Any] = {"encoder": "convnext-tiny", "image_size": 128}
+FAITHFUL_OF_VERSION_4: dict[str, Any] = {"encoder": "dinov2-small", "image_size": 168}
 OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
     "best": {"all": BEST},
-    "faithful": {
-        "all": {
-            "encoder": "dinov2-small",
-            "tiles": (0.6, 0.35),
-            "image_size": 168,
-            "blind_start": True,
-        }
-    },
+    "faithful": {"all": FAITHFUL | {"tiles": (0.6, 0.35), "blind_start": True}},
     "paper": {
         "all": {
             "encoder": "vgg19",

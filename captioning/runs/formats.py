@@ -5,6 +5,7 @@
     3    The LSTM is torch's, so its weights have torch's names and shapes.
     4    Adds the optimiser muon. It and ConvNeXt are defaults, in place of AdamW and ResNet-50.
          The best preset has SigLIP in place of DINOv2.
+    5    Tiles have a recipe of their own, and the faithful preset has ConvNeXt in place of DINOv2.
 
 A setting that older files lack has a default in `Settings` that gives their behaviour.
 """
@@ -20,12 +21,19 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from captioning.config.options import ADAMW, BEST, BEST_OF_VERSION_3, Config
+from captioning.config.options import (
+    ADAMW,
+    BEST,
+    BEST_OF_VERSION_3,
+    FAITHFUL,
+    FAITHFUL_OF_VERSION_4,
+    Config,
+)
 from captioning.config.settings import Settings
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MARK = "show-attend-tell"  # the key of our header in a safetensors file
 VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everything": True}
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
@@ -123,6 +131,18 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     if version < 2:
         then |= {"tokenizer": "v1"} | ({} if config.init else {"decoder": "xu", "image_size": 224})
     return replace(config, **{k: v for k, v in then.items() if getattr(config, k) is None})
+
+
+def with_released_tiles(config: Config, version: int, begun: Settings) -> Config:
+    """`config` with what an old run on tiles took from its release's recipe and faithful preset."""
+    if version >= 5 or not begun.tiles:
+        return config
+    recipe = ("grid", "embedding_size", "epochs", "cell_dropout")
+    then = {name: getattr(begun, name) for name in recipe if getattr(config, name) is None}
+    for name, old in FAITHFUL_OF_VERSION_4.items():
+        if (getattr(config, name), getattr(begun, name)) == (FAITHFUL[name], old):
+            then[name] = old
+    return replace(config, **then)
 
 
 def demo_words_of_version_2() -> list[str]:

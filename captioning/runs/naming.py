@@ -74,9 +74,10 @@ def default_folder(config: Config) -> Path:
 
 
 def _departures(config: Config, preset: PresetName, usual: dict[str, Any]) -> dict[str, Any]:
+    weights = config.encoder_weights if preset == "faithful" else None  # they choose its encoder
     ours, theirs = (
         {k: usual.get(k) if v is None else v for k, v in asdict(side).items()}
-        for side in (config, Config.from_preset(preset, config.attention))
+        for side in (config, Config.from_preset(preset, config.attention, encoder_weights=weights))
     )
     return {k: v for k, v in ours.items() if k not in UNNAMED and v != theirs[k]}
 

@@ -21,7 +21,7 @@ from captioning.system.errors import CaptioningError
 from captioning.training.estimators import Estimator, find_estimator
 
 READOUTS = {"soft": "expected", "hard": "argmax", "none": "expected", "random": "sample"}
-TILES_A_SIDE, MOST_TILES_A_SIDE = 5, 12
+TILES_A_SIDE, MOST_TILES_A_SIDE = 4, 12
 FEW_IMAGES = 2000  # up to which fine-tuning has a recipe of its own
 MUON_IMAGES = 500  # from which it is the optimiser
 
@@ -91,15 +91,16 @@ def _recipe(config: Config, amount: Amount) -> dict[str, Any]:
     hidden = config.hidden_size or (128 if toy else 256 if amount.images < 20_000 else 512)
     # At the default rate, the weights then forget in three or four epochs at any size.
     decay = round(min(max((65 if muon else 80) / steps, 0.05), 1), 2)
+    lean = muon and not config.tiles  # tiles gain from a wider model and a longer run
     return optimizer | {
         "hidden_size": hidden,
-        "embedding_size": max(hidden // 2, 1) if muon else hidden,
+        "embedding_size": max(hidden // 2, 1) if lean else hidden,
         "attention_size": max(hidden // 2, 1),
-        "epochs": 8 if toy else min(max(6 if muon else 8, math.ceil(200 / steps)), 50),
+        "epochs": 8 if toy else min(max(6 if lean else 8, math.ceil(200 / steps)), 50),
         "weight_decay": 0.05 if toy or config.init else decay,
         "captions_per_image": 2 if toy else 5,
         "dropout": 0.1 if toy else 0.3,
-        "cell_dropout": 0.1 if toy else 0.2 if muon else 0.4,
+        "cell_dropout": 0.1 if toy else 0.2 if lean else 0.3 if muon else 0.4,
     }
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from captioning.config.options import BEST, BEST_OF_VERSION_3, USUAL, Config, flag
+from captioning.config.options import BEST, BEST_OF_VERSION_3, FAITHFUL, USUAL, Config, flag
 from captioning.config.settings import ARCHITECTURE, Settings
 from captioning.inference import novelty
 from captioning.inference.captioner import Captioner
@@ -26,8 +26,10 @@ FEW = 1000  # training images, below which a run from nothing suggests --init
 # The standard deviation of one image's gain in CIDEr, roughly. A formula is all right or all wrong.
 SPREAD, FORMULAIC_SPREAD = 80, 300
 NEVER = -1e4  # a logit
-# A command line may spell out the defaults, or ask for the best recipe.
-TOLERATED = {*USUAL.items(), ("image_size", 224), *BEST.items(), *BEST_OF_VERSION_3.items()}
+# A command line may spell out the defaults, or ask for a preset's encoder.
+TOLERATED = {("image_size", 224)}.union(
+    *(recipe.items() for recipe in (USUAL, BEST, BEST_OF_VERSION_3, FAITHFUL))
+)
 
 
 def with_parents_architecture(config: Config, run: Run) -> Config:

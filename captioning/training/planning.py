@@ -111,6 +111,7 @@ def begun_earlier(config: Config) -> Config | None:
     if run.version == formats.FORMAT_VERSION:
         return None
     log.info("%s was begun by an earlier release, whose defaults it keeps.", run.folder)
+    config = formats.with_released_tiles(config, run.version, run.settings())
     return replace(formats.with_released_defaults(config, run.version), out=str(run.folder))
 
 

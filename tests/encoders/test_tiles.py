@@ -55,6 +55,8 @@ def test_the_faithful_preset_is_hard_unless_told_otherwise():
     config = config_from(["--preset", "faithful"])
     assert config == Config.from_preset("faithful")
     assert (config.attention, settings_name(config)) == ("hard", "hard-faithful")
+    offline = config_from(["--preset", "faithful", "--encoder-weights", "dinov2.safetensors"])
+    assert settings_name(offline) == "hard-faithful"
     soft = config_from(["soft", "--preset", "faithful", "--tiles", "0.5"])
     assert (soft.attention, soft.tiles, soft.blind_start) == ("soft", (0.5,), True)
 

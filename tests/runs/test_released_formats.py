@@ -14,11 +14,14 @@ import numpy as np
 import pytest
 
 import captioning
+from captioning.comparison.jobs import plan
+from captioning.encoders.cache import FeatureCache
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation
+from captioning.training.defaults import Amount, resolve
 from tests.support import rows, snapshot
 
-RELEASES = {1: "cd34870", 2: "0ddd0f1", 3: "5b4105b"}
+RELEASES = {1: "cd34870", 2: "0ddd0f1", 3: "5b4105b", 4: "6c6b8f0"}
 RUNS = {
     "soft": {"attention": "soft", "doubly_stochastic": 0.1, "estimator": "gumbel"},
     "hard": {"attention": "hard", "window": "local-m"},
@@ -30,7 +33,7 @@ RUNS = {
 
 
 @pytest.fixture(
-    scope="module", params=[*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 3]
+    scope="module", params=[*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3)), 4]
 )
 def version(request):
     return request.param
@@ -154,3 +157,30 @@ def test_a_stopped_run_from_a_replaced_demo_finishes(toy, cli, tmp_path):
     assert "starts from today's demo-soft" in cli("resume", tmp_path / "encoding").err
     assert Run(tmp_path / "encoding").finished
     assert "already finished" in cli("train", "soft", **line, out=tmp_path / "unbroken").err
+
+
+@pytest.mark.parametrize("own_encoder", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_old_faithful_run_goes_on_by_the_same_line(
+    own_encoder, tiny, cli, tmp_path, monkeypatch
+):
+    line = {name: tiny[name] for name in ("data", "precision", "wandb", "hidden_size")}
+    line |= {"train_images": 4, "optimizer": "muon"}
+    if own_encoder:
+        line |= {name: tiny[name] for name in ("encoder", "encoder_weights")} | {"image_size": 32}
+    run_under_release(4, "released_faithful.py", tmp_path, json.dumps(line))
+    monkeypatch.chdir(tmp_path)
+    (folder,) = Path("runs").iterdir()
+    then = Run(folder).settings()
+    assert (then.grid, then.embedding_size, then.cell_dropout) == (5, 8, 0.2)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(FeatureCache, "fill", stop)  # by then, the settings have been accepted
+    outcome = cli("train", preset="faithful", **line)
+    assert f"captioning resume {folder}" in outcome.err and list(Path("runs").iterdir()) == [folder]
+
+    arm = captioning.Config.from_preset("faithful", **line)
+    first, second = plan({"faithful": arm}, [0, 1], [], Path("runs"))
+    assert (first.state, second.state) == ("to resume", "to train")
+    assert resolve(second.config, Amount(4, 20)).differences(then).keys() == {"seed"}

@@ -97,6 +97,8 @@ COCO_WIDE = Amount(6000, 30_000)
         ("--preset best", "siglip-base", 224),
         ("--preset best --encoder-weights mine.pth", "dinov2-small", 336),
         ("--preset best --encoder resnet50", "resnet50", 336),
+        ("--preset faithful", "convnext-tiny", 128),
+        ("--preset faithful --encoder-weights mine.pth", "dinov2-small", 168),
     ],
 )
 def test_a_line_that_was_written_for_a_release_still_fits_its_encoder(line, encoder, pixels):
