@@ -1,76 +1,160 @@
-"""Tests several models' maps on one data set, for the table in docs/faithfulness.md.
+"""Tests several models' maps on one data set, for the tables in docs/faithfulness.md.
 
     python -m experiments.faithfulness path/to/coco-wide soft=runs/coco-wide-soft --limit 40
 
-Each model's scores, faithfulness and steering are added to the results file, under its name.
+Each part is saved in the results file as it is measured, under the model's name.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 import tyro
 
 import captioning
 from captioning.cli import guarded
+from captioning.evaluation.faithfulness import by_kind_of_word, sampled_words
+from captioning.evaluation.interventions import in_the_decoder
+from captioning.evaluation.splits import open_split
 from captioning.system import files
 from captioning.viz.tables import Table
 from experiments import steering
 
 RESULTS = Path(__file__).parent / "results" / "faithfulness.json"
-TESTS = {
-    "A tenth is grey, by attention, nats": ("deletion", "attention"),
-    "By gradient": ("deletion", "gradient"),
-    "At random": ("deletion", "random"),
-    "Attention less random, paired": ("attention_over", "random"),
-    "All but a tenth is grey, by attention": ("insertion", "attention"),
-    "The same at random": ("insertion", "random"),
-    "A uniform map": ("replaced_map", "uniform"),
-    "A shuffled map": ("replaced_map", "shuffled"),
-    "Another photograph's map": ("replaced_map", "other_image"),
-    "Another photograph's first state": ("swapped", "first_state"),
-    "Another photograph's cells": ("swapped", "cells"),
-    "Outside the top cell's box": ("box", "outside"),
-    "Agreement with the gradient": ("agreement", "gradient"),
-    "With occlusion, on a quarter of the images": ("agreement", "occlusion"),
-    "With integrated gradients, on those": ("agreement", "integrated-gradients"),
+Part = Literal["scores", "decoder", "faithfulness", "steering"]
+MODELS = {
+    "soft": "ConvNeXt, soft",
+    "hard": "ConvNeXt, hard",
+    "faithful": "ConvNeXt, faithful",
+    "best-soft": "SigLIP, soft",
+    "best-hard": "SigLIP, hard",
+    "demo-soft": "demo-soft",
+    "demo-hard": "demo-hard",
 }
 
 
-def _column(model: Mapping[str, Any]) -> dict[str, str]:
-    scores, tests = model["scores"], model["faithfulness"]["kinds"]["object"]
+def decoder_tests(model: captioning.Captioner, data: str, split: str = "test") -> dict[str, Any]:
+    """The tests that change no pixel. They read cached features, so they take the whole split."""
+    beam, readout = model.decoding(None, None)
+    opened = open_split("faithfulness", model, None, split, data, beam, readout, None, None, {})
+    found = []
+    keys = [photo.key for photo in opened.photos]
+    samples = sampled_words(model, opened, len(keys), beam, readout)
+    for n, (probe, kinds, random) in enumerate(samples):
+        pair = torch.from_numpy(opened.cache.read([keys[n], keys[n - 1]])).to(model.encoder.device)
+        features = pair.float().view(2, *model.encoder.shape)
+        found.append((kinds, in_the_decoder(probe, features, list(kinds), random)))
+    return {"images": len(keys), "kinds": by_kind_of_word(found)}
+
+
+def _intervals(
+    tests: Mapping[str, Any], columns: Mapping[str, str], digits: int = 2
+) -> dict[str, str]:
+    """`columns` go from a title to a test and its variant, such as deletion.random."""
+    found = (tests[test][variant] for test, variant in (x.split(".") for x in columns.values()))
+    texts = (f"{x['mean']:z.{digits}f} ± {x['margin']:.{digits}f}" for x in found)
+    return dict(zip(columns, texts, strict=True))
+
+
+def _maps(model: Mapping[str, Any]) -> dict[str, str]:
+    scores, tests = model["scores"], model["decoder"]["kinds"]["object"]
+    columns = {
+        "uniform map": "replaced_map.uniform",
+        "shuffled map": "replaced_map.shuffled",
+        "another's map": "replaced_map.other_image",
+        "another's first state": "swapped.first_state",
+        "another's cells": "swapped.cells",
+    }
     sources = [tests["sources"][name]["mean"] for name in ("cells", "first_state", "sentence")]
+    shares = ", ".join(f"{100 * part / sum(sources):z.0f}" for part in sources)
     return {
-        f"CIDEr, on {scores['images']:,} images": f"{scores['cider']:.1f}",
-        "Mass in box, on the references": f"{scores['grounding']['references']['mass']:.2f}",
-        "Object words tested, and images": f"{tests['words']}, {model['faithfulness']['images']}",
-        **{
-            title: "{mean:z.2f} ± {margin:.2f}".format_map(tests[test][variant])
-            for title, (test, variant) in TESTS.items()
-        },
-        "Probability from the cells, first state and sentence": ", ".join(
-            f"{part / sum(sources):.0%}" for part in sources
-        ),
+        "CIDEr": f"{scores['cider']:.1f}",
+        **_intervals(tests, columns),
+        "from cells, first state, sentence, %": shares,
     }
 
 
-def table(results: Mapping[str, Any], names: Sequence[str]) -> Table:
-    columns = [_column(results[name]) for name in names]
-    rows = [[title, *(column[title] for column in columns)] for title in columns[0]]
-    return Table(["on the test split", *names], rows)
+def _pixels(model: Mapping[str, Any]) -> dict[str, str]:
+    tests = model["faithfulness"]["kinds"]["object"]
+    columns = {
+        "deletion by attention": "deletion.attention",
+        "by gradient": "deletion.gradient",
+        "at random": "deletion.random",
+        "attention − random": "attention_over.random",
+        "insertion by attention": "insertion.attention",
+        "insertion at random": "insertion.random",
+    }
+    return {
+        "CIDEr": f"{model['scores']['cider']:.1f}",
+        "words, images": f"{tests['words']}, {model['faithfulness']['images']}",
+        **_intervals(tests, columns),
+    }
 
 
-def main(data: str, models: list[str], /, limit: int = 40, steered: int = 200) -> None:
-    """Each of `models` is NAME=MODEL. `limit` images are tested, and `steered` are steered."""
-    for given in models:
-        name, _, model = given.partition("=")
-        found = {
-            "scores": captioning.evaluate(model, data=data),
-            "faithfulness": captioning.faithfulness(model, data=data, limit=limit),
-            "steering": steering.measure(model, data, "test", steered),
-        }
-        files.write_json(RESULTS, files.read_json(RESULTS) | {name: found}, indent=None)
+def _boxes(model: Mapping[str, Any]) -> dict[str, str]:
+    scores, tests = model["scores"], model["faithfulness"]["kinds"]["object"]
+    columns = {
+        "outside the box": "box.outside",
+        "agreement with gradient": "agreement.gradient",
+        "with occlusion": "agreement.occlusion",
+        "with integrated gradients": "agreement.integrated-gradients",
+    }
+    return {
+        "CIDEr": f"{scores['cider']:.1f}",
+        "mass on the object": f"{scores['grounding']['references']['mass']:.2f}",
+        "box, % of the picture": f"{100 * tests['box']['area']['mean']:.0f}",
+        **_intervals(tests, columns),
+    }
+
+
+def _steered(model: Mapping[str, Any]) -> dict[str, str]:
+    columns = {
+        "named first, %": "region.first",
+        "first, unsteered": "not steered.first",
+        "named at all": "region.at_all",
+        "at all, unsteered": "not steered.at_all",
+    }
+    found = model["steering"]
+    return {"pictures": str(found["images"]), **_intervals(found, columns, 0)}
+
+
+def tables(results: Mapping[str, Any]) -> dict[str, Table]:
+    made = {}
+    for name, row in {
+        "maps": _maps,
+        "pixels": _pixels,
+        "boxes": _boxes,
+        "steered": _steered,
+    }.items():
+        rows = [{"model": title} | row(results[model]) for model, title in MODELS.items()]
+        made[f"faithfulness-{name}"] = Table(list(rows[0]), [list(x.values()) for x in rows])
+    return made
+
+
+def main(
+    data: str,
+    models: list[str],
+    /,
+    limit: int = 40,
+    steered: int = 200,
+    parts: tuple[Part, ...] = ("scores", "decoder", "faithfulness", "steering"),
+) -> None:
+    """Each of `models` is NAME=MODEL. `limit` images get every test, and `steered` are steered."""
+    measures: Mapping[Part, Callable[..., Any]] = {
+        "scores": captioning.evaluate,
+        "decoder": lambda model, data: decoder_tests(captioning.load(model), data),
+        "faithfulness": partial(captioning.faithfulness, limit=limit),
+        "steering": partial(steering.measure, split="test", limit=steered),
+    }
+    for name, _, model in (given.partition("=") for given in models):
+        for part in parts:
+            found = measures[part](model, data=data)
+            results = files.read_json(RESULTS)
+            results.setdefault(name, {})[part] = found
+            files.write_json(RESULTS, results, indent=None)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from captioning.comparison import findings
-from captioning.runs.models import DEMOS
 from captioning.system import files
 from captioning.viz.tables import Table
 from experiments import decoders, faithfulness, variance
@@ -71,7 +70,7 @@ def tables() -> dict[str, Table]:
         "flickr-reward": flickr(result("flickr8k-reward"), paper=False),
         "decoders": decoders.table(result("held-out")),
         "best-scores": overview(result("coco-wide-best")),
-        "faithfulness": faithfulness.table(result("faithfulness"), DEMOS),
+        **faithfulness.tables(result("faithfulness")),
     }
 
 
