@@ -66,11 +66,11 @@ def plan(
         (arm, c.train_images): run for arm, c, run in jobs.values() if run.version < FORMAT_VERSION
     }
     planned = []
-    for arm, config, run in jobs.values():
-        if sibling := old.get((arm, config.train_images)):
+    for name, config, run in jobs.values():
+        if sibling := old.get((name, config.train_images)):
             config = with_released_tiles(config, sibling.version, sibling.settings())
-        images = config.train_images or wholes[arm]
-        planned.append(Job(arm, with_released_defaults(config, oldest, images), run))
+        images = config.train_images or wholes[name]
+        planned.append(Job(name, with_released_defaults(config, oldest, images), run))
     return planned
 
 
