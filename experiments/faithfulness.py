@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import tyro
 
 import captioning
 from captioning.cli import guarded
+from captioning.comparison.findings import interval
 from captioning.evaluation.faithfulness import by_kind_of_word, sampled_words
 from captioning.evaluation.interventions import in_the_decoder
 from captioning.evaluation.splits import open_split
@@ -55,8 +56,7 @@ def _intervals(
 ) -> dict[str, str]:
     """`columns` go from a title to a test and its variant, such as deletion.random."""
     found = (tests[test][variant] for test, variant in (x.split(".") for x in columns.values()))
-    texts = (f"{x['mean']:z.{digits}f} ± {x['margin']:.{digits}f}" for x in found)
-    return dict(zip(columns, texts, strict=True))
+    return {title: interval(x, digits=digits) for title, x in zip(columns, found, strict=True)}
 
 
 def _maps(model: Mapping[str, Any]) -> dict[str, str]:
@@ -123,12 +123,8 @@ def _steered(model: Mapping[str, Any]) -> dict[str, str]:
 
 def tables(results: Mapping[str, Any]) -> dict[str, Table]:
     made = {}
-    for name, row in {
-        "maps": _maps,
-        "pixels": _pixels,
-        "boxes": _boxes,
-        "steered": _steered,
-    }.items():
+    layouts = {"maps": _maps, "pixels": _pixels, "boxes": _boxes, "steered": _steered}
+    for name, row in layouts.items():
         rows = [{"model": title} | row(results[model]) for model, title in MODELS.items()]
         made[f"faithfulness-{name}"] = Table(list(rows[0]), [list(x.values()) for x in rows])
     return made
@@ -140,7 +136,7 @@ def main(
     /,
     limit: int = 40,
     steered: int = 200,
-    parts: tuple[Part, ...] = ("scores", "decoder", "faithfulness", "steering"),
+    parts: tuple[Part, ...] = get_args(Part),
 ) -> None:
     """Each of `models` is NAME=MODEL. `limit` images get every test, and `steered` are steered."""
     measures: Mapping[Part, Callable[..., Any]] = {

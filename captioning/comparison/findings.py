@@ -68,8 +68,8 @@ def method(study: Study) -> str:
     return text
 
 
-def interval(estimate: Mapping[str, float], sign: str = "") -> str:
-    return f"{estimate['mean']:{sign}z.1f} ± {estimate['margin']:.1f}"
+def interval(estimate: Mapping[str, float], sign: str = "", digits: int = 1) -> str:
+    return f"{estimate['mean']:{sign}z.{digits}f} ± {estimate['margin']:.{digits}f}"
 
 
 def _name(row: Mapping[str, Any]) -> list[str]:
@@ -150,7 +150,7 @@ def movement_table(study: Study) -> Table:
 def faithfulness_table(study: Study) -> Table:
     def figures(found: Mapping[str, Any]) -> list[str]:
         own = (found.get(f"{test}_{variant}") for test, variant in FAITHFULNESS)
-        texts = ("{mean:z.2f} ± {margin:.2f}".format_map(x) if x else "n/a" for x in own)
+        texts = (interval(x, digits=2) if x else "n/a" for x in own)
         return [str(found["seeds"]), f"{found['images']:,}", *texts]
 
     return Table(

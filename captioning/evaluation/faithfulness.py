@@ -75,16 +75,13 @@ def faithfulness(
         )
     photos, found = opened.photos[:limit], []
     log.info("Testing the maps of %d images; --limit sets their number.", len(photos))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]):
         samples = sampled_words(model, opened, limit, beam, readout)
         for n, (probe, kinds, random) in enumerate(samples):
             pair = photos[n], opened.photos[(n + 1) % len(opened.photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
-            features, words, agreement = (
-                model.encoder(images),
-                list(kinds),
-                n % AGREEMENT_EVERY == 0,
-            )
+            features, words = model.encoder(images), list(kinds)
+            agreement = n % AGREEMENT_EVERY == 0
             measures = on_pixels(probe, images[:1], features[:1], words, random, agreement)
             found.append((kinds, measures | in_the_decoder(probe, features, words, random)))
     result = {"split": split, "images": len(photos), "beam": beam, "readout": readout}
@@ -139,8 +136,8 @@ def by_kind_of_word(found: Sequence[tuple[dict[int, str], Measures]]) -> dict[st
     counts = Counter(kind for kinds, _ in found for kind in kinds.values())
     by_kind: dict[str, Any] = {k: {"words": counts[k]} for k in WORDS_PER_IMAGE if counts[k]}
     for (kind, test, variant), own in rows.items():
-        means, images = map(np.array, zip(*own, strict=True))
-        by_kind[kind].setdefault(test, {})[variant] = over_images(means, images)
+        by_word, images = map(np.array, zip(*own, strict=True))
+        by_kind[kind].setdefault(test, {})[variant] = over_images(by_word, images)
     return by_kind
 
 
