@@ -30,7 +30,7 @@ def main(run: Path, /, split: Literal["val", "test"] = "val", pictures: int = 50
     """Measure on a `split` of the run's own data, and on so many `pictures` of each other kind."""
     model, settings = captioning.load(run), Run.open(run).settings()
     cache = FeatureCache(files.cache_folder(settings.cache), model.encoder)
-    photos = usable_photos(load_dataset(settings), [split], cache)
+    photos = usable_photos(load_dataset(settings), [split], settings)
     cache.fill({photo.key: photo.path for photo in photos})
     results = []
     for chunk in in_chunks(photos, 64):

@@ -43,7 +43,7 @@ def pack(run: Run, file: Path) -> None:
     tensors |= {name: x.half() for name, x in tensors.items() if name.startswith("decoder.")}
     # It captions in fp32 everywhere, so that all readers see the same words.
     settings = replace(settings, credit=DEMO_CREDIT, wandb="auto", precision="fp32")
-    models.write_shared(file, settings, tensors, header)
+    file.write_bytes(models.shared_file(settings, tensors, header))
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")
 

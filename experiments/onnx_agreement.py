@@ -25,7 +25,7 @@ def main(export: Path, data: str, /, images: int = 200, python: str = sys.execut
     """Run the script in `export` with `python`, whose environment need not have torch."""
     model = captioning.load(export, device="cpu", precision="fp32")
     cache = FeatureCache(files.cache_folder(), model.encoder)
-    photos = usable_photos(load_dataset(Source(data=data)), ["val"], cache)[:images]
+    photos = usable_photos(load_dataset(Source(data=data)), ["val"], Source())[:images]
     cache.fill({photo.key: photo.path for photo in photos})
     ours = [c.text for c in decode(model, photos, cache, *model.decoding(None, None))]
     command = [python, str(export / "caption.py"), *(str(photo.path) for photo in photos)]

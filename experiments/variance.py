@@ -65,7 +65,7 @@ class Flags:
 
 def first_batch(model: Captioner, config: Settings) -> Batch:
     cache = FeatureCache(files.cache_folder(config.cache), model.encoder)
-    photos = usable_photos(load_dataset(config, config.train_images), ["train"], cache)[
+    photos = usable_photos(load_dataset(config, config.train_images), ["train"], config)[
         : config.batch_size
     ]
     cache.fill({photo.key: photo.path for photo in photos})

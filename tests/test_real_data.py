@@ -1,4 +1,4 @@
-"""Opt-in: CAPTIONING_REAL_DATA names a folder with coco-sample/, flickr8k/ and formats/.
+"""Opt-in: CAPTIONING_REAL_DATA names a folder with coco-sample/, coco-wide/, flickr8k/, formats/.
 
 These also fetch the published weights of ResNet-18 and DINOv2.
 """
@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,13 @@ import torch
 from torchvision.transforms.functional import normalize
 
 import captioning
+from captioning.config.options import Source
+from captioning.data.copies import copy_groups
 from captioning.data.images import load_pixels
+from captioning.data.screening import inspect
+from captioning.data.sources import load_dataset
 from captioning.encoders.encoder import Encoder
+from captioning.runs.models import DEMO_FOLDER
 from tests.wheels import installed_from_wheels
 
 DATA = Path(os.environ.get("CAPTIONING_REAL_DATA", "")).absolute()
@@ -115,3 +121,37 @@ def test_a_demo_model_is_fine_tuned(toy, tmp_path):
     settings = {"init": "demo-soft", "train_images": 16, "epochs": 20, "lr": 2e-3, "wandb": "off"}
     summary = captioning.train(captioning.Config("soft", data=toy, out=tmp_path, **settings))
     assert summary["test"]["cider"] > summary["start"]["test"]["cider"]
+
+
+def test_a_demo_model_opens_on_another_kind_of_processor():
+    line = [
+        sys.executable,
+        "-m",
+        "captioning",
+        "caption",
+        "demo-hard",
+        DEMO_FOLDER / "photos/cat.jpg",
+    ]
+    assert b"a cat" in subprocess.check_output(
+        line, env=os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    )
+
+
+@pytest.mark.parametrize(("name", "repeats"), [("scenes", 0), ("coco-wide", 0), ("flickr8k", 1)])
+def test_no_distinct_photographs_are_taken_for_copies(name, repeats):
+    """Flickr8k holds one file twice."""
+    source = Source(data=name if name == "scenes" else DATA / name)
+    photos = inspect(load_dataset(source).examples, source)
+    groups = copy_groups([photo.fingerprint for photo in photos])
+    assert len(set(groups)) == len({photo.key for photo in photos}) == len(photos) - repeats
+
+
+def test_integrated_gradients_add_up_on_a_photograph():
+    model, photo = captioning.load("demo-soft"), DEMO_FOLDER / "photos/cat.jpg"
+    image, tokens = model.image_tensor(photo), model.token_tensor("a cat")
+    with torch.no_grad():
+        own, grey = (
+            model.decoder(model.encoder(x), tokens).log_prob for x in (image, 0 * image + 0.5)
+        )
+    found = model.attribute(photo, "a cat", "integrated-gradients").sum((1, 2))
+    assert found == pytest.approx((own - grey)[0, 0, :2].numpy(), rel=0.1)

@@ -6,7 +6,8 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -52,6 +53,8 @@ class CaptionFlags(ModelFlags):
     """With --json, add each word's probability, alternatives and maps."""
     csv: bool = False
     """Print a table alone, with a row for each photograph."""
+    sidecars: bool = False
+    """Write photo.txt beside each photograph, with its sentence. One that is there is kept."""
 
 
 def run_caption(arguments: Sequence[str]) -> int:
@@ -76,7 +79,8 @@ def run_caption(arguments: Sequence[str]) -> int:
         region=flags.region,
     )
     drawn = OverlayFiles(flags.overlay, flags) if flags.overlay else None
-    failed = False
+    failed, sidecars = False, list[bool]()
+    stems = Counter(photo.with_suffix("") for photo in set(photos))
     if flags.csv:
         start_csv()
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
@@ -95,9 +99,23 @@ def run_caption(arguments: Sequence[str]) -> int:
                 say(warnings(result), aside=True)
             if drawn:
                 drawn.draw(photo, result)
+            if flags.sidecars:
+                sidecars.append(write_sidecar(photo, result.sentence, stems))
+    if flags.sidecars:
+        kept = f"{sidecars.count(False):,} were already there and were left alone"
+        say(f"Sidecars: {sum(sidecars):,} written; {kept}.", aside=True)
     if drawn and (written := drawn.written):
         say(f"Overlays: {written[0] if len(written) == 1 else flags.overlay}", aside=True)
     return int(failed)
+
+
+def write_sidecar(photo: Path, sentence: str, stems: Mapping[Path, int]) -> bool:
+    """Returns whether it was written. a.jpg and a.png get a.jpg.txt and a.png.txt."""
+    plain, full = photo.with_suffix(".txt"), photo.with_name(f"{photo.name}.txt")
+    if plain.exists() or full.exists():
+        return False
+    files.write_text(full if stems[photo.with_suffix("")] > 1 else plain, sentence + "\n")
+    return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,11 +210,11 @@ def warnings(result: "Caption") -> str:
     return ". ".join(notes)
 
 
-MARK = "show-attend-tell model"  # in a PNG's text, with a hash of where the model is
+MARK = "show-attend-tell"  # in a PNG's text, with hashes of the model's path and the photograph
 
 
 class OverlayFiles:
-    """The files of `--overlay`. None overwrites another photograph's or another model's."""
+    """The files of `--overlay`. One replaces only what this model drew of this photograph."""
 
     def __init__(self, folder: Path, flags: CaptionFlags) -> None:
         from captioning.runs import models
@@ -204,38 +222,33 @@ class OverlayFiles:
         self.folder, self.flags, model = folder, flags, flags.model
         self.written: list[Path] = []
         self._label = files.fit_name(models.labels([model])[0])[:20]
-        self._mark = hashlib.sha256(bytes(models.model_file(model).resolve())).hexdigest()[:16]
-        self._taken: set[str] = set()
+        self._model = hashlib.sha256(bytes(models.model_file(model).resolve())).hexdigest()[:16]
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
     def draw(self, photo: Path, result: "Caption") -> None:
-        path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}")
+        mark = f"{self._model} {files.content_hash(photo)}"
+        path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}", mark)
         drawing = result.drawing(self.flags.map, self.flags.style)
-        (text := PngInfo()).add_text(MARK, self._mark)
+        (text := PngInfo()).add_text(MARK, mark)
         overlays.save_picture(path, overlays.figure(drawing, 6), pnginfo=text)
         if self.flags.gif:
             overlays.save_gif(path.with_suffix(".gif"), drawing)
         self.written.append(path)
 
-    def _free(self, name: str) -> Path:
-        """a/1.jpg and b/1.jpg get a number, also where the disk ignores case.
-
-        Where another model has drawn this photograph, this one's name is added.
-        """
-        if self._is_anothers(self.folder / f"{name}.png"):
+    def _free(self, name: str, mark: str) -> Path:
+        """a/1.jpg and b/1.jpg get numbers. After another model, this one's name is added."""
+        if (first := _mark_of(self.folder / f"{name}.png")) and not first.startswith(self._model):
             name += f"-{self._label}"
-        numbered = (f"{name}-{number}" for number in itertools.count(2))
-        paths = (self.folder / f"{stem}.png" for stem in itertools.chain([name], numbered))
-        path = next(
-            path
-            for path in paths
-            if path.name.casefold() not in self._taken and not self._is_anothers(path)
-        )
-        self._taken.add(path.name.casefold())
-        return path
+        while True:
+            number = next(self._numbers[name.casefold()])  # a disk may ignore case
+            path = self.folder / (f"{name}.png" if number == 1 else f"{name}-{number}.png")
+            if _mark_of(path) == mark or not (path.exists() or path.with_suffix(".gif").exists()):
+                return path
 
-    def _is_anothers(self, path: Path) -> bool:
-        try:
-            with Image.open(path) as picture:
-                return picture.info.get(MARK, self._mark) != self._mark
-        except OSError:
-            return False
+
+def _mark_of(path: Path) -> str | None:
+    try:
+        with Image.open(path) as picture:
+            return picture.info.get(MARK)
+    except OSError:
+        return None

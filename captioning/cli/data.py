@@ -34,10 +34,10 @@ def run_data(arguments: Sequence[str]) -> None:
     report_reading(flags, dataset)
     tokenizers.announce(dataset.captions(), tokenizers.suited_to(dataset.captions()))
     here = [e for e in dataset.examples if e.path and (e.url is None or e.path.exists())]
-    results = inspect(here)
+    results = inspect(here, flags)
     broken = [result for result in results if isinstance(result, Skip)]
-    leaks = without_leaks(dataset, [result for result in results if isinstance(result, Photo)])[1]
-    skipped = broken + leaks + dataset.skipped
+    without_leaks(dataset, [result for result in results if isinstance(result, Photo)], flags)
+    skipped = broken + dataset.leaks + dataset.skipped
     splits = {name: len(dataset.split(name)) for name in ("train", "val", "test")}
     counts = {
         "format": dataset.format,

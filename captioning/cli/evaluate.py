@@ -31,6 +31,8 @@ class EvaluateFlags(SplitFlags):
 
     arrays: str | None = None
     """Save every caption's words and maps in this .npz file."""
+    per_image: str | None = None
+    """Save each image's caption and scores in this .csv file."""
     phrases: str | None = None
     """Score the attention against the phrases in this folder, in Flickr30k Entities' format."""
 
@@ -75,10 +77,13 @@ class ScoreFlags(Source):
     more_data: Suppress[tuple[str, ...]] = ()
     val_images: Suppress[int | None] = None
     test_images: Suppress[int | None] = None
+    keep_copies: Suppress[bool] = False
     images: Suppress[str | None] = None
     split_column: Suppress[str | None] = "none"
     tokenizer: Tokenizer | None = None
-    """For Chinese and the like: a word is each character, or what lies between spaces."""
+    """For Chinese and the like, characters or segmented. spaces takes any text as it is given."""
+    per_image: str | None = None
+    """Save each image's caption and scores in this .csv file."""
     json: bool = False
     """Print JSON alone."""
 
@@ -102,9 +107,11 @@ def score_line(scores: Mapping[str, Any]) -> str:
 def evaluation(scores: Mapping[str, Any]) -> str:
     lines = [
         "{split} split, {images:,} images, beam {beam}, {readout} read-out".format_map(scores),
-        "  " + (score_line(scores) or "No scores: these images have no references."),
+        "  " + (score_line(scores) or "No scores: no image is both new and has references."),
         f"  Distinct captions: {scores['distinct']:.0f}%",
     ]
+    if learnt := scores.get("learnt_left_out"):
+        lines.append(f"  Left out of the scores, as the model has learnt them: {learnt:,} images")
     if "cells_read" in scores:
         moved = "{cells_read:.1f} a caption; {one_cell:.0f}% of captions never leave one"
         lines.append(f"  Cells read: {moved.format_map(scores)}")

@@ -37,7 +37,7 @@ def run_export(arguments: Sequence[str]) -> None:
         raise CaptioningError("--int8 is for the ONNX files. Give --onnx too.")
     from captioning.runs import export
 
-    export.refuse_overwriting(flags.folder)
+    export.refuse_overwriting(flags.folder, {})  # before the slow part
     onnx = _onnx_files(flags) if flags.onnx else {}
     origins = export.export(flags.run, flags.folder, flags.credit, onnx, flags.int8)
     size = sum(map(len, onnx.values())) / 1e6
@@ -55,10 +55,8 @@ def run_export(arguments: Sequence[str]) -> None:
 def _onnx_files(flags: ExportFlags) -> dict[str, bytes]:
     from captioning.inference import onnx_export
     from captioning.inference.captioner import load
-    from captioning.runs.export import refuse_overwriting
 
     onnx_export.require_extra()
-    refuse_overwriting(flags.folder, onnx_export.FILES)
     weights, trust = flags.encoder_weights, flags.trust
     model = load(flags.run, device="cpu", precision="fp32", encoder_weights=weights, trust=trust)
     return onnx_export.onnx_files(model, flags.int8)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from tyro.conf import Positional
 
 from captioning.cli.flags import Opening, parse
+from captioning.system import files
 from captioning.system.console import say, waiting
 from captioning.system.errors import CaptioningError
 
@@ -49,6 +50,7 @@ def run_figure(arguments: Sequence[str]) -> None:
     from captioning.viz import figures
 
     figures.format_of(flags.out)  # before the slow part
+    files.protect_inputs([flags.out], [flags.photo])
     rows = []
     for label, model in zip(labels(models), map(flags.open, models), strict=True):
         caption = (

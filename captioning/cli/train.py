@@ -55,6 +55,8 @@ def show(summary: Mapping[str, Any]) -> None:
         plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
         trust = " --trust" if plugged_in else ""
         say("\n".join([evaluation(summary["test"]), *_stage(summary), *_fine_tuning(summary)]))
+        if copies := summary.get("copies_left_out"):
+            say(f"Left out of training and validation, as copies of held-out images: {copies:,}")
         say("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         say(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         say(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")

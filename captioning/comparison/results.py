@@ -116,15 +116,20 @@ def _tell_apart(results: Sequence[FinishedRun]) -> None:
     """A label leaves out the encoder's weights and the tokenizer, until runs differ in them."""
     for arm in {result.arm for result in results}:
         alike = [result for result in results if result.arm == arm]
-        digests = [result.run.provenance()["encoder"].rpartition("-")[2] for result in alike]
+        digests = [_weights(result) for result in alike]
         stems = [Path(result.settings.encoder_weights or "published").stem for result in alike]
         named = len({*zip(stems, digests, strict=True)}) == len({*stems}) == len({*digests})
-        by_spaces = [result.settings.tokenizer == "spaces" for result in alike]
+        by_spaces = [result.settings.tokenizer in ("segmented", "spaces") for result in alike]
         for result, digest, stem, spaced in zip(alike, digests, stems, by_spaces, strict=True):
             if len({*digests}) > 1:
                 result.arm += f"-{stem if named else digest[:6]}-weights"
             if spaced and not all(by_spaces):
-                result.arm += "-spaces"
+                result.arm += f"-{result.settings.tokenizer}"
+
+
+def _weights(result: FinishedRun) -> str:
+    published = result.settings.encoder_weights is None
+    return "" if published else str(result.run.provenance()["encoder"]).rpartition("-")[2]
 
 
 def find_arm(name: str, results: Sequence[FinishedRun], labels: Mapping[str, str]) -> str:

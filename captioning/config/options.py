@@ -20,13 +20,13 @@ Attention = Literal["soft", "hard", "none", "random"]
 PresetName = Literal["default", "paper", "best", "faithful"]
 PrecisionName = Literal["auto", "fp32", "bf16"]
 WandbMode = Literal["auto", "online", "offline", "off"]
-Tokenizer = Literal["characters", "spaces", "v1"]
+Tokenizer = Literal["characters", "segmented", "spaces", "v1"]
 OptimizerName = Literal["muon", "adamw", "rmsprop"]
 Schedule = Literal["linear", "cosine", "constant"]
 Split = Literal["train", "val", "test"]
 Switch = DisallowNone[bool | None]  # --name and --no-name; open if neither is given
 
-MAX_WORDS = 200
+MAX_WORDS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,9 @@ class Source:
     delimiter: str | None = None
     """In a table, the character between fields, or the word tab or space."""
     encoding: str | None = None
-    """The encoding of a text file that is neither Unicode nor Windows-1252, such as gbk."""
+    """The encoding of the text files, such as gbk or cp1251; else it is detected."""
+    keep_copies: bool = False
+    """Take look-alike files for different photographs, though copies may then cross the splits."""
     cache: str | None = None
     """The folder for features and downloads; else $CAPTIONING_CACHE, else the user's cache."""
 
@@ -139,14 +141,14 @@ class Config(Source):
     """Project the previous word into the query and the output layer. On, except in the paper."""
 
     tokenizer: Tokenizer | None = None
-    """For Chinese and the like: a word is each character, or what lies between spaces. v1 also
-    drops symbols and keeps start and end markers, as runs of format version 1 do."""
+    """For Chinese and the like, characters, or segmented where the words are spaced apart. spaces
+    takes any text as it is given, punctuation included."""
     min_count: int | None = None
     """Words seen less often in training are unknown: 4, or 1 below 1,000 captions."""
     max_vocabulary: int = 10_000
     """Keep at most this many of the commonest words."""
-    max_words: int = 20
-    """Cut training captions here, and stop decoding here. References stay whole."""
+    max_words: int | None = None
+    """Cut training captions here, and stop decoding here: 20, or more if the captions are long."""
 
     epochs: int | None = None
     """Passes over the training images: 6 under muon without --tiles and else 8, or more when they
@@ -226,6 +228,8 @@ class Config(Source):
     """auto is bf16 where the device has it natively, and else fp32."""
     wandb: WandbMode = "auto"
     """auto is online with a key, and offline without one."""
+    wandb_images: bool = False
+    """Send overlays, which show your photographs, to W&B. Scenes' and COCO's are sent anyway."""
     checkpoint_seconds: float = 120
     """Save this often inside a long epoch."""
 
@@ -275,7 +279,7 @@ BEST: dict[str, Any] = {"encoder": "siglip-base", "grid": 7}
 BEST_OF_VERSION_3: dict[str, Any] = {"encoder": "dinov2-small", "grid": None, "image_size": 336}
 FAITHFUL: dict[str, Any] = {"encoder": "convnext-tiny", "image_size": 128}
 FAITHFUL_OF_VERSION_4: dict[str, Any] = {"encoder": "dinov2-small", "image_size": 168}
-OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "checkpoint_seconds"}
+OPERATIONAL = {"out", "cache", "trust", "device", "wandb", "wandb_images", "checkpoint_seconds"}
 
 PRESETS: dict[PresetName, dict[str, dict[str, Any]]] = {
     "default": {"all": {}},
@@ -336,7 +340,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_range(name: str, value: Any) -> None:
+def whole_number(name: str, value: Any) -> int:
+    """An argument of a public function, checked as the setting of that name is."""
+    return _checked(name, value, int)
+
+
+def _check_range(name: str, value: Any) -> None:
     if name in _RANGES:
         low, high = _RANGES[name]
         if not (math.isfinite(value) and low <= value <= high):
@@ -346,6 +355,7 @@ def check_range(name: str, value: Any) -> None:
 
 def _checked(name: str, value: Any, hint: Any) -> Any:
     """`value` as the plain type that a settings file can hold: a `Path` becomes text."""
+    hint = hint.__origin__ if typing.get_origin(hint) is typing.Annotated else hint
     if typing.get_origin(hint) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_checked(name, item, typing.get_args(hint)[0]) for item in items)
@@ -365,5 +375,7 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         if kind in kinds:
             if not isinstance(value, accepted) or (kind is int and value % 1 != 0):
                 raise CaptioningError(f"{flag(name)} cannot be {value!r}. Give {remedy}.")
-            check_range(name, value := kind(value))
+            _check_range(name, value := kind(value))
+    if bool in kinds and value not in (True, False):
+        raise CaptioningError(f"{flag(name)} cannot be {value!r}. Give True or False.")
     return value

@@ -112,6 +112,7 @@ class Settings(
     device: str
     precision: Literal["fp32", "bf16"]
     wandb: WandbMode
+    wandb_images: bool = False
     checkpoint_seconds: float
 
     @property

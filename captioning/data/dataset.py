@@ -32,6 +32,7 @@ class Example:
     url: str | None = None  # where it can be fetched, if `path` is not there yet
     alias: str | None = None  # another id that the annotations give it
     added_from: Path | None = None  # the origin of its data set, if --more-data added it
+    original: str | None = None  # if it has copies, the first of their ids
 
     def put_in(self, split: Split | None, place: str) -> None:
         if split and self.split and split != self.split:
@@ -60,6 +61,8 @@ class Dataset:
     origin: Path
     examples: list[Example] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
+    leaks: list[Skip] = field(default_factory=list)  # copies of photographs that are held out
+    files: list[Path] = field(default_factory=list)  # that the annotations were read from
     instances: list[BoxFile] = field(default_factory=list)
     uses: set[str] = field(default_factory=set)  # the settings that its reader heeded
     fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
@@ -94,6 +97,7 @@ class Dataset:
         """Add another file's images. Those without a split of their own go to `split`."""
         self.examples += [replace(e, split=e.split or split) for e in other.examples]
         self.skipped += other.skipped
+        self.files += other.files
         self.instances += other.instances
         self.uses |= other.uses
 
@@ -103,6 +107,7 @@ class Dataset:
             replace(e, id=f"{prefix}{e.id}", name=prefix + e.name, added_from=other.origin)
             for e in other.examples
         ]
+        self.files += other.files
         self.added.append(other.description())
         self.skipped += [Skip(prefix + item, reason) for item, reason in other.skipped]
         self.instances += [BoxFile(boxes.path, prefix) for boxes in other.instances]
@@ -137,14 +142,14 @@ class Dataset:
             elif example.split is None:
                 self.skipped.append(Skip(example.name, "it is in no split"))
 
-        train, val = (shuffled(self.split(name), "split") for name in ("train", "val"))
+        train, val = (_in_split_order(self.split(name)) for name in ("train", "val"))
         if len(val) > 1 and not self.split("test"):  # like COCO, whose test captions are secret
             rest = len(val) - val_images if val_images else len(val) // 2
             size = test_images or max(min(rest, MAX_HELD_OUT), 1)
-            self._hold_out(val, "test", size, "val")
+            size = self._hold_out(val, "test", size, "val")
             if val_images and val_images > len(val) - size:
                 raise self._too_few("val", val_images, len(val) - size, "val")
-            _assign(val[size + (val_images or MAX_HELD_OUT) :], "train")
+            _assign(val[_past_copies(val, size + (val_images or MAX_HELD_OUT)) :], "train")
             self.uses |= {"val_images", "test_images"}
         if added and given != {None}:
             return
@@ -152,14 +157,15 @@ class Dataset:
         sizes: dict[Split, int | None] = {"val": val_images, "test": test_images}
         for name, asked in sizes.items():
             if not self.split(name) and (asked or len(train) > tenth):
-                self._hold_out(train, name, asked or tenth, "train")
-                train = train[asked or tenth :]
+                train = train[self._hold_out(train, name, asked or tenth, "train") :]
                 self.uses.add(f"{name}_images")
 
-    def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> None:
+    def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> int:
+        """Moves the first `size` examples and their copies. Returns how many that came to."""
         if size >= len(examples):
             raise self._too_few(split, size, max(len(examples) - 1, 0), source)
-        _assign(examples[:size], split)
+        _assign(examples[: (size := _past_copies(examples, size))], split)
+        return size
 
     def _too_few(self, split: Split, size: int, spare: int, source: Split) -> CaptioningError:
         return CaptioningError(
@@ -175,9 +181,27 @@ def id_key(image: object) -> str:
 
 def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
     """An order that depends on the ids alone, not on the rows' order, the seed or a library."""
-    return sorted(
-        examples, key=lambda e: hashlib.sha256(ascii((salt, id_key(e.id))).encode()).digest()
-    )
+    return sorted(examples, key=lambda example: _lot(salt, example.id))
+
+
+def _lot(salt: str, image: ImageId) -> bytes:
+    return hashlib.sha256(ascii((salt, id_key(image))).encode()).digest()
+
+
+def _in_split_order(examples: Iterable[Example]) -> list[Example]:
+    """Shuffled, with the copies of a photograph next to each other."""
+    return sorted(examples, key=lambda e: _lot("split", e.original or e.id))
+
+
+def _past_copies(examples: list[Example], cut: int) -> int:
+    """The first place from `cut` on that does not part a photograph from its copies."""
+    while (
+        cut < len(examples)
+        and (own := examples[cut].original)
+        and own == examples[cut - 1].original
+    ):
+        cut += 1
+    return cut
 
 
 def split_named(name: object, place: str) -> Split | None:

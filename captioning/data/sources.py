@@ -10,6 +10,7 @@ from captioning.data.dataset import Dataset
 from captioning.data.formats.folders import read_path
 from captioning.data.images import is_image_name
 from captioning.data.locate import locate
+from captioning.data.screening import mark_copies
 from captioning.system import files, hub
 from captioning.system.console import log, printable
 from captioning.system.errors import CaptioningError
@@ -19,9 +20,13 @@ READING = ("images", "image_column", "caption_column", "split_column", "delimite
 COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
 
 
+def is_built_in(data: str) -> bool:
+    return data == "scenes" or COCO.fullmatch(data) is not None
+
+
 def is_named(data: str) -> bool:
     """These names are never paths. A folder called coco is given as ./coco."""
-    return data == "scenes" or hub.is_address(data) or COCO.fullmatch(data) is not None
+    return is_built_in(data) or hub.is_address(data)
 
 
 def absolute(data: str) -> str:
@@ -30,14 +35,15 @@ def absolute(data: str) -> str:
 
 
 def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
-    """Read the annotations, find the photographs, and make the splits. No photograph is opened."""
+    """Read the annotations, find the photographs, and make the splits."""
     every = [absolute(data) for data in (source.data, *source.more_data)]
     if twice := [data for data in every if every.count(data) > 1]:
         raise CaptioningError(f"{twice[0]} is given twice. Leave it out of --more-data.")
     dataset = _load_one(source)
     for number, data in enumerate(source.more_data, 2):
         # Ids are numbered by the set's place in the list, so they hold when its folder moves.
-        dataset.add(_load_one(Source(data=data, cache=source.cache), added=True), f"set{number}/")
+        added = Source(data=data, cache=source.cache, keep_copies=source.keep_copies)
+        dataset.add(_load_one(added, added=True), f"set{number}/")
     if train_images:
         dataset.keep("train", train_images, "--train-images")
     return dataset
@@ -51,6 +57,8 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
     locate(dataset, source)
     if not any(example.path for example in dataset.examples):
         _report_no_photographs(dataset)
+    if not (source.keep_copies or (dataset.split("val") and dataset.split("test"))):
+        mark_copies(dataset, source)
     dataset.complete_splits(source.val_images, source.test_images, added)
     dataset.uses |= {"images"}
     return dataset

@@ -15,7 +15,11 @@ from captioning.system.console import log
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]\p{M}*"
 _CHARACTER, _RUN = regex.compile(f"({_UNSPACED})"), regex.compile(f"(?:{_UNSPACED})+")
 _GAP = regex.compile(f"(?<={_UNSPACED}) (?={_UNSPACED})")
-_WORD = regex.compile(r"[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")
+_WORD = regex.compile(r"(?:-?\.?(?=\d))?[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")  # -.5 is whole
+_MINUS = regex.compile(r"−|^–(?=\d)")
+STOPS = tuple(".!?؟।。！？")
+_STOP = regex.compile(r"((?<!\.\p{L})[.!?؟](?=[.!?\"'”’]*(?:\s|$))|[।。！？])")  # not in u.s.
+_AFTER_STOP = regex.compile(r"(?<= \L<stops> ).", stops=STOPS)
 _CLITICS = {"'s", "'m", "'d", "'re", "'ve", "'ll"}
 _FUSED = {"cannot", "gimme", "gonna", "gotta", "lemme", "wanna"}
 _TYPOGRAPHY = str.maketrans({"’": "'", "‘": "'", "—": " ", "–": " ", "…": " ", "\ufeff": " "})
@@ -35,9 +39,12 @@ _CLOSER = regex.compile(
     regex.I,
 )
 # A space that the tokeniser adds: before a clitic or a closing symbol, or after an opening one.
-_NO_SPACE = regex.compile(r" (?=(?:'(?:s|m|d|re|ve|ll)|n't|[])}%°])(?: |$))|(?<=[(\[{\p{Sc}]) ")
+_NO_SPACE = regex.compile(
+    r" (?=(?:'(?:s|m|d|re|ve|ll)|n't|[])}%°,.!?؟।。！？])(?: |$))|(?<=[(\[{\p{Sc}。！？]) "
+)
 _INNER_WORD = regex.compile(r"(?<=[\w,;][ \t]+)\p{L}[\w&-]*")
 _FULL_STOPS = [
+    (regex.compile(r"\L<stops>", stops=STOPS), ""),
     (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"), "。"),
     (regex.compile(r"[\p{Devanagari}\p{Bengali}]"), "।"),
     (regex.compile(r"[^\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"), "."),
@@ -46,21 +53,40 @@ SAMPLE = 2000  # captions, by which a data set is judged
 
 
 def tokenize(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
-    """In lower case, and without punctuation."""
+    """As it is scored: in lower case and, except under `spaces`, without punctuation."""
     if tokenizer == "v1":
         return [word for chunk in caption.split() for word in _words(chunk, True)]
+    if tokenizer == "spaces":
+        return unicodedata.normalize("NFC", unmarked(caption).lower()).split()
     by_character = tokenizer == "characters"
     return [word for chunk in unmarked(caption).split() for word in _split(chunk, by_character)]
 
 
+def tokenize_with_stops(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
+    """As it is learnt: with the stop between each sentence and the next."""
+    if tokenizer == "spaces":
+        return tokenize(caption, tokenizer)
+    parts, words = ["", *_STOP.split(caption)], list[str]()
+    for stop, text in zip(parts[::2], parts[1::2], strict=True):
+        own = tokenize(text, tokenizer)
+        words += [stop, *own] if words and own else own
+    return words
+
+
+def scored(words: Iterable[str], tokenizer: Tokenizer) -> list[str]:
+    """A model's words, without the stops that `tokenize` leaves out."""
+    return [word for word in words if tokenizer == "spaces" or word not in STOPS]
+
+
 def detokenize(words: Iterable[str], tokenizer: Tokenizer = "characters") -> str:
-    return " ".join(words) if tokenizer == "spaces" else _GAP.sub("", " ".join(words))
+    text = " ".join(words)
+    return text if tokenizer in ("segmented", "spaces") else _GAP.sub("", text)
 
 
 def sentence(words: Iterable[str], spellings: Mapping[str, str]) -> str:
-    """As a person writes it: "joe 's dog" becomes "Joe's dog."."""
-    text = _NO_SPACE.sub("", " ".join(spellings.get(word, word) for word in words))
-    text = _GAP.sub("", text)
+    """As a person writes it: "joe 's dog . it runs" becomes "Joe's dog. It runs."."""
+    text = " ".join(spellings.get(word, word) for word in words)
+    text = _GAP.sub("", _NO_SPACE.sub("", _AFTER_STOP.sub(lambda first: first[0].title(), text)))
     return text[:1].title() + text[1:] + full_stop(text)
 
 
@@ -91,10 +117,10 @@ def has_words(caption: str) -> bool:
 
 
 def suited_to(captions: Iterable[str]) -> Tokenizer:
-    """`spaces` where Chinese or the like is already cut into words: short runs, spaced apart."""
+    """`segmented` where Chinese or the like is already cut into words: short runs, spaced apart."""
     sample = " . ".join(itertools.islice(captions, SAMPLE))
     spaced = 2 * len(_GAP.findall(sample)) > len(_RUN.findall(sample))
-    return "spaces" if spaced and has_short_runs([sample]) else "characters"
+    return "segmented" if spaced and has_short_runs([sample]) else "characters"
 
 
 def has_short_runs(captions: Iterable[str]) -> bool:
@@ -109,7 +135,7 @@ def seldom_repeated(captions: Iterable[str], tokenizer: Tokenizer) -> int:
 
     It is 0 if they often repeat even long phrases.
     """
-    texts = [tokenize(caption, tokenizer) for caption in captions]
+    texts = [tokenize_with_stops(caption, tokenizer) for caption in captions]
 
     def repeats(words: list[str], size: int) -> bool:
         phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
@@ -125,11 +151,13 @@ def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:
     if tokenizer != "v1" and any(unmarked(caption) != caption for caption in sample):
         log.info("Markers such as startseq and <end> are not words, and are left out.")
     if tokenizer == "spaces":
-        log.info("Tokenizer: spaces, so words are as given. --tokenizer characters splits them.")
+        log.info("Tokenizer: spaces, so words are as given, and punctuation counts.")
+    elif tokenizer == "segmented":
+        log.info("Tokenizer: segmented, so words stay whole. --tokenizer characters splits them.")
     elif any(map(_RUN.search, sample)):
         log.info(
             "Tokenizer: characters, so each character of a script like Chinese is a word. "
-            "--tokenizer spaces keeps words that are already spaced apart."
+            "--tokenizer segmented keeps words that are already spaced apart."
         )
 
 
@@ -148,7 +176,7 @@ def _words(chunk: str, by_character: bool) -> list[str]:
     bare = chunk.lower().rstrip(".,")
     if not bare or (bare.isascii() and bare.isalnum() and bare not in _FUSED):
         return [bare] if bare else []  # nltk would leave it whole
-    chunk = unicodedata.normalize("NFC", chunk.lower()).translate(_TYPOGRAPHY)
+    chunk = unicodedata.normalize("NFC", _MINUS.sub("-", chunk.lower())).translate(_TYPOGRAPHY)
     words = []
     for token in _treebank()(_CHARACTER.sub(r" \1 ", chunk) if by_character else chunk):
         if token in _CLITICS:

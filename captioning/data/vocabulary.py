@@ -1,10 +1,10 @@
 """Words as ids, and the four tokens that are not words."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from captioning.config.options import Tokenizer
-from captioning.data.tokenizers import tokenize
+from captioning.data.tokenizers import STOPS, tokenize_with_stops
 from captioning.system.console import log
 
 PAD, START, END, UNKNOWN = range(4)
@@ -23,8 +23,9 @@ class Vocabulary:
         min_count: int,
         limit: int,
         tokenizer: Tokenizer = "characters",
+        split: Callable[[str, Tokenizer], list[str]] = tokenize_with_stops,
     ) -> "Vocabulary":
-        counts = Counter(word for caption in captions for word in tokenize(caption, tokenizer))
+        counts = Counter(word for caption in captions for word in split(caption, tokenizer))
         ranked = sorted(counts, key=lambda word: (-counts[word], word))
         kept = [word for word in ranked if counts[word] >= min_count]
         if not kept:
@@ -45,14 +46,19 @@ class Vocabulary:
         return len(self.words)
 
     def split(self, text: str) -> list[str]:
-        return tokenize(text, self.tokenizer)
+        """A stop that the vocabulary lacks is left out, and not read as an unknown word."""
+        words = tokenize_with_stops(text, self.tokenizer)
+        return [word for word in words if word in self._ids or word not in STOPS]
 
     def unknown(self, words: Iterable[str]) -> list[str]:
         return [word for word in dict.fromkeys(words) if word not in self._ids]
 
+    def ids(self, words: Iterable[str]) -> list[int]:
+        return [self._ids.get(word, UNKNOWN) for word in words]
+
     def encode(self, words: Sequence[str], limit: int) -> list[int]:
-        """At most `limit` ids. A caption that is cut gets no end token, as it did not end there."""
-        return [*(self._ids.get(word, UNKNOWN) for word in words[:limit]), END][:limit]
+        """With the end token, unless the caption is cut at `limit` words and so does not end."""
+        return self.ids(words[:limit]) + [END] * (len(words) <= limit)
 
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self.words[number] for number in ids if number >= len(SPECIALS)]

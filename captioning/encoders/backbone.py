@@ -21,6 +21,9 @@ class Backbone(nn.Module):
     image_size = 224  # unless --image-size is given
     mean, deviation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
     signed: bool | None = None  # whether a feature can be negative; at None, a trial tells
+    resizes_positions = False  # on loading, which each kind of processor rounds in its own way
+    source: str | None = None  # where its weights are published
+    licence: str | None = None  # theirs, by its SPDX name in lower case
 
     def load(self, file: Path | None) -> list[str]:
         """Take the weights of --encoder-weights. Returns the names of any that were left over."""

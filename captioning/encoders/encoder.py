@@ -90,6 +90,18 @@ class Encoder(nn.Module):
         cells += f"-{self.tiles.name}" if self.tiles else ""
         return re.sub(r"[^\w.-]", "-", self.name) + f"-{self.size}{cells}-{self.digest}"
 
+    def licence_notice(self) -> str:
+        """To go beside a copy of the weights."""
+        source, licence = self.backbone.source, self.backbone.licence
+        if not licence:
+            return f"The encoder is {self.name}. Add the terms of its weights here.\n"
+        notice = f"The encoder is {self.name}, converted from huggingface.co/{source} or from "
+        notice += (
+            f"weights derived from those. That page has its authors and its licence: {licence}."
+        )
+        text = Path(__file__).with_name("licences") / f"{licence}.txt"
+        return notice + (f"\n\n{text.read_text(encoding='utf-8')}" if text.exists() else "\n")
+
     @property
     def cache_names(self) -> list[str]:
         """Where its features are kept, and then where others are that serve as well."""
@@ -106,7 +118,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """RGB from 0 to 1, (B, 3, size, size) -> (B, rows, columns, D)."""
-        with devices.without_tf32(), devices.autocast(self.device, self.precision):
+        with devices.autocast(self.device, self.precision):
             inputs = self.backbone.preprocess(images)
             if self.tiles:
                 maps = self.tiles.encode(self.backbone.summarise, inputs)
@@ -208,8 +220,10 @@ def _fold_batch_norms(network: nn.Module) -> None:
                 setattr(block, second, nn.Identity())
 
 
-def _digest(network: nn.Module) -> str:
+def _digest(backbone: Backbone) -> str:
+    """Of the weights that are as they were published, and so are the same on every machine."""
     digest = hashlib.sha256()
-    for _, tensor in sorted(network.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    for name, tensor in sorted(backbone.state_dict().items()):
+        if not (backbone.resizes_positions and re.search("pos_embed|rel(ative)?_pos", name)):
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

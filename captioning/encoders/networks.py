@@ -20,7 +20,7 @@ from captioning.encoders.backbone import (
     read_weights,
     unreachable,
 )
-from captioning.system import hub, plugins
+from captioning.system import devices, hub, plugins
 from captioning.system.errors import CaptioningError
 
 
@@ -52,10 +52,11 @@ class Trunk(Wrapped):
         if "features" in layers:  # VGG has its last pooling in here
             layers["features"] = layers["features"][:-1]
         super().__init__(nn.Sequential(layers))
-        self.repository = repository
+        self.licence = "bsd-3-clause" if architecture == "vgg19" else "apache-2.0"
+        self.source = repository
 
     def load(self, file: Path | None) -> list[str]:
-        file = file or fetch_weights(self.repository)
+        file = file or fetch_weights(str(self.source))
         # A detector's file has the trunk's weights under this prefix.
         found = {k.rpartition("conv_encoder.model.")[2]: x for k, x in read_weights(file).items()}
         spare = assign_weights(self.network, found, file)
@@ -68,7 +69,9 @@ class Timm(Wrapped):
     def __init__(self, network: Any, loaded: bool = False) -> None:
         super().__init__(network)
         self.loaded, self._hides_maps = loaded, False
+        self.resizes_positions |= loaded
         self.mean, self.deviation = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
+        self.source, self.licence = map(network.pretrained_cfg.get, ("hf_hub_id", "license"))
 
     def load(self, file: Path | None) -> list[str]:
         if not self.loaded:
@@ -112,7 +115,7 @@ class Timm(Wrapped):
 class Published(Timm):
     """One of timm's networks, with the weights in a repository that may name them otherwise."""
 
-    signed = True
+    signed = resizes_positions = True
     RENAMED: tuple[tuple[str, str], ...] = ()  # from the file's names to timm's
 
     def __init__(self, architecture: str, repository: str, **options: Any) -> None:
@@ -120,10 +123,10 @@ class Published(Timm):
 
         with torch.device("meta"):
             super().__init__(timm.create_model(architecture, num_classes=0, **options))
-        self.repository = repository
+        self.source, self.licence = repository, "apache-2.0"
 
     def load(self, file: Path | None) -> list[str]:
-        file = file or fetch_weights(self.repository)
+        file = file or fetch_weights(str(self.source))
         spare = assign_weights(self.network, self.converted(read_weights(file)), file)
         blocks = ("blocks.", "stages.")  # the rest is a classifier, or a text tower
         return [key for key in spare if key.startswith(blocks)]
@@ -232,12 +235,12 @@ def build(name: str, size: int, file: Path | None) -> Backbone:
         return BUILT_IN[name](size)
     if plugins.is_plugin(name):
         return from_callable(plugins.imported("--encoder", name), f"--encoder {name}")
-    return _from_timm(name, size, file)
+    with devices.seeded(0):
+        return _from_timm(name, size, file)
 
 
 def from_callable(make: Any, name: str) -> Backbone:
-    with torch.random.fork_rng(devices=[]):  # weights that are not loaded are the same each time
-        torch.default_generator.manual_seed(0)
+    with devices.seeded(0):  # weights that are not loaded are the same each time
         network = make() if callable(make) and not isinstance(make, nn.Module) else None
     if not isinstance(network, nn.Module):
         raise CaptioningError(
@@ -263,6 +266,8 @@ def _timm_card(name: str) -> Any:
                 f"--encoder {name} could not be fetched as a timm model ({hub.cause_of(error)}). "
                 "Check the name and the connection."
             ) from error
+    if name.startswith("timm:"):
+        raise CaptioningError(f"--encoder takes timm's names as they are. Give {name[5:]}.")
     try:
         if card := timm.is_model(name) and timm.get_pretrained_cfg(name):
             return card
@@ -278,7 +283,9 @@ def _from_timm(name: str, size: int, file: Path | None) -> Backbone:
     import timm
 
     card = _timm_card(name)
-    options: dict[str, Any] = {"img_size": size} if card.fixed_input_size else {}
+    # In CLIP's ResNets only the pooling is made for one size, and it is not used.
+    sized = card.fixed_input_size and not re.match(r"resnet\w+_clip", card.architecture or name)
+    options: dict[str, Any] = {"img_size": size} if sized else {}
 
     def created() -> Any:
         if file:  # read here, so that timm never unpickles it
@@ -297,7 +304,11 @@ def _from_timm(name: str, size: int, file: Path | None) -> Backbone:
     except CaptioningError:
         raise
     except Exception as error:  # timm passes on torch's errors, and the hub's
+        cause = " ".join(str(error).split())[:200]
+        if not file and size != card.input_size[-1] and isinstance(error, RuntimeError):
+            raise CaptioningError(
+                f"--encoder {name} cannot take --image-size {size} ({cause}). Leave that out."
+            ) from error
         if not file:
             raise unreachable(card.hf_hub_id or name, error) from error
-        cause = " ".join(str(error).split())[:200]
         raise CaptioningError(f"{file} does not fit {name} ({cause}). {WEIGHTS_REMEDY}") from error

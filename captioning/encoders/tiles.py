@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
+
+from captioning.system.devices import full_precision
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
 REACH = 2.5  # of bicubic resizing, in pixels of the smaller of the two pictures
@@ -51,14 +52,21 @@ class Tiles:
 
     def encode(self, embed: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """(B, 3, S, S) -> (B, D, rows, columns). `embed` gets all the tiles as one batch."""
-        tiles = [
-            F.interpolate(
-                images[..., top:bottom, left:right], self.pixels, mode="bilinear", antialias=True
-            )
-            for left, top, right, bottom in self.corners().reshape(-1, 4).tolist()
-        ]
+        with full_precision(images):
+            tiles = [
+                _resizing(bottom - top, self.pixels).to(images)
+                @ images[..., top:bottom, left:right]
+                @ _resizing(right - left, self.pixels).to(images).T
+                for left, top, right, bottom in self.corners().reshape(-1, 4).tolist()
+            ]
         cells = embed(torch.stack(tiles, dim=1).flatten(0, 1))
         return cells.unflatten(0, (len(images), self.count, self.count)).permute(0, 3, 1, 2)
+
+
+def _resizing(before: int, after: int) -> Tensor:
+    """Antialiased bilinear resizing as a matrix (after, before): on MPS it has no backward pass."""
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    return torch.tensor(np.asarray(identity.resize((before, after), Image.Resampling.BILINEAR)))
 
 
 def grid_boxes(rows: int, columns: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from captioning.inference.captioner import SEARCH_ROWS, Captioner
 from captioning.inference.request import Request
 from captioning.model.attention.readouts import Pick, Readout, find_readout
 from captioning.model.teacher_forcing import pad
-from captioning.system import distributed
+from captioning.system import devices, distributed
 from captioning.system.console import progress
 from captioning.system.process import in_chunks
 
@@ -34,7 +34,7 @@ def decode(
         paths = [photo.path for photo in photos]
         return model.describe(features, paths, Request(beam, readout, brief=True))
 
-    return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model.settings.seed)
+    return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model)
 
 
 def attend_to_references(
@@ -66,7 +66,7 @@ def attend_to_references(
             for n, caption in enumerate(words[b])
         ]
 
-    return _each_batch(batch, photos, 32, model.settings.seed)
+    return _each_batch(batch, photos, 32, model)
 
 
 def losses_under_uniform(
@@ -76,14 +76,14 @@ def losses_under_uniform(
     uniform = _Uniform(model.encoder.shape[0] * model.encoder.shape[1])
 
     def batch(pairs: Sequence[tuple[Photo, Caption]]) -> list[np.ndarray]:
-        tokens = pad([[model.vocabulary.encode(c.words, len(c.words))] for _, c in pairs])
+        tokens = pad([[model.vocabulary.ids(c.words)] for _, c in pairs])
         features = torch.from_numpy(cache.read([photo.key for photo, _ in pairs]))
         with model.running():
             trace = model.decoder(features.to(model.encoder.device), tokens, uniform)
         rows = zip(pairs, trace.log_prob[:, 0].cpu().numpy(), strict=True)
         return [c.word_log_probs - row[: len(c.words)] for (_, c), row in rows]
 
-    return _each_batch(batch, list(zip(photos, captions, strict=True)), 128, model.settings.seed)
+    return _each_batch(batch, list(zip(photos, captions, strict=True)), 128, model)
 
 
 @dataclass(frozen=True)
@@ -99,15 +99,15 @@ class _Uniform(Readout):
 
 
 def _each_batch(
-    work: Callable[[Sequence[Item]], list[T]], photos: Sequence[Item], size: int, seed: int
+    work: Callable[[Sequence[Item]], list[T]], photos: Sequence[Item], size: int, model: Captioner
 ) -> list[T]:
     """Whole batches are dealt out, each with its own seed, so the ranks' number does not show."""
     done = {}
     for number, chunk in progress(
         distributed.share(list(enumerate(in_chunks(photos, size)))), "Decoding", "batch"
     ):
-        torch.manual_seed(seed * 2**20 + number)
-        done[number] = work(chunk)
+        with devices.seeded(model.settings.seed * 2**20 + number, model.encoder.device):
+            done[number] = work(chunk)
     for part in distributed.gather(done):
         done |= part
     return [result for number in sorted(done) for result in done[number]]

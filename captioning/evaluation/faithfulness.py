@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from captioning.config.options import PrecisionName, check_range
+from captioning.config.options import PrecisionName, whole_number
 from captioning.encoders.encoder import Encoder
 from captioning.evaluation.decoding import decode
 from captioning.evaluation.grounding import object_words
@@ -25,12 +25,13 @@ from captioning.inference.captioner import Captioner, load
 from captioning.model.attention.readouts import find_readout
 from captioning.runs.formats import write_record
 from captioning.runs.models import model_file
+from captioning.system import devices
 from captioning.system.console import log, progress, reporting
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
 
 WORDS_PER_IMAGE = {"object": 2, "other": 1}  # at most
-AGREEMENT_EVERY = 4  # images; occlusion and integrated gradients cost twice all the rest
+AGREEMENT_EVERY = 8  # images; occlusion and integrated gradients cost several times all the rest
 GPU_IMAGES = 300
 CPU_FLOPS = 3e11  # of one pass over a CPU's sample, whose tests then take a few minutes
 
@@ -56,8 +57,7 @@ def faithfulness(
     The result is also saved in the folder `out`, which for a named model is by default where
     `evaluate` writes. The other arguments are those of `evaluate`.
     """
-    if limit is not None:
-        check_range("limit", limit)
+    limit = None if limit is None else whole_number("limit", limit)
     name = None if isinstance(model, Captioner) else model
     if not isinstance(model, Captioner):
         model = load(
@@ -75,7 +75,7 @@ def faithfulness(
         )
     photos, found = opened.photos[:limit], []
     log.info("Testing the maps of %d images; --limit sets their number.", len(photos))
-    with torch.random.fork_rng(devices=[]):
+    with devices.seeded(model.settings.seed, model.encoder.device):
         samples = sampled_words(model, opened, limit, beam, readout)
         for n, (probe, kinds, random) in enumerate(samples):
             pair = photos[n], opened.photos[(n + 1) % len(opened.photos)]
@@ -112,7 +112,7 @@ def sampled_words(
     for n, caption in enumerate(progress(captions, "Testing", "image")):
         random = np.random.default_rng(n)
         kinds = _sample(len(caption.words), {m.position for m in names.find(caption.words)}, random)
-        tokens = model.vocabulary.encode(caption.words[: max(kinds) + 1], max(kinds) + 1)
+        tokens = model.vocabulary.ids(caption.words[: max(kinds) + 1])
         yield Probe(model, tokens, find_readout(readout)), kinds, random
 
 

@@ -16,7 +16,6 @@ from captioning.inference.attribution import BoxMasks, Probe, Words
 ORDERS = ("attention", "gradient", "random")
 SHARES = (0.1, 0.25, 0.5)  # of the pixels; the curves also have the ends, 0 and 1
 SHUFFLES = 8
-STEPS = 8  # of integrated gradients
 
 Measures = dict[tuple[str, str], Tensor]  # by test and variant, with a row for each word
 
@@ -45,9 +44,8 @@ def on_pixels(
     }
     attributions = {"gradient": boxes.sums(saliency) / boxes.areas}
     if agreement:
-        integrated = held.integrated_gradients(image, words, STEPS)
         attributions["occlusion"] = free.occlusion(image, boxes)[words]
-        attributions["integrated-gradients"] = boxes.sums(integrated)
+        attributions["integrated-gradients"] = held.integrated_gradients(image, words, boxes)
     return {
         **_curves(free, image, words, scores),
         **_outside_the_box(probe.holding(own.weights), image, words, boxes, jittered.argmax(1)),

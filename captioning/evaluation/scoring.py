@@ -12,19 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
 from captioning.config.options import Config, Source, Tokenizer
 from captioning.data import tokenizers
-from captioning.data.dataset import Dataset, Example, Skip, id_key
-from captioning.data.formats import fields, read_table, records
+from captioning.data.dataset import Dataset, Example, ImageId, Skip, id_key
+from captioning.data.formats import bare_captions, fields, read_table, records
 from captioning.data.images import is_image_name
 from captioning.data.locate import loose_name
 from captioning.data.screening import listed
 from captioning.data.sources import read_annotations, report_reading
-from captioning.evaluation.metrics import References, Words, summarise
+from captioning.evaluation.metrics import References, Words, scores, summarise
 from captioning.system import files
 from captioning.system.console import log, reporting, waiting
 from captioning.system.errors import CaptioningError
+from captioning.viz.tables import csv_line
 
 FORMAT = 'Results are a list of {"image_id": ..., "caption": "..."}, one for each image.'
 MOST_COPIES = 0.8  # share of results that may equal a reference without a warning
@@ -59,34 +61,41 @@ def score(
     *,
     results_column: str | int | None = None,
     tokenizer: Tokenizer | None = None,
+    per_image: str | Path | None = None,
     **reading: Any,
 ) -> dict[str, float]:
     """Score any model's captions. `references` is an annotation file or folder in any format.
 
     `reading` takes the settings of `Config` that say how it is read, such as `caption_column`.
-    `results_column` names the field of `results` that holds the model's captions.
+    `results_column` names the field of `results` that holds the model's captions, and
+    `per_image` a .csv file for each image's scores.
     """
     source = Source.reading("score", data=str(references), **reading)
     tokenizer = Config(tokenizer=tokenizer).tokenizer  # which checks it
-    with files.limiting_depth(results):
-        read = _read_results(Path(results), source, results_column)
-    dataset = read_annotations(source)
-    report_reading(source, dataset)
+    files.require_suffix("--per-image", per_image, ".csv")
+    if (lines := _line_for_line(Path(results), source)) and not results_column:
+        read, dataset = lines
+    else:
+        with files.limiting_depth(results):
+            read = _read_results(Path(results), source, results_column)
+        dataset = read_annotations(source)
+        report_reading(source, dataset)
+    files.protect_inputs([per_image], [results, *dataset.files])
     if dataset.skipped:
         log.warning(
             "%d skipped in %s:\n%s", len(dataset.skipped), references, listed(dataset.skipped, 5)
         )
     matched = zip((x.caption for x in read), _matched(read, dataset, results), strict=True)
-    if not (pairs := [(text, example.captions) for text, example in matched if example.captions]):
+    if not (pairs := [(text, example) for text, example in matched if example.captions]):
         raise CaptioningError(
             f"{references} has no captions for these images. Give a file that has."
         )
     if len(pairs) < (count := len(dataset.examples)):
         log.info("Scoring %d of the %d images in %s.", len(pairs), count, references)
-    texts, known = zip(*pairs, strict=True)
+    texts, known = [text for text, _ in pairs], [example.captions for _, example in pairs]
     sides = texts, [captions[0] for captions in known]
-    spaced = tokenizers.suited_to(sides[1]) == "spaces" and tokenizers.has_short_runs(texts)
-    tokenizer = tokenizer or ("spaces" if spaced else "characters")
+    spaced = tokenizers.suited_to(sides[1]) == "segmented" and tokenizers.has_short_runs(texts)
+    tokenizer = tokenizer or ("segmented" if spaced else "characters")
     tokenizers.announce((x for pair in zip(*sides, strict=True) for x in pair), tokenizer)
     words = [tokenizers.tokenize(text, tokenizer) for text in texts]
     prepared = prepare_references(known, tokenizer)
@@ -97,7 +106,40 @@ def score(
             "name the model's with --results-column.",
             *(copies, len(words), results),
         )
-    return {"images": len(pairs)} | all_scores(words, prepared)[0]
+    corpus, tallies = all_scores(words, prepared)
+    if per_image:
+        save_per_image(per_image, [(example.id, text) for text, example in pairs], tallies)
+    return {"images": len(pairs)} | corpus
+
+
+def save_per_image(
+    path: str | Path, results: Sequence[tuple[ImageId, str]], tallies: np.ndarray
+) -> None:
+    """`results` are ids and captions. CIDEr and ROUGE-L average to the corpus's; BLEU does not."""
+    columns = scores(tallies)
+    lines = [csv_line(["image_id", "caption", *columns])]
+    for (image, caption), *own in zip(results, *columns.values(), strict=True):
+        lines.append(csv_line([str(image), caption, *(f"{x:.6f}" for x in own)]))
+    files.write_text(Path(path), "\n".join(lines) + "\n")
+    log.info("Scores by image: %s", path)
+
+
+def _line_for_line(results: Path, source: Source) -> tuple[list[Prediction], Dataset] | None:
+    """If both files hold bare captions, line n of one goes with line n of the other."""
+    references = Path(source.data)
+    if not (own := bare_captions(results, None)):
+        return None
+    if not (truths := bare_captions(references, source.encoding)):
+        return None
+    if len(own) != len(truths):
+        raise CaptioningError(
+            f"{results} has {len(own):,} lines and {references} has {len(truths):,}. Neither "
+            "names its images, so give each a line for each image, in the same order."
+        )
+    log.info("Read %s and %s line for line.", results, references)
+    examples = [Example(n, f"line {n}", [x] if x.strip() else []) for n, x in enumerate(truths, 1)]
+    dataset = Dataset("lines", references, examples, files=[references])
+    return [Prediction(str(n), None, text) for n, text in enumerate(own, 1)], dataset
 
 
 def _stem(name: object) -> str:
@@ -137,10 +179,7 @@ def _matched(read: list[Prediction], dataset: Dataset, results: str | Path) -> l
 
 def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
     """An empty caption is scored. A photograph that could not be captioned is left out."""
-    legacy = None if str(source.encoding).lower().startswith("utf") else source.encoding
-    table = read_table(
-        path, fields.Results(caption_column=column, encoding=legacy, cache=source.cache)
-    )
+    table = read_table(path, fields.Results(caption_column=column, cache=source.cache))
     chosen, failed = table.fields, []
     alias = chosen.alias if chosen.alias and fields.named(fields.ID, chosen.alias) else None
     found: dict[str, Prediction] = {}
@@ -177,6 +216,10 @@ def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> 
     """`{"meteor": score}`; or nothing, if the extra is not installed or Java fails."""
     package = importlib.util.find_spec("pycocoevalcap")
     if os.environ.get("CAPTIONING_METEOR") == "0" or package is None:
+        return {}
+    text = " ".join(word for image in (captions, *references) for words in image for word in words)
+    if 100 * len(regex.findall(r"[^\P{L}\p{Latin}]", text)) > len(text):
+        log.info("METEOR is left out: it is for English, and drops the letters of other scripts.")
         return {}
     if not shutil.which("java"):
         log.warning("METEOR is left out: it needs Java, and `java` is not on the PATH.")

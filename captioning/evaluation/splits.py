@@ -1,5 +1,6 @@
 """Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
 
+import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +25,10 @@ from captioning.evaluation.grounding import (
     swap_test,
 )
 from captioning.evaluation.phrases import Annotated, phrase_grounding, read_phrases
-from captioning.evaluation.scoring import all_scores, prepare_references
+from captioning.evaluation.scoring import all_scores, prepare_references, save_per_image
 from captioning.evaluation.words import save_arrays, save_word_table
 from captioning.inference.caption import Caption
-from captioning.inference.captioner import Captioner, load, short_hash
+from captioning.inference.captioner import Captioner, load
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.runs.models import is_elided, is_path, model_file
@@ -65,6 +66,7 @@ def evaluate(
     trust: bool = False,
     out: str | Path | None = None,
     arrays: str | Path | None = None,
+    per_image: str | Path | None = None,
     phrases: str | Path | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
@@ -72,20 +74,22 @@ def evaluate(
 
     Predictions and a table by word go to the folder `out`: by default eval/ beside the model, or
     under runs/ for a model that is given by name. `arrays` is an .npz file for all words and maps,
-    and `phrases` a folder in Flickr30k Entities' format. `reading` takes the settings of `Config`
-    that say how data is read, such as `images` and `cache`.
+    `per_image` a .csv file for each image's scores, and `phrases` a folder in Flickr30k Entities'
+    format. `reading` takes the settings of `Config` that say how data is read, such as `images`.
     """
     captioner = load(
         model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
     )
     beam, readout = captioner.decoding(beam, readout)
-    if arrays and Path(arrays).is_dir():
-        raise CaptioningError(f"--arrays {arrays} is a folder. Name a file, such as maps.npz.")
+    files.require_suffix("--arrays", arrays, ".npz")
+    files.require_suffix("--per-image", per_image, ".csv")
     with distributed.process_group(captioner.encoder.device):
         dataset, photos, cache, stem = open_split(
             "evaluate", captioner, model, split, data, beam, readout, precision, out, reading
         )
         stem = _beside_the_record(stem)
+        outputs = [arrays, per_image, *stem.parent.glob(f"{glob.escape(stem.name)}-*")]
+        files.protect_inputs(outputs, dataset.files)
         annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
         cache.fill({photo.key: photo.path for photo in photos})
         scores, captions = assess(
@@ -100,6 +104,7 @@ def evaluate(
             annotated,
             by_word=True,
             model_hash=files.content_hash(model_file(model)),
+            per_image=per_image,
         )
         if arrays and distributed.is_main():
             save_arrays(Path(arrays), photos, captions)
@@ -149,6 +154,8 @@ def open_split(
         words.append(safe(readout))
     if precision and captioner.encoder.precision != own.precision:
         words.append(captioner.encoder.precision)
+    if out and Path(out).is_file():
+        raise CaptioningError(f"--out {out} is a file, and was not overwritten. Name a folder.")
     stem = Path(out or home.evaluations) / "-".join(words)
 
     dataset = load_dataset(source)
@@ -157,15 +164,22 @@ def open_split(
     if limit:
         dataset = replace(dataset, examples=shuffled(dataset.split(split), "subset")[:limit])
     cache = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
-    if not (photos := usable_photos(dataset, [split], cache)):
+    if not (photos := usable_photos(dataset, [split], source)):
         raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
-    if seen := sum(short_hash(photo.key) in captioner.seen for photo in photos):
-        log.warning(
-            "%d of these %d images are training images of this model, which flatters it.",
-            seen,
-            len(photos),
-        )
+    if split != "train" and not source.keep_copies:
+        photos = without_learnt(captioner, photos)
     return OpenSplit(dataset, photos, cache, stem)
+
+
+def without_learnt(model: Captioner, photos: Sequence[Photo]) -> list[Photo]:
+    """The photographs, with those that `model` was trained on marked to be left out of scores."""
+    if count := sum(learnt := model.has_learnt(photos)):
+        log.warning(
+            "%d of these %d images are training images of the model, or copies of them, and are "
+            "left out of the scores. --keep-copies scores them too.",
+            *(count, len(photos)),
+        )
+    return [photo._replace(learnt=known) for photo, known in zip(photos, learnt, strict=True)]
 
 
 def _beside_the_record(stem: Path) -> Path:
@@ -188,13 +202,14 @@ def assess(
     annotated: Sequence[Annotated] = (),
     by_word: bool = False,
     model_hash: str | None = None,
+    per_image: str | Path | None = None,
 ) -> Assessment:
     """Decode, save the predictions as `stem`-predictions.json, and only then score them.
 
     `model_hash`, of the model's file, is saved with the scores so that a report can reuse them.
     """
     captions = decode(model, photos, cache, beam, readout)
-    known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.example.captions]
+    known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.references]
     led: list[Attended] = []
     if dataset.instances and known:
         led = attend_to_references(model, [photo for photo, _ in known], cache, readout)
@@ -205,6 +220,7 @@ def assess(
         "images": len(known or photos),
         "beam": beam,
         "readout": readout,
+        "learnt_left_out": sum(photo.learnt for photo in photos),
     }
     if distributed.is_main():
         predictions = [
@@ -213,15 +229,13 @@ def assess(
         ]
         files.write_json(file := stem.with_name(f"{stem.name}-predictions.json"), predictions)
         log.info("Predictions: %s", file)
-        if len(known) < len(photos):
+        if bare := sum(not photo.example.captions for photo in photos):
             log.warning(
-                "%d of %d images have no references, so they are not scored.",
-                len(photos) - len(known),
-                len(photos),
+                "%d of %d images have no references, so they are not scored.", bare, len(photos)
             )
         boxes = _boxes(dataset, photos)
         if known:
-            scores |= _score(boxes, known, led, stem)
+            scores |= _score(boxes, known, led, stem, per_image)
         if on_phrases:
             scores["phrase_grounding"] = on_phrases
         if by_word:
@@ -243,11 +257,18 @@ def _boxes(dataset: Dataset, photos: Sequence[Photo]) -> Boxes | None:
 
 
 def _score(
-    boxes: Boxes | None, known: Sequence[tuple[Photo, Caption]], led: list[Attended], stem: Path
+    boxes: Boxes | None,
+    known: Sequence[tuple[Photo, Caption]],
+    led: list[Attended],
+    stem: Path,
+    per_image: str | Path | None,
 ) -> dict[str, Any]:
     texts = [photo.example.captions for photo, _ in known]
     references = prepare_references(texts, known[0][1].tokenizer)
-    corpus, tallies = all_scores([caption.words for _, caption in known], references)
+    corpus, tallies = all_scores([caption.scored_words for _, caption in known], references)
+    if per_image:
+        results = [(photo.example.id, caption.text) for photo, caption in known]
+        save_per_image(per_image, results, tallies)
     details = [
         {
             "image_id": photo.example.id,

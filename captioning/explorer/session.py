@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from captioning.data.images import load_image
@@ -16,13 +15,13 @@ from captioning.encoders.tiles import Box
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import Captioner
 from captioning.inference.request import Request, Steering
+from captioning.system.devices import seeded
 from captioning.system.errors import CaptioningError
 from captioning.viz import maps
 from captioning.viz.overlays import ATTRIBUTIONS, Drawing
 
 KEPT = 8  # photographs, in memory alone
 SIDE = 720  # of a photograph as it is shown
-STEPS = 8  # of integrated gradients: fewer than usual, since someone is waiting
 MAX_MOVES = 30  # for a model; each is a search
 MAPS = {
     "attention": "where the model looked before it chose the word",
@@ -121,13 +120,15 @@ class Session:
 def _answer(
     model: Captioner, upload: Upload, query: Query, moves: Sequence[Move]
 ) -> tuple[Caption, Drawing]:
-    given = Steering.of(model.vocabulary, query.text, query.region, bool(query.whole))
+    given = Steering.of(
+        model.vocabulary, model.settings.max_words, query.text, query.region, bool(query.whole)
+    )
     features = upload.features_for(model, given.region)
 
     def search(steering: Steering) -> Caption:
         request = Request(*model.decoding(1 if given.whole else None, None), steering=steering)
-        torch.manual_seed(0)  # so that a model that samples its cells gives the same answer again
-        return model.describe(features, [upload.shown], request)[0]
+        with seeded(0, model.encoder.device):  # so that sampled cells are the same again
+            return model.describe(features, [upload.shown], request)[0]
 
     caption = search(given)
     for word, cell in moves:
@@ -141,7 +142,6 @@ def _answer(
         query.map,  # type: ignore[arg-type]
         region=given.region,
         attention=caption.unrepeatable_maps,
-        steps=STEPS,
     )
     return caption, caption.drawing().attributed(query.map, found)
 

@@ -4,6 +4,7 @@ Captum explains one output for each call, and occludes by a sliding window. Here
 a caption share their forward passes, and what is occluded is each cell's own box.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captioning.config.options import check_range
+from captioning.config.options import whole_number
 from captioning.data.vocabulary import START
 from captioning.encoders.tiles import pixel_spans
 from captioning.model.attention.readouts import Argmax, Expected, Forced, Readout
 from captioning.system import devices
+from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 if TYPE_CHECKING:
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 Method = Literal["gradient", "occlusion", "integrated-gradients"]
 METHODS: tuple[Method, ...] = get_args(Method)
 GREY = 0.5
-STEPS = 32  # points on the path of integrated gradients
+STEPS, MOST_HALVINGS = 32, 400  # of integrated gradients
+FAINT = 0.002  # the contrast below which those steps are even, and not even in its logarithm
+TOLERANCE, LEAST_ERROR = 0.05, 0.0005  # of their sum: a share of the word's gain, or else nats
 
 
 class Words(NamedTuple):
@@ -52,7 +56,7 @@ class BoxMasks:
         return self.down[boxes, :, None] * self.across[boxes, None, :] > 0
 
     def sums(self, pixels: Tensor) -> Tensor:
-        """(W, S, S) -> (W, L)."""
+        """(..., S, S) -> (..., L)."""
         return (self.down @ pixels * self.across).sum(-1)
 
     def spread(self, amounts: Tensor) -> Tensor:
@@ -100,29 +104,61 @@ class Probe:
         features = [encoder(image.masked_fill(part[:, None], GREY)) for part in parts]
         return self.on_features(torch.cat(features)).log_prob
 
-    def gradients(self, images: Tensor, weights: Tensor, words: Sequence[int]) -> Tensor:
-        """(W, 3, S, S): of each word's log-probability, summed over `images` with `weights`."""
-        total = images.new_zeros(len(words), *images.shape[1:])
-        size = self.model.encoder.batch_size
-        for part, shares in zip(images.split(size), weights.split(size), strict=True):
-            with torch.enable_grad():
-                part = part.detach().requires_grad_()
-                log_probs = self.on_features(self.model.encoder(part)).log_prob
-                outputs = [(log_probs[:, word] * shares).sum() for word in words]
-            for gradient, output in zip(total, outputs, strict=True):
-                found = torch.autograd.grad(output, part, retain_graph=True, materialize_grads=True)
-                gradient += found[0].sum(0)
-        return total
+    def gradients(self, images: Tensor, words: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The words' log-probabilities (B, W), and their gradients (B, W, 3, S, S)."""
+        with torch.enable_grad():
+            images = images.detach().requires_grad_()
+            log_probs = self.on_features(self.model.encoder(images)).log_prob[:, list(words)]
+            found = [
+                torch.autograd.grad(word, images, retain_graph=True, materialize_grads=True)[0]
+                for word in log_probs.sum(0)
+            ]
+        return log_probs.detach(), torch.stack(found, dim=1)
 
     def saliency(self, image: Tensor, words: Sequence[int]) -> Tensor:
         """(W, S, S): the gradient's length at each pixel (Simonyan et al. 2014)."""
-        return self.gradients(image, image.new_ones(1), words).norm(dim=1)
+        return self.gradients(image, words)[1][0].norm(dim=1)
 
-    def integrated_gradients(self, image: Tensor, words: Sequence[int], steps: int) -> Tensor:
-        """(W, S, S), from a grey picture (Sundararajan et al. 2017), by Gauss-Legendre."""
-        nodes, weights = (image.new_tensor(x) for x in np.polynomial.legendre.leggauss(steps))
-        path = GREY + (nodes[:, None, None, None] + 1) / 2 * (image - GREY)
-        return (self.gradients(path, weights / 2, words) * (image - GREY)).sum(1)
+    def integrated_gradients(
+        self, image: Tensor, words: Sequence[int], boxes: BoxMasks, steps: int = STEPS
+    ) -> Tensor:
+        """(W, L), from a grey picture (Sundararajan et al. 2017), by the trapezoid rule.
+
+        An encoder recognises a picture at a hundredth of its contrast, so the `steps` are even in
+        the contrast's logarithm. The worst are then halved, until each word's parts add up.
+        """
+        probe = replace(self, model=self.model.in_fp32())  # bf16 would round faint pictures away
+
+        def along(places: Tensor, words: list[int]) -> list[Tensor]:
+            """Log-probabilities (n, W), and their slopes in all (n, W) and by box (n, W, L)."""
+            parts = []
+            for place in places.split(self.model.encoder.batch_size):
+                rate = FAINT * place.exp()[:, None, None, None]  # of the contrast
+                values, found = probe.gradients(GREY + (rate - FAINT) * (image - GREY), words)
+                slopes = rate * (found * (image - GREY)).sum(2)
+                parts.append((values, slopes.sum((2, 3)), boxes.sums(slopes)))
+            return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+        places = torch.linspace(0, math.log1p(1 / FAINT), steps + 1).to(image)
+        left, done = list(words), dict[int, Tensor]()
+        known = along(places, left)
+        while True:
+            values, slopes, by_box = known
+            errors = places.diff()[:, None] * (slopes[:-1] + slopes[1:]) / 2 - values.diff(dim=0)
+            errors /= (TOLERANCE * (values[-1] - values[0]).abs()).clamp(min=LEAST_ERROR)
+            done |= dict(zip(left, torch.trapezoid(by_box, places, dim=0), strict=True))
+            going = errors.sum(0).abs() > 1
+            if not going.any() or len(places) > steps + MOST_HALVINGS:
+                break
+            left = [word for word, goes in zip(left, going, strict=True) if goes]
+            worst = errors[:, going].abs().amax(1).topk(min(4, len(errors))).indices
+            new = (places[worst] + places[worst + 1]) / 2
+            places, order = torch.cat([places, new]).sort()
+            pairs = zip(known, along(new, left), strict=True)
+            known = [torch.cat([old[:, going], more])[order] for old, more in pairs]
+        if going.any():
+            log.warning("The integrated gradients of %d words do not add up yet.", going.sum())
+        return torch.stack([done[word] for word in words])
 
     def occlusion(self, image: Tensor, boxes: BoxMasks) -> Tensor:
         """(T, L): the nats that each word loses when each box is grey."""
@@ -151,7 +187,7 @@ def attribute(probe: Probe, image: Tensor, method: str, steps: int = STEPS) -> n
         raise CaptioningError(
             f"The method cannot be {method!r}. Choose from: {', '.join(METHODS)}."
         )
-    check_range("steps", steps)
+    steps = whole_number("steps", steps)
     encoder, words = probe.model.encoder, range(len(probe.tokens))
     boxes = BoxMasks(encoder.boxes, image)
     free, held = probe.steadied(probe.on_features(encoder(image)))
@@ -160,5 +196,5 @@ def attribute(probe: Probe, image: Tensor, method: str, steps: int = STEPS) -> n
     elif method == "gradient":
         found = boxes.sums(held.saliency(image, words)) / boxes.areas
     else:
-        found = boxes.sums(held.integrated_gradients(image, words, steps))
+        found = held.integrated_gradients(image, words, boxes, steps)
     return found.unflatten(1, encoder.shape[:2]).cpu().numpy()

@@ -12,8 +12,9 @@ from PIL import Image
 
 from captioning.config.options import Tokenizer
 from captioning.data.images import PictureSource, load_image
-from captioning.data.tokenizers import detokenize, sentence
+from captioning.data.tokenizers import detokenize, scored, sentence
 from captioning.encoders.tiles import grid_boxes
+from captioning.system import files
 from captioning.system.errors import CaptioningError
 from captioning.viz import overlays
 from captioning.viz.maps import Style
@@ -64,6 +65,11 @@ class Caption:
         return sentence(self.words, self.spellings)
 
     @property
+    def scored_words(self) -> list[str]:
+        """`words`, without the stops between sentences."""
+        return scored(self.words, self.tokenizer)
+
+    @property
     def repeats(self) -> bool:
         """Whether a phrase of three words comes twice."""
         return self._fresh_share() < 1
@@ -87,6 +93,7 @@ class Caption:
         self, path: str | Path, *, map: MapName = "attention", style: Style = "heat"
     ) -> None:
         """The overlay as an animation, a frame per word."""
+        files.protect_inputs([path], [self.image])
         overlays.save_gif(Path(path), self.drawing(map, style))
 
     def save_figure(
@@ -101,6 +108,7 @@ class Caption:
         """The overlay as PDF, SVG or PNG, with real text. `words` chooses the panels."""
         from captioning.viz import figures  # matplotlib is slow to import
 
+        files.protect_inputs([path], [self.image])
         figures.save_figure(Path(path), [(self.text, self.drawing(map, style))], columns, words)
 
     def details(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The object that turns photographs into words and attention maps."""
 
+import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +14,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from captioning.config.options import PrecisionName, check_range
+from captioning.config.options import PrecisionName, whole_number
 from captioning.config.settings import Settings
+from captioning.data import copies
 from captioning.data.images import (
     Picture,
     PictureSource,
@@ -25,6 +27,7 @@ from captioning.data.images import (
     load_pixels,
     photos_at,
 )
+from captioning.data.screening import Photo
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
@@ -46,13 +49,13 @@ SEARCH_ROWS = 384  # hypotheses in one batch of beam search
 class Captioner:
     """A trained model. Get one from `captioning.load`."""
 
-    def __init__(
-        self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder, seen: Iterable[int] = ()
-    ) -> None:
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
-        self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
+        with devices.seeded(settings.seed):
+            self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
         self.decoder.to(encoder.device).eval()
-        self.seen = set(seen)  # short hashes of the photographs that it was trained on
+        self.seen: set[int] = set()  # short hashes of the files that it was trained on
+        self.fingerprints: set[bytes] = set()  # of the same photographs, to tell their copies
         self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
         self.spellings: dict[str, str] = {}  # of the words that are written with capitals
         self.ancestors: list[models.Origin] = []  # the models it was fine-tuned from, nearest first
@@ -124,7 +127,7 @@ class Captioner:
     ) -> np.ndarray:
         """(words, rows, columns): how much each word's log-probability owes to each cell's box.
 
-        `steps` is for integrated gradients. The other arguments are those of `explain`.
+        Integrated gradients take at least `steps`. The other arguments are those of `explain`.
         """
         request = self._forced_request(text, readout, region, attention)
         steering = request.steering
@@ -137,6 +140,15 @@ class Captioner:
         return attribution.attribute(
             probe, self.image_tensor(photo, steering.region), method, steps
         )
+
+    def in_fp32(self) -> "Captioner":
+        """This model, or one that shares its decoder and computes in fp32."""
+        if self.encoder.precision == "fp32":
+            return self
+        model = copy.copy(self)
+        model.encoder = copy.deepcopy(self.encoder).float()
+        model.encoder.precision = "fp32"
+        return model
 
     def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
         """The photograph as `encoder.encode` takes it: (size, size, 3) bytes.
@@ -154,7 +166,7 @@ class Captioner:
 
     def token_tensor(self, text: str) -> Tensor:
         """The caption as `decoder` takes it: (1, 1, words + 1), with the end token."""
-        steering = Steering.of(self.vocabulary, text, whole=True)
+        steering = Steering.of(self.vocabulary, self.settings.max_words, text, whole=True)
         return torch.tensor([[steering.tokens(self.vocabulary)]])
 
     @reporting()
@@ -169,15 +181,14 @@ class Captioner:
         whole: bool = False,
     ) -> Request:
         beam, readout = self.decoding(beam, readout)
-        check_range("top", top)
-        if no_repeat is not None:
-            check_range("no_repeat", no_repeat)
+        top = whole_number("top", top)
+        no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat)
         if top > beam:
             log.warning(
                 "--top %d widens the beam from %d to %d, which may change the best caption.",
                 *(top, beam, top),
             )
-        steering = Steering.of(self.vocabulary, text, region, whole)
+        steering = Steering.of(self.vocabulary, self.settings.max_words, text, region, whole)
         if unknown := self.vocabulary.unknown(steering.words):
             log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
         return Request(max(beam, top), readout, top, no_repeat, steering)
@@ -220,7 +231,7 @@ class Captioner:
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
         """The caller's choices, checked, or else the model's own."""
-        check_range("beam", beam := self.settings.beam if beam is None else beam)
+        beam = self.settings.beam if beam is None else whole_number("beam", beam)
         find_readout(readout := readout or self.settings.readout)
         return beam, readout
 
@@ -256,9 +267,21 @@ class Captioner:
         )
         return [replace(captions[0], top=captions) for captions in ranked]
 
+    def remember(self, photos: Sequence[Photo]) -> None:
+        """Notes that it is trained on these."""
+        self.seen |= {_short_hash(photo.key) for photo in photos}
+        self.fingerprints |= {photo.fingerprint for photo in photos}
+
+    def has_learnt(self, photos: Sequence[Photo]) -> list[bool]:
+        """Whether it was trained on each photograph, or on a copy of it."""
+        groups = copies.copy_groups([*(x.fingerprint for x in photos), *self.fingerprints])
+        learnt, pairs = set(groups[len(photos) :]), zip(photos, groups, strict=False)
+        return [group in learnt or _short_hash(photo.key) in self.seen for photo, group in pairs]
+
     def save(self, path: Path) -> None:
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
+        tensors["fingerprints"] = torch.from_numpy(copies.as_rows(list(self.fingerprints)))
         tensors |= novelty.to_tensors(self.novelty_detectors)
         header: dict[str, Any] = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
         header |= {"spellings": self.spellings, "ancestors": self.ancestors}
@@ -291,7 +314,7 @@ def _source_or_error(photo: Picture) -> PictureSource | UnreadableImage:
         return error
 
 
-def short_hash(key: str) -> int:
+def _short_hash(key: str) -> int:
     return int(key[:15], 16)
 
 
@@ -322,14 +345,17 @@ def load(
     place = devices.choose_device(device)
     precision = precision or ("auto" if settings.precision == "bf16" else "fp32")
     encoder = build_encoder(settings, place, devices.choose_precision(precision, place))
-    if encoder.digest != header.get("encoder"):
+    lasting = formats.has_lasting_digest(header["format_version"], settings.encoder)
+    if lasting and encoder.digest != header.get("encoder"):
         raise CaptioningError(
             f"{path} was trained on other {settings.encoder} weights than these. Give the file "
             "that it was trained with as --encoder-weights."
         )
     try:
         vocabulary = Vocabulary(header["words"], settings.tokenizer)
-        model = Captioner(settings, vocabulary, encoder, tensors["seen"].tolist())
+        model = Captioner(settings, vocabulary, encoder)
+        model.seen = set(tensors["seen"].tolist())
+        model.fingerprints = {bytes(row.numpy()) for row in tensors.get("fingerprints", ())}
         model.take_weights(tensors)
         model.novelty_detectors = novelty.from_tensors(tensors)
         model.spellings = dict(header.get("spellings", {}))

@@ -64,6 +64,8 @@ class Model:
             found = sorted(found, key=lambda one: -one.log_prob)[: beam - len(ended)]
             ended += [one for one in found if one.tokens[-1] == END]
             going = [one for one in found if one.tokens[-1] != END]
+        for one in going:  # at the limit, it ends if the end is its likeliest token
+            ended += [last for last in self.continuations(one, 1) if last.tokens[-1] == END]
         penalty = self.config["length_penalty"]
         return max(ended or going, key=lambda one: one.log_prob / len(one.maps) ** penalty)
 
@@ -93,10 +95,11 @@ class Model:
                 or word in style["no_space_before"]
                 or (before in style["unspaced"] and word in style["unspaced"])
             )
-            text += ("" if spaceless else " ") + style["spellings"].get(word, word)
-        if as_sentence:
-            return text[:1].title() + text[1:] + style["full_stops"].get(words[-1], ".")
-        return text
+            word = style["spellings"].get(word, word)
+            if as_sentence and before in (None, *style["stops"]):
+                word = word[0].title() + word[1:]
+            text += word if spaceless else f" {word}"
+        return text + style["full_stops"].get(words[-1], ".") if as_sentence else text
 
 
 def run(session: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

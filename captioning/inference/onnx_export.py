@@ -35,7 +35,6 @@ from captioning.model.votes import Votes
 from captioning.system.console import log, waiting
 from captioning.system.errors import CaptioningError
 
-FILES = ("encoder.onnx", "start.onnx", "step.onnx", "onnx.json", "caption.py")
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -45,7 +44,7 @@ def require_extra() -> None:
 
 
 def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
-    """The content of `FILES`, for a model that is on the CPU and in fp32."""
+    """Each file's content by its name, for a model that is on the CPU and in fp32."""
     size, cells = model.encoder.size, torch.rand(1, *model.encoder.shape).flatten(1, 2)
     pixels = torch.zeros(1, size, size, 3, dtype=torch.uint8)
 
@@ -62,7 +61,11 @@ def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
         x.numel() for x in model.encoder.parameters()
     ):
         log.warning("--int8 leaves convolutions in fp32, so %s hardly shrinks.", model.encoder.name)
-    return graphs | {"onnx.json": json.dumps(_config(model)).encode(), "caption.py": _script()}
+    return graphs | {
+        "onnx.json": json.dumps(_config(model)).encode(),
+        "caption.py": _script(),
+        "ENCODER-LICENSE.txt": model.encoder.licence_notice().encode(),
+    }
 
 
 def _decoder_graphs(model: Captioner, cells: Tensor) -> dict[str, bytes]:
@@ -214,7 +217,7 @@ def _config(model: Captioner) -> dict[str, Any]:
         "words": words,
         "caption": style(lambda pair: tokenizers.detokenize(pair, tokenizer), {}),
         "sentence": style(lambda pair: tokenizers.sentence(pair, {}), model.spellings)
-        | {"full_stops": stops},
+        | {"full_stops": stops, "stops": tokenizers.STOPS},
     }
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from captioning.config.options import MAX_WORDS
 from captioning.config.settings import Settings
 from captioning.data.dataset import MAX_CAPTION_CHARACTERS
 from captioning.data.vocabulary import END, Vocabulary
@@ -21,6 +20,8 @@ from captioning.model.generate import beam_search, penalised_log_prob
 from captioning.model.votes import Votes
 from captioning.system.errors import CaptioningError
 
+MAX_WORDS = 200  # that may be forced, unless the model writes longer captions itself
+
 
 @dataclass(frozen=True)
 class Steering:
@@ -31,15 +32,20 @@ class Steering:
 
     @classmethod
     def of(
-        cls, vocabulary: Vocabulary, text: str | None, region: Any = None, whole: bool = False
+        cls,
+        vocabulary: Vocabulary,
+        max_words: int,
+        text: str | None,
+        region: Any = None,
+        whole: bool = False,
     ) -> "Steering":
         """From what a user gave, which is checked."""
         if not isinstance(text := text or "", str):
             raise CaptioningError(f"A caption cannot be {text!r}. Give its words as one string.")
         words = vocabulary.split(text[:MAX_CAPTION_CHARACTERS])
-        if len(words) > MAX_WORDS or len(text) > MAX_CAPTION_CHARACTERS:
+        if len(words) > (limit := max(MAX_WORDS, max_words)) or len(text) > MAX_CAPTION_CHARACTERS:
             raise CaptioningError(
-                f"The text is over the limit of {MAX_WORDS} words, or of "
+                f"The text is over the limit of {limit} words, or of "
                 f"{MAX_CAPTION_CHARACTERS:,} characters. Shorten it."
             )
         if whole and not words:
@@ -47,7 +53,7 @@ class Steering:
         return cls(words, whole, None if region is None else _checked(region))
 
     def tokens(self, vocabulary: Vocabulary) -> list[int]:
-        known = vocabulary.encode(self.words, len(self.words))
+        known = vocabulary.ids(self.words)
         return [*known, END] if self.whole else known
 
     def with_maps(self, attention: Any, grid: Sequence[int]) -> "Steering":

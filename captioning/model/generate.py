@@ -33,7 +33,7 @@ def sample_captions(
     token = torch.full((len(features), count), START, device=features.device)
     going = torch.ones_like(token, dtype=torch.bool)
     steps = []
-    for t in range(max_words):
+    for t in range(max_words + 1):  # the last is for the end token
         position = torch.full_like(token, t)
         state, logits, attention = decoder.step(memory, state, token, position, readout)
         log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
@@ -74,7 +74,7 @@ def beam_search(
     so_far: Hypotheses | None = None
     finished: list[tuple[Tensor, Hypotheses]] = []
 
-    for t in range(max_words):
+    for t in range(max_words + 1):  # the last is for the end token
         position = torch.full_like(token, t)
         state, logits, attention = decoder.step(memory, state, token, position, readout)
         log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
@@ -86,7 +86,11 @@ def beam_search(
             log_probs[..., NOT_WORDS if t else [*NOT_WORDS, END]] = -math.inf
             if no_repeat and so_far:
                 _forbid_repeats(log_probs, so_far.trace.tokens, no_repeat)
-        parent, token, log_prob = _best_words(log_probs, total, _has_ended(token))
+        ended = _has_ended(token)
+        if t == max_words:  # a caption ends here if that is its likeliest token, or is cut off
+            ended |= log_probs.argmax(-1) != END
+            log_probs[..., END + 1 :] = -math.inf
+        parent, token, log_prob = _best_words(log_probs, total, ended)
 
         total, state, details, likeliest = reorder((total, state, details, likeliest), parent)
         total = total + log_prob
@@ -94,7 +98,7 @@ def beam_search(
         newest = Hypotheses(Trace(token, token != PAD, log_prob, *details), *likeliest)
         so_far = _extended(so_far, parent, newest)
 
-        done = _has_ended(token).all(1) | (t == max_words - 1)
+        done = _has_ended(token).all(1)
         if done.any():
             so_far.trace.mask[total.isinf()] = False  # a vacant slot holds its parent's words
             finished.append(_select((images, so_far), done))

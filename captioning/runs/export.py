@@ -1,6 +1,6 @@
 """A model as a folder for the Hugging Face Hub: its file, and a card."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,21 @@ import jinja2
 from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.system import files, plugins
-from captioning.system.console import log
+from captioning.system.console import as_markdown, log
 from captioning.system.errors import CaptioningError
 
 CARD = "README.md"
 
 
-def refuse_overwriting(folder: Path, more_files: Iterable[str] = ()) -> None:
-    if taken := [name for name in (CARD, models.FILE, *more_files) if (folder / name).exists()]:
-        raise CaptioningError(
-            f"{folder / taken[0]} exists, and nothing was overwritten. Delete it, or give another "
-            "folder."
-        )
+def refuse_overwriting(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """The card is written last. Without one, a file may be what a killed export of ours wrote."""
+    for name in (CARD, *contents):
+        if (file := folder / name).exists() and (
+            name == CARD or file.read_bytes() != contents[name]
+        ):
+            raise CaptioningError(
+                f"{file} exists, and nothing was overwritten. Delete it, or give another folder."
+            )
 
 
 def export(
@@ -43,6 +46,7 @@ def export(
         loader=jinja2.PackageLoader("captioning.runs", "."), trim_blocks=True, autoescape=False
     )
     pages.filters["code"] = lambda text: f"`{' '.join(str(text).replace('`', ' ').split())}`"
+    pages.filters["text"] = as_markdown
     text = pages.get_template("card.md").render(
         own=own,
         ancestors=ancestors,
@@ -53,9 +57,11 @@ def export(
         summary=_own_summary(models.model_file(model)),
         onnx=onnx and ("int8" if int8 else "fp32"),
     )
-    for name, content in onnx.items():
+    contents = {**onnx, models.FILE: models.shared_file(settings, tensors, header)}
+    refuse_overwriting(folder, contents)
+    files.remove_partial_files(folder)
+    for name, content in contents.items():
         files.write_bytes(folder / name, content)
-    models.write_shared(folder / models.FILE, settings, tensors, header)
     files.write_text(folder / CARD, text.rstrip() + "\n")
     return [own, *ancestors]
 

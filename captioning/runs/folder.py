@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from captioning import __version__
 from captioning.config.settings import Settings
 from captioning.runs.formats import FORMAT_VERSION, parse_settings, read_record, write_record
-from captioning.system import distributed
+from captioning.system import distributed, files
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
@@ -125,8 +125,8 @@ class Run:
                 f"Another process is training in {self.folder}. Wait for it, or give another --out."
             ) from None
         with lock:
-            for leftover in self.folder.rglob(".partial-*"):
-                leftover.unlink()
+            for folder in (self.folder, self.evaluations, self.overlays):
+                files.remove_partial_files(folder)
             if self.metrics_file.exists() and not self.finished:
                 self._drop_cut_row()
             yield

@@ -6,6 +6,8 @@
     4    Adds the optimiser muon. It and ConvNeXt are defaults, in place of AdamW and ResNet-50.
          The best preset has SigLIP in place of DINOv2.
     5    Tiles have a recipe of their own, and the faithful preset has ConvNeXt in place of DINOv2.
+    6    Adds the training photographs' fingerprints, stops between sentences, and signs on numbers.
+         The tokenizer spaces is now called segmented. An encoder's digest leaves out its positions.
 
 A setting that older files lack has a default in `Settings` that gives their behaviour.
 """
@@ -28,17 +30,20 @@ from captioning.config.options import (
     FAITHFUL,
     FAITHFUL_OF_VERSION_4,
     Config,
+    Tokenizer,
 )
 from captioning.config.settings import Settings
-from captioning.system import files
+from captioning.data.tokenizers import tokenize
+from captioning.system import files, plugins
 from captioning.system.errors import CaptioningError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MARK = "show-attend-tell"  # the key of our header in a safetensors file
 VERSION_1 = {"decoder": "xu", "grid": None, "precision": "fp32", "decay_everything": True}
 READOUTS_OF_VERSION_1 = {"hard": "argmax", "random": "sample"}
 # Version 1 left these out of a default folder's name, as they were its defaults.
 UNNAMED_IN_VERSION_1 = {"estimator": "leave-one-out", "discount": 0.5, "image_size": 224}
+BUILT_IN_CNNS = ("resnet18", "resnet50", "resnet50-detr", "vgg19", "convnext-tiny")
 COCO_CREDIT = (
     "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
     "licence."
@@ -60,9 +65,13 @@ def read_record(path: Path) -> dict[str, Any]:
 def write_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
+    files.write_bytes(path, serialise(kind, tensors, header))
+
+
+def serialise(kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
     metadata = {MARK: json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **header})}
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    files.write_bytes(path, safetensors.torch.save(content, metadata))
+    return safetensors.torch.save(content, metadata)
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -93,6 +102,9 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
         if record["format_version"] == 1:
             readout = READOUTS_OF_VERSION_1.get(given["attention"], "expected")
             given |= VERSION_1 | {"readout": readout}
+        if record["format_version"] < 6:
+            given["keep_copies"] = True
+            given |= {"tokenizer": "segmented"} if given.get("tokenizer") == "spaces" else {}
         if _is_demo_of_version_2(record):
             given.setdefault("credit", DEMO_CREDIT)
         settings = Settings(**given)
@@ -113,6 +125,8 @@ def with_released_defaults(config: Config, version: int, images: int | None = No
     if version < 4 and not config.image_size and BEST.items() <= vars(config).items():
         config = replace(config, **BEST_OF_VERSION_3)
     then: dict[str, Any] = {}
+    if version < 6:
+        config, then = replace(config, keep_copies=True), {"max_words": 20}
     if version < 4 and images:
         then |= {"optimizer": "adamw"}
     if version < 3 and images:
@@ -143,6 +157,16 @@ def with_released_tiles(config: Config, version: int, begun: Settings) -> Config
         if (getattr(config, name), getattr(begun, name)) == (FAITHFUL[name], old):
             then[name] = old
     return replace(config, **then)
+
+
+def tokenize_before_version_6(caption: str, tokenizer: Tokenizer) -> list[str]:
+    """A stopped run must come to the vocabulary that it began with."""
+    return [word.lstrip("-.") for word in tokenize(caption, tokenizer)]
+
+
+def has_lasting_digest(version: int, encoder: str) -> bool:
+    """Before version 6, that of a ViT depended on how the processor had resized its positions."""
+    return version >= 6 or plugins.is_plugin(encoder) or encoder in BUILT_IN_CNNS
 
 
 def demo_words_of_version_2() -> list[str]:

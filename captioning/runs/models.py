@@ -18,7 +18,7 @@ from torch import Tensor
 
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
-from captioning.runs.formats import COCO_CREDIT, parse_settings, read_tensors, write_tensors
+from captioning.runs.formats import COCO_CREDIT, parse_settings, read_tensors, serialise
 from captioning.system import files, hub
 from captioning.system.errors import CaptioningError
 
@@ -90,12 +90,12 @@ def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
     return {"config": config, "paths": key}
 
 
-def write_shared(
-    file: Path, settings: Settings, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
-) -> None:
+def shared_file(
+    settings: Settings, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+) -> bytes:
     """What `read_model` gave, as a file in the current format, with no path of this machine."""
     kept = {k: v for k, v in header.items() if k not in ("format_version", "paths")}
-    write_tensors(file, "model", tensors, kept | shareable(settings, remember=False))
+    return serialise("model", tensors, kept | shareable(settings, remember=False))
 
 
 class Origin(TypedDict):

@@ -27,6 +27,11 @@ def printable(text: object) -> str:
     return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def as_markdown(text: str) -> str:
+    """On one line, and with no markup of its own."""
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(text.split()))
+
+
 def say(text: object, aside: bool = False) -> None:
     """Print a result, or an `aside` on standard error. Any of it may be from a user's file."""
     print(printable(text), file=sys.stderr if aside else sys.stdout)

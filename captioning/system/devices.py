@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,6 +14,7 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 Precision = Literal["fp32", "bf16"]
+CPU = torch.device("cpu")
 OTHER_BUILD = "install a build of torch for it from https://pytorch.org/get-started/locally"
 
 
@@ -87,21 +88,36 @@ def has_bf16(device: torch.device) -> bool:
     )
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+@contextmanager
+def autocast(device: torch.device, precision: Precision) -> Iterator[None]:
     """Under bf16, matrix products take and give bf16. The weights stay in fp32."""
     enabled = precision == "bf16"
-    return torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled=enabled)
+    with without_tf32(), torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled):
+        yield
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Left to itself, cuDNN would round fp32 convolutions to TF32."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    """Left to itself, cuDNN would round fp32 convolutions and LSTMs to TF32."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seeds the CPU's generator and the device's, and gives the caller's states back afterwards."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            state = torch.Generator(other).manual_seed(seed).get_state()
+            torch.get_device_module(other).set_rng_state(state, other)
+        yield
 
 
 def autocasting(device: torch.device) -> bool:

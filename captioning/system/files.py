@@ -1,20 +1,26 @@
 """Reading and writing files so that a crash or a full disk loses nothing."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
+import time
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import platformdirs
+import psutil
+from tqdm import tqdm
 
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -22,7 +28,8 @@ from captioning.system.errors import CaptioningError
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
 MAX_DEPTH = 32  # of lists and objects inside each other
 MAX_UNPACKED = 200_000_000, 50  # bytes, and so many more for each byte of the packed file
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # that need no --encoding
+_COMMENT = re.compile(r"//|/\*|#")
+HOST = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def cache_folder(chosen: str | Path | None = None) -> Path:
@@ -54,9 +61,10 @@ def naming_failures(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` only if the block ends well."""
-    temporary = path.with_name(f".partial-{uuid.uuid4().hex}{path.suffix}")
+    temporary = path.with_name(f".partial-{HOST}-{os.getpid()}-{uuid.uuid4().hex}{path.suffix}")
     with naming_failures(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_partial_files_once(path.parent)
         try:
             yield temporary
             with temporary.open("r+b") as written:
@@ -64,6 +72,37 @@ def atomic(path: Path) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Removes what killed processes left half written. Another machine's is given a day."""
+    for file in folder.glob(".partial-*"):
+        with contextlib.suppress(OSError):  # its writer may have just finished
+            writer = re.match(r"\.partial-(\w+)-(\d+)-", file.name)
+            recent = time.time() - file.stat().st_mtime < 24 * 3600
+            if not (writer and recent and (writer[1] != HOST or psutil.pid_exists(int(writer[2])))):
+                file.unlink()
+
+
+_remove_partial_files_once = functools.cache(remove_partial_files)
+
+
+def protect_inputs(outputs: Iterable[str | Path | None], inputs: Iterable[object]) -> None:
+    """Raises if an output is one of the paths in `inputs`, under any name."""
+    if existing := [path for path in outputs if path and os.path.isfile(path)]:
+        for given in inputs:
+            if isinstance(given, str | Path) and os.path.isfile(given):
+                for path in (path for path in existing if os.path.samefile(path, given)):
+                    raise CaptioningError(
+                        f"{path} is an input of this command, and was not overwritten. Give the "
+                        "output another name."
+                    )
+
+
+def require_suffix(flag: str, path: str | Path | None, suffix: str) -> None:
+    """So that a slip of the hand cannot put a result in the place of a photograph or a model."""
+    if path and (Path(path).suffix.lower() != suffix or Path(path).is_dir()):
+        raise CaptioningError(f"{flag} cannot be {path}. Name a file that ends in {suffix}.")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -80,7 +119,7 @@ def write_json(path: Path, content: object, indent: int | None = 1) -> None:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """An annotation or results file, in Unicode or Windows-1252 unless `encoding` is given."""
+    """An annotation or results file. Its encoding is detected, unless it is given."""
     if not path.is_file():
         raise CaptioningError(f"{path} is not a file. Check the path.")
     if (size := path.stat().st_size) > MAX_ANNOTATION_BYTES:
@@ -92,24 +131,19 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decode_text(content: bytes, origin: object, encoding: str | None = None) -> str:
-    """As Unicode if it is valid as that, however odd the text looks."""
-    order = ENCODINGS
-    if encoding:  # other files of the same data may well be in UTF-8
-        order = [encoding] if encoding.lower().startswith("utf") else ["utf_8", encoding]
-    valid = charset_normalizer.from_bytes(
-        content, cp_isolation=order, threshold=100, preemptive_behaviour=False
-    )
-    found = min(valid, key=lambda match: match.encoding not in ENCODINGS[:-1], default=None)
-    if found is None:
+    era = chardet.EncodingEra.MODERN_WEB
+    options: dict[str, Any] = {"max_bytes": len(content) + 1, "prefer_superset": True}
+    found = encoding or chardet.detect(content, encoding_era=era, **options)["encoding"] or "utf-8"
+    try:
+        text = content.decode(found).removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
         raise CaptioningError(
-            f"{origin} is not text in {encoding or 'Unicode or Windows-1252'}. Give its "
-            "--encoding, such as gbk or cp1251, or save it as UTF-8."
-        )
-    if found.encoding == "cp1252" and not encoding and not content.isascii():
-        log.warning(
-            "%s was read as Windows-1252. If its letters look wrong, give --encoding.", origin
-        )
-    return str(found)
+            f"{origin} is not text in {found} ({error}). Give its --encoding, such as gbk or "
+            "cp1251, or save it as UTF-8."
+        ) from error
+    if not encoding and not found.lower().startswith("utf") and not text.isascii():
+        log.info("%s was read as %s. If its letters look wrong, give --encoding.", origin, found)
+    return text
 
 
 def split_lines(text: str) -> list[str]:
@@ -132,6 +166,10 @@ def parsing_json(origin: object) -> Iterator[None]:
         with limiting_depth(origin):
             yield
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and _COMMENT.match(error.doc, error.pos):
+            raise CaptioningError(
+                f"{origin} has a comment on line {error.lineno}, and JSON allows none. Remove it."
+            ) from error
         raise CaptioningError(
             f"{origin} is not valid JSON ({error}). Mend it there, or save or fetch it again."
         ) from error
@@ -188,11 +226,16 @@ def unzipped(path: Path, cache: str | None) -> Path:
     return folder
 
 
+def in_units(size: int) -> str:
+    """Bytes, as in 75.3 kB or 1.77 GB."""
+    return re.sub(r"(?=[kMGT]?B$)", " ", tqdm.format_sizeof(size, "B"), count=1)
+
+
 def require_space(folder: Path, size: int, purpose: str) -> None:
     """Refuse, before anything is written, if `size` bytes do not fit in the cache `folder`."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < size:
         raise CaptioningError(
-            f"{purpose} need {size / 1e9:.2f} GB in {folder}, which has {free / 1e9:.2f} GB free. "
+            f"{purpose} need {in_units(size)} in {folder}, which has {in_units(free)} free. "
             "Free some space, use fewer images, or choose another disk with --cache."
         )

@@ -14,14 +14,14 @@ TIMM_HUB = ("hf-hub:", "hf_hub:")  # timm's names for models on the Hub
 
 
 def is_plugin(name: str) -> bool:
-    return ":" in name and not name.startswith(TIMM_HUB)
+    return ":" in name and not name.startswith((*TIMM_HUB, "timm:"))
 
 
 def find(flag: str, name: str, built_in: Mapping[str, type[T]], base: type[T]) -> type[T]:
     """The class that `flag` names."""
-    if name in built_in:
+    if isinstance(name, str) and name in built_in:
         return built_in[name]
-    if not is_plugin(name):
+    if not isinstance(name, str) or not is_plugin(name):
         raise CaptioningError(
             f"{flag} cannot be {name!r}. Choose from: {', '.join(built_in)}; or name a class of "
             "your own as package.module:Class."

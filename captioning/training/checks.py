@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +25,7 @@ from captioning.model.attention.windows import Window
 from captioning.model.decoder import AttentionOutput, Decoder
 from captioning.model.generate import beam_search
 from captioning.model.teacher_forcing import pad
-from captioning.system import plugins
-from captioning.system.console import log
+from captioning.system import devices, plugins
 from captioning.system.errors import CaptioningError
 from captioning.training.batches import Batch
 from captioning.training.defaults import Amount, resolve
@@ -48,29 +48,19 @@ def check(part: Callable[..., Any] | str) -> list[str]:
 
 
 def check_plugins(settings: Settings) -> None:
-    """Before a run: raises if its decoder fails a check, and warns if another plug-in does.
-
-    Those may fail on purpose, as a read-out with a surrogate gradient does.
-    """
+    """Before a run: raises if one of its plug-ins fails a check."""
     for name in filter(plugins.is_plugin, dict.fromkeys([*settings.parts, settings.estimator])):
-        part = plugins.imported("check", name)
-        if name == settings.decoder:
-            _check(part, settings)
-            continue
-        try:
-            _check(part)
-        except CaptioningError as error:
-            log.warning("%s\nThe run goes on, but its results may be wrong.", error)
+        own = name in (settings.decoder, settings.encoder)
+        _check(plugins.imported("check", name), settings if own else None)
 
 
 def _check(part: Any, settings: Settings | None = None) -> list[str]:
-    """A decoder is tried with a run's `settings`, if they are given."""
+    """A decoder or an encoder is tried with a run's `settings`, if they are given."""
     passed = []
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with devices.seeded(0):
         if not (isinstance(part, type) and issubclass(part, PARTS)):
             with _checking(part, "encoding", _check_encoder.__doc__):
-                _check_encoder(part)
+                _check_encoder(part, settings)
             return ["encoding"]
         for variant, chosen in _variants(part, settings).items():
             with _checking(part, f"building, {variant}", "it takes its base's arguments"):
@@ -129,6 +119,7 @@ class _Trial:
             self.objective.estimator = part(replace(settings, **part.defaults))
         # A decoder is free to leave the shared score unused.
         self.must_learn = () if build is part else ("decoder.score", "decoder.window", "estimator")
+        self.surrogate = getattr(part, "surrogate_gradient", False)
         self.objective.double().eval()
         self.features = torch.randn(len(CAPTIONS), CELLS, GRID.depth, dtype=torch.float64)
         self.tokens = pad(CAPTIONS)
@@ -197,7 +188,8 @@ class _Trial:
         assert_close(self.loss(padded), self.loss(self.tokens))
 
     def gradients(self) -> None:
-        """a finite gradient that reaches the attention, and is the slope of a smooth loss."""
+        """a finite gradient that reaches the attention, and is the slope of a smooth loss. A part
+        whose gradient is something else on purpose sets `surrogate_gradient = True`."""
         parameters = {k: x for k, x in self.objective.named_parameters() if x.requires_grad}
         found = torch.autograd.grad(
             self.loss(self.tokens), list(parameters.values()), materialize_grads=True
@@ -208,7 +200,7 @@ class _Trial:
             _require(gradient.isfinite().all(), f"that of {name} is not finite")
             if name.startswith(self.must_learn) and not one_hot:
                 _require(gradient.any(), f"{name} gets none")
-        if self.objective.estimator is None and not one_hot:
+        if self.objective.estimator is None and not (one_hot or self.surrogate):
             direction = [torch.randn_like(gradient) for gradient in found]
             slope = sum((g * d).sum() for g, d in zip(found, direction, strict=True))
             ends = []
@@ -233,11 +225,11 @@ class _Trial:
 
 
 @torch.no_grad()
-def _check_encoder(make: Any) -> None:
+def _check_encoder(make: Any, settings: Settings | None) -> None:
     """finite maps of (B, D, rows, columns), which depend on their own picture alone."""
     backbone = networks.from_callable(make, "the encoder").eval()
-    backbone.load(None)
-    size = getattr(make, "image_size", backbone.image_size)
+    backbone.load(Path(settings.encoder_weights) if settings and settings.encoder_weights else None)
+    size = settings.image_size if settings else getattr(make, "image_size", backbone.image_size)
     images = backbone.preprocess(torch.rand(2, 3, size, size))
     maps = backbone(images)
     _require(maps.ndim == 4 and len(maps) == 2, f"it gives {tuple(maps.shape)}")

@@ -7,10 +7,18 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from captioning.config.options import ADAMW, MUON, USUAL, Config, Tokenizer, flag
+import numpy as np
+
+from captioning.config.options import ADAMW, MAX_WORDS, MUON, USUAL, Config, Tokenizer, flag
 from captioning.config.settings import Settings
 from captioning.data.dataset import Dataset
-from captioning.data.tokenizers import SAMPLE, seldom_repeated, suited_to, tokenize
+from captioning.data.tokenizers import (
+    SAMPLE,
+    seldom_repeated,
+    suited_to,
+    tokenize,
+    tokenize_with_stops,
+)
 from captioning.encoders.networks import usual_grid, usual_size
 from captioning.model import find_decoder
 from captioning.model.attention.readouts import find_readout
@@ -35,6 +43,7 @@ class Amount(NamedTuple):
     captions: int
     tokenizer: Tokenizer = "characters"  # the one that suits them
     no_repeat: int = 2  # the length of the shortest phrases that they seldom repeat
+    max_words: int = 20  # which all but a few captions stay within
     wording: Wording | None = None  # judged for fine-tuning on few images alone
 
     @classmethod
@@ -43,8 +52,11 @@ class Amount(NamedTuple):
         examples = dataset.split("train")
         captions = sum(len(example.captions) for example in examples)
         tokenizer = suited_to(dataset.captions())
-        sample = (text for e in examples[:: len(examples) // SAMPLE + 1] for text in e.captions[:1])
-        amount = cls(max(len(examples), 1), captions, tokenizer, seldom_repeated(sample, tokenizer))
+        sample = [text for e in examples[:: captions // SAMPLE + 1] for text in e.captions]
+        lengths = [len(tokenize_with_stops(text, tokenizer)) for text in sample] or [0]
+        longest = math.ceil(1.25 * np.percentile(lengths, 95, method="lower"))
+        repeats = seldom_repeated(sample, tokenizer)
+        amount = cls(max(len(examples), 1), captions, tokenizer, repeats, max(20, longest))
         if not known or len(examples) > FEW_IMAGES:
             return amount
         texts = [tokenize(text, tokenizer) for example in examples for text in example.captions]
@@ -118,6 +130,7 @@ def resolve(config: Config, amount: Amount, precision: Precision = "fp32") -> Se
         "readout": READOUTS[config.attention],
         "tokenizer": amount.tokenizer,
         "no_repeat": amount.no_repeat,
+        "max_words": amount.max_words,
         "min_count": 4 if amount.captions >= 1000 else 1,
         "estimator": estimator,
         "samples": 1,
@@ -150,6 +163,11 @@ def refuse_conflicts(settings: Settings) -> None:
                 f"--score {settings.score} needs cells as wide as the state. Add --project-cells."
             )
     find_readout(settings.readout)
+    if settings.max_words > MAX_WORDS:
+        raise CaptioningError(
+            f"The captions of {settings.data} run to about {settings.max_words:,} words, and the "
+            f"limit is {MAX_WORDS:,}. Shorten them, or cut them with --max-words."
+        )
     if settings.tiles and (settings.grid or 0) > MOST_TILES_A_SIDE:
         raise CaptioningError(
             f"--tiles encodes every cell as a picture, so --grid {settings.grid} is too many. "

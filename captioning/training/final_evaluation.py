@@ -9,8 +9,8 @@ from captioning.data.dataset import Dataset
 from captioning.data.screening import Photo
 from captioning.evaluation import statistics
 from captioning.evaluation.metrics import METRICS
-from captioning.evaluation.splits import assess
-from captioning.inference.captioner import Captioner, short_hash
+from captioning.evaluation.splits import assess, without_learnt
+from captioning.inference.captioner import Captioner
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record, write_record
 from captioning.runs.models import model_file
@@ -30,6 +30,8 @@ def finish(
 ) -> dict[str, Any]:
     """Score the best model on the test split, once, and draw its attention."""
     run, model, state, test = trainer.run, trainer.model, trainer.state, splits["test"]
+    if parent and not model.settings.keep_copies:
+        test = without_learnt(parent, test)
 
     def tested(model: Captioner, name: str) -> Any:
         stem, decoding = run.evaluations / name, model.decoding(None, None)
@@ -46,14 +48,13 @@ def finish(
         "best_epoch": state.best_epoch,
         "val_cider": state.best_cider,
         "seconds": round(state.seconds, 2),
+        "copies_left_out": len(dataset.leaks),
         "test": scores,
     }
     if state.reward_from is not None:
         summary["stage"] = "reward" if state.best_epoch > state.reward_from else "likelihood"
         summary["likelihood_val_cider"] = state.likelihood_cider
     if parent and model.settings.init and "cider" in scores:
-        if seen := sum(short_hash(photo.key) in parent.seen for photo in test):
-            log.warning("The starting model was trained on %d of these test images.", seen)
         parent.settings = replace(parent.settings, no_repeat=model.settings.no_repeat)  # as epoch 0
         before = tested(parent, "start")
         summary["start"] = {"test": before.scores}
@@ -61,7 +62,7 @@ def finish(
             {"image": photo.path.name, "reference": photo.example.captions[0]}
             | {"before": old.text, "after": new.text}
             for photo, old, new in zip(test[:EXAMPLES], before.captions, captions, strict=False)
-            if photo.example.captions
+            if photo.references
         ]
         if distributed.is_main():
             start = run.start_file if run.start_file.exists() else model_file(model.settings.init)

@@ -42,7 +42,7 @@ def with_parents_architecture(config: Config, run: Run) -> Config:
         parent = read_model(os.path.expanduser(config.init))[0]
     plugins.require_trust(config.init, parent.parts, config.trust)
     kept = {name: getattr(parent, name) for name in ARCHITECTURE}
-    if parent.tokenizer == "spaces":
+    if parent.tokenizer in ("segmented", "spaces"):
         kept["tokenizer"] = config.tokenizer or parent.tokenizer
     weights = None if is_elided(parent.encoder_weights) else parent.encoder_weights
     return replace(config, **kept, encoder_weights=config.encoder_weights or weights)
@@ -132,6 +132,7 @@ def inherit(model: Captioner, parent: Captioner) -> None:
     model.ancestors = [origin(init, parent.settings), *parent.ancestors]
     model.spellings = parent.spellings | model.spellings
     model.seen |= parent.seen
+    model.fingerprints |= parent.fingerprints
     model.novelty_detectors += parent.novelty_detectors
 
 

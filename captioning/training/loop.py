@@ -22,7 +22,7 @@ from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
 from captioning.system import distributed
 from captioning.system.console import log, progress
-from captioning.system.devices import Precision, autocast
+from captioning.system.devices import Precision, autocast, seeded, without_tf32
 from captioning.system.errors import CaptioningError
 from captioning.system.process import held_signals
 from captioning.training import resume
@@ -55,7 +55,8 @@ def backpropagate(
     module.zero_grad()
     with autocast(batch.features.device, precision):
         loss = module(batch, done)
-    (loss.total * distributed.size() / batch.token_count).backward()  # DDP takes the ranks' mean
+    with without_tf32():  # DDP takes the ranks' mean
+        (loss.total * distributed.size() / batch.token_count).backward()
     norm = nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None])
     if not norm.is_cpu or norm > clip:  # asking is free on a CPU, and would stall a GPU
         nn.utils.clip_grads_with_norm_(module.parameters(), clip, norm)
@@ -83,6 +84,11 @@ class Trainer:
         self.state = resume.restore_checkpoint(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
         self.last_epoch = self.settings.reward_epochs  # of the stage, once one has begun
+        settings = self.settings
+        anneals = settings.attention == "hard" and not (settings.reward and settings.init)
+        self.annealed_by = (
+            math.ceil(settings.anneal * settings.epochs) if anneals else 0
+        )  # an epoch
         self.tracker = Tracker(run, self.settings, self.state)
 
     def fit(self) -> None:
@@ -127,7 +133,8 @@ class Trainer:
         # A log line draws the bar even during its delay, and tqdm then fails to wipe it.
         with progress(self.steps, "Training", "step", delay=0, initial=done) as self._bar:
             while state.epoch < self.last_epoch:
-                if state.epoch - max(state.best_epoch, first) >= self.settings.patience:
+                since = max(state.best_epoch, first, self.annealed_by)
+                if state.epoch - since >= self.settings.patience:
                     log.info("Stopping early: no better CIDEr since epoch %d.", state.best_epoch)
                     break
                 if state.step < (state.epoch + 1) * per_epoch:
@@ -158,9 +165,9 @@ class Trainer:
         """One update. Returns whether any rank wants to stop."""
         state, settings = self.state, self.settings
         seed = np.random.SeedSequence([settings.seed, state.step, distributed.rank()])
-        torch.manual_seed(int(seed.generate_state(1)[0]))
         done = state.step / self.steps.stop if state.reward_from is None else 1.0
-        sums, norm = backpropagate(self.module, batch, done, settings.clip, settings.precision)
+        with seeded(int(seed.generate_state(1)[0]), self.batches.device):
+            sums, norm = backpropagate(self.module, batch, done, settings.clip, settings.precision)
         shared = distributed.total(
             torch.stack([*sums.values(), norm, norm.new_tensor(stop)]).float()
         )
@@ -199,11 +206,12 @@ class Trainer:
     def validate(self) -> None:
         state, settings = self.state, self.settings
         captions = decode(self.model, self.val, self.cache, settings.beam, settings.readout)
-        scores = summarise(self.references.tally([caption.words for caption in captions]))
-        if best := scores["cider"] >= state.best_cider:
+        scores = summarise(self.references.tally([caption.scored_words for caption in captions]))
+        annealing = 0 < state.epoch < self.annealed_by  # such a model is kept only until a hard one
+        if best := not annealing and scores["cider"] >= state.best_cider:
             state.best_epoch, state.best_cider = state.epoch, scores["cider"]
-            if distributed.is_main():
-                self.model.save(self.run.model_file)
+        if (best or state.best_cider < 0) and distributed.is_main():
+            self.model.save(self.run.model_file)
         scores |= movement([caption.attention for caption in captions])
         row = {f"val_{name}": value for name, value in scores.items()}
         self.tracker.log(

@@ -43,10 +43,14 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.opt
 
 
 def _hidden_matrices(module: nn.Module) -> dict[Tensor, None]:
-    """All but those with a row for each word, and those as thin as a gate's or a position's."""
-    words = {len(x.weight) for x in module.modules() if isinstance(x, nn.Embedding)}
-    matrices = (p for p in module.parameters() if p.ndim == 2)
-    return dict.fromkeys(p for p in matrices if len(p) not in words and min(p.shape) > 2)
+    """All but the word tables, and those as thin as a gate's or a position's."""
+    layers = ((name.removeprefix("decoder."), layer) for name, layer in module.named_modules())
+    tables = [
+        layer for name, layer in layers if name == "output" or isinstance(layer, nn.Embedding)
+    ]
+    spared = {p for table in tables for p in table.parameters()}
+    matrices = (p for p in module.parameters() if p.ndim == 2 and min(p.shape) > 2)
+    return dict.fromkeys(p for p in matrices if p not in spared)
 
 
 class Muon(torch.optim.AdamW):
@@ -63,7 +67,7 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[-1]
         for matrix in (p for p in group["params"] if p.grad is not None):
-            if not (state := self.state[matrix]):  # AdamW loads no state that lacks a step
+            if "momentum" not in (state := self.state[matrix]):  # AdamW's loader wants a step
                 state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
             momentum = state["momentum"].lerp_(matrix.grad, 1 - self.MOMENTUM)
             update = orthogonalised(matrix.grad.lerp(momentum, self.MOMENTUM))

@@ -17,7 +17,8 @@ from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.cache import FeatureCache
 from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.inference import novelty
-from captioning.inference.captioner import Captioner, load, short_hash
+from captioning.inference.captioner import Captioner, load
+from captioning.runs import formats
 from captioning.runs.folder import Run, provenance
 from captioning.system import devices, distributed, files, plugins
 from captioning.system.console import log, quoted, reporting, waiting
@@ -89,7 +90,7 @@ def encode(configs: Iterable[Config]) -> None:
             done.add(key)
             encoder = _parent_and_encoder(run, settings, device, config.trust)[1]
             cache = FeatureCache(files.cache_folder(settings.cache), encoder)
-            photos = usable_photos(load_dataset(config, config.train_images), SPLITS, cache)
+            photos = usable_photos(load_dataset(config, config.train_images), SPLITS, config)
             cache.fill({photo.key: photo.path for photo in photos})
 
 
@@ -117,19 +118,24 @@ def _train(run: Run, config: Config, device: torch.device, moved: bool) -> dict[
     with waiting(f"Loading {settings.encoder}"):
         parent, encoder = _parent_and_encoder(run, settings, device, config.trust)
     cache = FeatureCache(files.cache_folder(settings.cache), encoder)
-    photos = usable_photos(dataset, SPLITS, cache)
+    photos = usable_photos(dataset, SPLITS, settings)
     splits = {name: [photo for photo in photos if photo.example.split == name] for name in SPLITS}
+    if parent and not settings.keep_copies:  # it would win the choice of epoch unfairly
+        learnt = zip(splits["val"], parent.has_learnt(splits["val"]), strict=True)
+        splits["val"] = [photo for photo, known in learnt if not known]
     if empty := [name for name in SPLITS if not splits[name]]:
         raise CaptioningError(
             f"{dataset.origin} has no usable {empty[0]} images. Training needs at least one "
-            "captioned image in each split; `captioning data` shows what was read."
+            "captioned image in each split, which is no copy of another split's and which the "
+            "model of --init has not learnt. `captioning data` shows what was read, and "
+            "--keep-copies allows copies."
         )
     model, batches = _model_and_batches(run, settings, encoder, cache, splits["train"], parent)
 
     with ExitStack() as stack:
         if distributed.is_main():
             stack.enter_context(run.locked())
-            records = ([e.id, e.split, e.captions, key] for e, _, key in photos)
+            records = ([e.id, e.split, e.captions, key] for e, _, key, *_ in photos)
             arm = planning.arm_of(settings, amount, automatic)
             start_or_check(
                 run, settings, provenance(records, encoder.identity, device) | {"arm": arm}, moved
@@ -194,15 +200,17 @@ def _model_and_batches(
     parent: Captioner | None,
 ) -> tuple[Captioner, Batches]:
     captions = [caption for photo in photos for caption in photo.example.captions]
+    old = distributed.from_main(run.version) < 6
+    split = formats.tokenize_before_version_6 if old else tokenizers.tokenize_with_stops
     vocabulary = Vocabulary.build(
-        captions, settings.min_count, settings.max_vocabulary, settings.tokenizer
+        captions, settings.min_count, settings.max_vocabulary, settings.tokenizer, split
     )
     if settings.init:
         known = fine_tuning.inherited_words(run, parent)
         vocabulary = Vocabulary([*known, *vocabulary.words], settings.tokenizer)
     batches = Batches(photos, cache, vocabulary, settings, encoder.device)
-    torch.manual_seed(settings.seed)
-    model = Captioner(settings, vocabulary, encoder, (short_hash(photo.key) for photo in photos))
+    model = Captioner(settings, vocabulary, encoder)
+    model.remember(photos)
     spellings = tokenizers.usual_spellings(captions)
     model.spellings = {word: spellings[word] for word in vocabulary.words if word in spellings}
     # Otherwise the first epoch goes on learning which words are common.

@@ -114,7 +114,8 @@ def start_or_check(run: Run, settings: Settings, origins: dict[str, Any], moved:
     if not moved:  # another process may have come first
         _refuse_other_settings(run, run.settings(), settings)
     for key, what in (("data", "photographs or captions"), ("encoder", "encoder's weights")):
-        if run.provenance()[key] != origins[key]:
+        lasting = key == "data" or formats.has_lasting_digest(run.version, settings.encoder)
+        if lasting and run.provenance()[key] != origins[key]:
             raise CaptioningError(
                 f"The {what} have changed since {run.folder} was started, and nothing was "
                 "overwritten. Restore them, or train anew with another --out."

@@ -12,6 +12,7 @@ from typing import Any
 from PIL import Image
 
 from captioning.config.settings import Settings
+from captioning.data.sources import is_built_in
 from captioning.inference.caption import Caption
 from captioning.runs.folder import Run
 from captioning.system import distributed, files
@@ -175,6 +176,12 @@ class Tracker:
             job_type=settings.attention,
             config=asdict(settings),
         )
+        public = all(map(is_built_in, (settings.data, *settings.more_data)))
+        self._shows = self.wandb.active and (public or settings.wandb_images)
+        if self._shows:
+            log.info("W&B gets the curves, and overlays of a few validation photographs.")
+        elif self.wandb.active:
+            log.info("W&B gets the curves, and no photographs. --wandb-images adds overlays.")
 
     def log(self, row: Mapping[str, Any]) -> None:
         if distributed.is_main():
@@ -186,7 +193,7 @@ class Tracker:
 
     def show(self, step: int, captions: Sequence[Caption]) -> None:
         """Overlays that go with the last row."""
-        if self.wandb.active:
+        if self._shows:
             pictures = overlays.same_size([caption.overlay() for caption in captions])
             texts = [caption.text for caption in captions]
             self.wandb.log_pictures(step, texts, pictures, 2 * self._rows - 1)

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from captioning.system.console import as_markdown
+
 NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?")
 
 
@@ -22,8 +24,7 @@ class Table(NamedTuple):
 
     def markdown(self) -> str:
         def line(fields: list[str]) -> str:
-            escaped = (re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", field) for field in fields)
-            return f"| {' | '.join(escaped)} |\n"
+            return f"| {' | '.join(map(as_markdown, fields))} |\n"
 
         return "".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
 

@@ -21,7 +21,7 @@ def server(monkeypatch, tmp_path):
 
 
 def fetch(data):
-    photos = usable_photos(sources.load_dataset(Source(data=data)), ["all"], ())
+    photos = usable_photos(sources.load_dataset(Source(data=data)), ["all"], Source())
     return {
         split: {p.example.id for p in photos if p.example.split == split}
         for split in ("train", "val", "test")

@@ -128,7 +128,6 @@ def test_line_for_line(folder):
         ),
         (b"a.jpg~a dog\n", "--delimiter", {"delimiter": "~"}),
         (b"a a dog\n", "the word tab or space", {"delimiter": "space"}),
-        ("a.jpg,a dog\n".encode("utf-16-le"), "--encoding utf-16-le", {"encoding": "utf-16-le"}),
         ("a.jpg,a dog\nb.jpg,亂\n".encode("gbk"), "--encoding", {"encoding": "gbk"}),
     ],
 )
@@ -160,3 +159,50 @@ def test_a_huge_line_is_blamed_for_its_length(folder, length):
 )
 def test_any_unicode_is_decoded_as_it_was_written(text, encoding):
     assert files.decode_text(f"a{text}".encode(encoding), "it") == f"a{text}"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "captions"),
+    [
+        ("cp1251", ["Собака бежит по пляжу", "Кошка спит на диване", "Двое детей играют в парке"]),
+        ("gbk", ["一只狗在沙滩上奔跑", "一只猫在沙发上睡觉", "两个孩子在公园里玩耍"]),
+        ("cp1250", ["Pes běží po pláži", "Kočka spí na gauči", "Dvě děti si hrají v přírodě"]),
+        ("cp1252", ["Ein Hund läuft", "Größere Bäume", "A dog in a café"]),
+        ("utf-16-le", ["A dog", "A cat", "Two children"]),
+    ],
+)
+def test_the_encoding_is_detected_or_given(folder, encoding, captions):
+    lines = (f"{name}.jpg,{text}\n" for name, text in zip("abc", captions, strict=True))
+    (data := folder / "data.csv").write_bytes("".join(["image,caption\n", *lines]).encode(encoding))
+    assert list(read(data).values()) == [[text] for text in captions]
+    assert read(data, encoding=encoding) == read(data)
+    if encoding != "utf-16-le":
+        assert read(data, encoding="koi8-r")["b.jpg"] == [
+            captions[1].encode(encoding).decode("koi8-r")
+        ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '// mine\n[{"image": "a.jpg"}]',
+        '[\n /* mine */ {"image": 1}]',
+        '{"a.jpg": "a dog" // mine\n}',
+    ],
+)
+def test_a_comment_in_json_is_named(cli, folder, text):
+    (folder / "data.json").write_text(text)
+    assert "has a comment on line" in cli("data", folder / "data.json").err
+
+
+def test_a_workbook_whose_data_is_on_its_second_sheet(folder):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (["Made by", "the archive in May"], ["Version", 2]):
+        book.active.append(row)
+    sheet = book.create_sheet("Photographs")
+    for row in (["image", "caption"], ["a.jpg", "a dog"]):
+        sheet.append(row)
+    book.save(folder / "data.xlsx")
+    assert read(folder / "data.xlsx") == {"a.jpg": ["a dog"]}

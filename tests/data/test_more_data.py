@@ -42,7 +42,7 @@ def test_each_set_keeps_its_splits_and_its_photographs(tmp_path):
 def test_a_photograph_that_one_set_holds_out_is_not_trained_on_through_another(tmp_path, splits):
     one = collection(tmp_path / "one", ["val", "test", "train", "train"])
     two = collection(tmp_path / "two", ["train", "train", "test", "train", "train"])
-    photos = usable_photos(load_dataset(Source(data=one, more_data=[two])), splits, ())
+    photos = usable_photos(load_dataset(Source(data=one, more_data=[two])), splits, Source())
     assert {p.path.name for p in photos if p.example.split == "train"} == {"3.jpg", "4.jpg"}
 
 
@@ -51,7 +51,7 @@ def test_a_small_set_without_photographs_is_not_hidden_by_a_large_one(tmp_path):
     shutil.rmtree(collection(tmp_path / "small", ["train"] * 2) / "data")
     dataset = load_dataset(Source(data=large, more_data=[tmp_path / "small"]))
     with pytest.raises(captioning.CaptioningError, match=r"2 of the 2 photographs of .*small"):
-        usable_photos(dataset, ["train"], ())
+        usable_photos(dataset, ["train"], Source())
 
 
 def test_boxes_follow_their_own_set_when_ids_are_alike(tmp_path, toy):

@@ -17,6 +17,7 @@ from captioning.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary
         (unicodedata.normalize("NFD", "Größere Bäume!"), "größere bäume"),
         ("एक लड़की किताब पढ़ती है।", "एक लड़की किताब पढ़ती है"),
         ("一只猫在iPad上。", "一 只 猫 在 ipad 上"),
+        ("At -5, −3.5 or –2 (-.5) on 10-15 May - 7", "at -5 -3.5 or -2 ( -.5 ) on 10-15 may 7"),
         ("Cannot, gonna B52.", "can not gon na b52"),
         ("<start> an <unk> ends ... <end>", "an unk ends"),
         ("$12.50, 40% off [24/7] at B&B & b&b", "$ 12.50 40 % off [ 24/7 ] at b&b & b & b"),
@@ -51,6 +52,7 @@ def test_a_vocabulary_keeps_exactly_the_common_words(captions, min_count):
 def test_a_cut_caption_has_no_end():
     vocabulary = Vocabulary(["a"])
     assert vocabulary.encode(["a", "b"], 3) == [4, UNKNOWN, END]
+    assert vocabulary.encode(["a"] * 3, 3) == [4, 4, 4, END]
     assert vocabulary.encode(["a"] * 200, 3) == [4, 4, 4]
 
 
@@ -67,11 +69,14 @@ def test_version_1_keeps_markers_and_drops_symbols():
         "Élodie läuft mit dem Hund.",
         "一只狗在沙滩上。",
         "สุนัขวิ่ง",
+        "The heart is normal. No fluid! Is it 3.5? It is -5 there.",
+        "一只狗。它在跑。",
+        "एक लड़की है। वह पढ़ती है।",
     ],
 )
 def test_a_sentence_comes_back_as_it_was_written(text):
     spellings = tokenizers.usual_spellings([text, "A Dog On A Beach", *["a dog on a beach"] * 2])
-    assert tokenizers.sentence(tokenizers.tokenize(text), spellings) == text
+    assert tokenizers.sentence(tokenizers.tokenize_with_stops(text), spellings) == text
 
 
 @pytest.mark.parametrize(
@@ -80,3 +85,17 @@ def test_a_sentence_comes_back_as_it_was_written(text):
 )
 def test_phrases_that_the_captions_repeat_stay_allowed(text, size):
     assert tokenizers.seldom_repeated([text, "a dog", "a bird"], "characters") == size
+
+
+@given(st.text('ab5 .!?,"-。狗'))
+def test_stops_are_not_scored(caption):
+    learnt = tokenizers.tokenize_with_stops(caption)
+    assert not {*learnt[:1], *learnt[-1:]} & {*tokenizers.STOPS}
+    assert tokenize(detokenize(learnt)) == tokenize(
+        detokenize(tokenizers.scored(learnt, "characters"))
+    )
+
+
+def test_a_stop_that_the_model_lacks_is_no_unknown_word():
+    assert Vocabulary(["a"]).split("A. The U.S. flag") == ["a", "the", "u.s", "flag"]
+    assert Vocabulary(["."]).split("A. The U.S. flag") == ["a", ".", "the", "u.s", "flag"]

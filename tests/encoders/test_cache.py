@@ -127,7 +127,7 @@ def test_a_stopped_encoding_keeps_its_work(tmp_path, monkeypatch):
 
 def test_too_little_disk_is_refused_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**7))
-    with pytest.raises(CaptioningError, match=r"need 0.03 GB.*0.01 GB free"):
+    with pytest.raises(CaptioningError, match=r"need 30.0 MB.*10.0 MB free"):
         fill(tmp_path, pictures(tmp_path, 5), Pixels(size=1000))
     assert not (tmp_path / "features").exists()
 

@@ -69,3 +69,25 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
     encoder = Encoder("hf-hub:me/mine", 96, None, CPU)
     assert encoder.digest == Encoder("test_resnet", 96, str(file), CPU).digest
     assert list(encoder.backbone.mean) == [0.1] * 3
+
+
+def test_clips_resnets_take_any_size(tmp_path):
+    assert Encoder("resnet50_clip", 96, saved("resnet50_clip", tmp_path / "a.pth"), CPU).shape == (
+        3,
+        3,
+        2048,
+    )
+
+
+def test_another_tools_name_for_a_timm_model_is_explained():
+    with pytest.raises(CaptioningError, match=r"Give resnet18\."):
+        Encoder("timm:resnet18", 64, None, CPU)
+
+
+def test_the_digest_is_of_the_weights_before_any_resizing(tmp_path):
+    file = saved("test_vit", tmp_path / "vit.pth")
+    other = saved("test_vit", tmp_path / "other.pth")
+    digests = [
+        Encoder("test_vit", n, x, CPU).digest for n, x in ((64, file), (96, file), (64, other))
+    ]
+    assert digests[0] == digests[1] != digests[2]

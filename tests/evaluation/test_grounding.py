@@ -11,6 +11,7 @@ from captioning.evaluation.grounding import (
     movement,
     swap_test,
 )
+from captioning.evaluation.object_words import SYNONYMS, ObjectWords
 from captioning.runs.folder import Run
 
 
@@ -91,3 +92,20 @@ def test_overlapping_cells_are_scored_by_their_own_boxes():
     cells = np.array([[(0, 0, 0.6, 1), (0.4, 0, 1, 1)]])
     share, centre_inside = cover([(0, 0, 0.6, 1)], 1, 2, cells)
     assert share[0] == pytest.approx([1, 1 / 3]) and centre_inside.tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize(
+    ("caption", "objects"),
+    [
+        ("a baby elephant and two adult giraffes", "elephant,giraffe"),
+        ("a baby on a passenger train by the train tracks", "person,train"),
+        ("skies above their manes", ""),
+        ("a computer on a desk near a motor cycle", "laptop,dining table,motorcycle"),
+        ("the toilet has its seat up", "toilet"),
+        ("women with knives on the seat of the buses", "person,knife,chair,bus"),
+        ("ponies and calves eat hot dogs", "horse,cow,hot dog"),
+    ],
+)
+def test_chairs_rules(caption, objects):
+    found = ObjectWords(SYNONYMS).find(caption.split())
+    assert ",".join(mention.category for mention in found) == objects and len(SYNONYMS) == 80

@@ -1,5 +1,6 @@
 """Other programs' results, in their shapes and with their habits."""
 
+import csv
 import json
 
 import pytest
@@ -81,7 +82,7 @@ def test_segmented_chinese_is_scored_by_word_unless_asked(cli, write_json):
     ]
     words, characters = cli(*line), cli(*line, tokenizer="characters")
     assert words.json["cider"] == pytest.approx(cider(results, CHINESE))
-    assert "Tokenizer: spaces" in words.err and "Tokenizer: characters" in characters.err
+    assert "Tokenizer: segmented" in words.err and "Tokenizer: characters" in characters.err
 
     def split(text):
         return " ".join(text.replace(" ", ""))
@@ -98,7 +99,56 @@ def test_a_model_keeps_its_tokenizer(tiny, write_json, tmp_path):
     data = write_json("a.json", {f"{n}.jpg": CHINESE[7 + n % 3] for n in range(30)})
     summary = captioning.train(captioning.Config(**tiny | {"data": data}, out=tmp_path / "run"))
     run = Run(tmp_path / "run")
-    assert run.settings().tokenizer == "spaces"
+    assert run.settings().tokenizer == "segmented"
     assert captioning.load(run.folder).explain(tmp_path / "0.jpg", "一只 小猫").text == "一只 小猫"
     again = captioning.score(run.evaluations / "test-predictions.json", data)
     assert again["bleu1"] == summary["test"]["bleu1"] > 0
+
+
+LINES = {
+    "results": ["a dog runs, and jumps", "", "2 cats sleep on a sofa", "a man rides a horse"],
+    "references": ["a dog runs far", "a red bus", "2 cats sleep", "one man, on a horse"],
+}
+
+
+def test_bare_lines_go_line_for_line(cli, tmp_path):
+    for name, lines in LINES.items():
+        (tmp_path / f"{name}.txt").write_text("\n".join(lines) + "\n")
+    line = ["score", tmp_path / "results.txt", "--references", tmp_path / "references.txt"]
+    results, references = ([x.replace(",", "") for x in lines] for lines in LINES.values())
+    expected = cider(dict(enumerate(results)), {n: [x] for n, x in enumerate(references)})
+    assert cli(*line, "--json").json["cider"] == pytest.approx(expected)
+    (tmp_path / "results.txt").write_text("\n".join(LINES["results"][:3]))
+    assert "has 3 lines and" in cli(*line).err
+
+
+def test_each_image_has_the_reference_scorers_cider(cli, write_json, runs, tmp_path):
+    table = tmp_path / "images.csv"
+    references = write_json("a.json", annotations(REFERENCES))
+    captioning.score(write_json("b.json", RESULTS), references, per_image=table)
+    expected = Cider().compute_score(REFERENCES, {n: [text] for n, text in RESULTS.items()})[1]
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [(row["image_id"], row["caption"]) for row in rows] == [
+        (f"val/p{n}.jpg", text) for n, text in RESULTS.items()
+    ]
+    assert [float(row["cider"]) for row in rows] == pytest.approx(100 * expected)
+    scores = cli("evaluate", runs / "soft", "--json", out=tmp_path, per_image=table).json
+    own = [float(row["cider"]) for row in csv.DictReader(table.read_text().splitlines())]
+    assert len(own) == 7 and sum(own) / 7 == pytest.approx(scores["cider"])
+
+
+def test_spaced_stops_are_words_under_spaces_alone(write_json):
+    references = {0: ["heart is normal . no fluid ."], 1: ["lungs are clear ."], 2: ["no change"]}
+    results = {0: "heart is large . no fluid .", 1: "lungs are clear", 2: "no air ."}
+    files = write_json("b.json", results), write_json("a.json", annotations(references))
+    spaced = captioning.score(*files, tokenizer="spaces")["cider"]
+    assert spaced == pytest.approx(cider(results, references)) != captioning.score(*files)["cider"]
+
+
+def test_meteor_is_left_out_for_other_scripts(cli, write_json, monkeypatch):
+    monkeypatch.delenv("CAPTIONING_METEOR")
+    references = write_json("a.json", annotations({0: ["كلب يركض"], 1: ["एक लड़की"]}))
+    outcome = cli(
+        "score", write_json("b.json", {0: "امرأة", 1: "घर"}), "--json", references=references
+    )
+    assert "meteor" not in outcome.json and "METEOR is left out: it is for English" in outcome.err

@@ -253,13 +253,12 @@ def test_moving_a_cell_writes_the_caption_afresh_from_that_word(tab, models, pho
 
 
 @pytest.mark.parametrize("method", ["gradient", "occlusion", "integrated-gradients"])
-def test_the_map_can_be_an_attribution(tab, models, photo, method, monkeypatch):
-    monkeypatch.setattr("captioning.explorer.session.STEPS", 1)
+def test_the_map_can_be_an_attribution(tab, models, photo, method):
     force(tab, "red", "#explain")
     tab.select_option("#map", method)
     settled(tab)
     (hard := tab.locator("article").last).locator(".words button").hover()
-    expected = list(models.values())[1].attribute(photo, "red", method, steps=1).clip(min=0).ravel()
+    expected = list(models.values())[1].attribute(photo, "red", method).clip(min=0).ravel()
     assert tab.evaluate("panels[1].result.maps[0]") == pytest.approx(expected / expected.sum())
     assert f"peak is {expected.max():.2g}" in hard.inner_text() and hard.locator(".grey").count()
 

@@ -71,6 +71,10 @@ class HalfDetached(Score):
         return query.detach() @ keys.mT
 
 
+class Surrogate(HalfDetached):
+    surrogate_gradient = True
+
+
 class Counting(Readout):
     """It takes the number of captions for the word's position."""
 

@@ -104,8 +104,10 @@ def test_an_estimator_is_needed_to_resume_and_not_to_caption(cli, tiny, toy, her
 def test_a_run_checks_its_plug_ins_first(cli, tiny, here):
     refused = cli("train", "soft", **tiny, decoder="mine:Flat", out="run")
     assert refused.code == 1 and "Flat fails the check" in refused.err and not Path("run").exists()
-    warned = cli("train", "soft", **tiny | {"epochs": 1}, score="mine:Gossiping", out="run")
-    assert warned.code == 0 and "Warning: Gossiping fails the check of neighbours" in warned.err
+    for score, fault in (("Gossiping", "neighbours"), ("HalfDetached", "surrogate_gradient")):
+        refused = cli("train", "soft", **tiny, score=f"mine:{score}", out="run")
+        assert refused.code == 1 and fault in refused.err and not Path("run").exists()
+    assert cli("train", "soft", **tiny | {"epochs": 1}, score="mine:Surrogate", out="run").code == 0
 
 
 def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):

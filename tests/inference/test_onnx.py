@@ -18,7 +18,7 @@ from captioning.system.devices import choose_device
 from captioning.training.defaults import Amount, resolve
 from tests.support import EXAMPLES
 
-WORDS = ["a", "joe", "'s", "dog", "$", "5", "狗", "猫"]
+WORDS = ["a", "joe", "'s", "dog", "$", "5", "狗", "猫", "."]
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +112,8 @@ def test_a_model_that_cannot_be_converted_is_refused(cli, tmp_path):
     untrained("random").save(tmp_path / "mine.safetensors")
     outcome = cli("export", tmp_path / "mine.safetensors", tmp_path / "out", "--onnx", "--trust")
     assert "Export it without --onnx" in outcome.err and not (tmp_path / "out").exists()
+
+
+def test_the_encoders_licence_goes_with_its_weights(runs):
+    notice = captioning.load(runs / "soft").encoder.licence_notice()
+    assert "timm/resnet18.a1_in1k" in notice and "END OF TERMS AND CONDITIONS" in notice

@@ -52,8 +52,8 @@ def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(
     model.output.bias.data[END] = -9
     sample = find_readout("sample")
     found, tokens, log_probs = beam_search(model, features, sample, 1, 4, 0, alternatives=3)
-    assert torch.equal(tokens[..., 0], found.tokens)
-    assert_close(log_probs[..., 0], found.log_prob)
+    assert torch.equal(tokens[..., :4, 0], found.tokens[..., :4])
+    assert_close(log_probs[..., :4, 0], found.log_prob[..., :4])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(
     ],
 )
 def test_the_cells_of_a_region(region, cells):
-    visible = Steering.of(Vocabulary([]), None, region).visible(grid_boxes(2, 4))
+    visible = Steering.of(Vocabulary([]), 20, None, region).visible(grid_boxes(2, 4))
     assert visible.nonzero()[:, 0].tolist() == list(cells)
 
 
@@ -75,7 +75,7 @@ def test_the_cells_of_a_region(region, cells):
 )
 def test_a_bad_region_is_explained(region):
     with pytest.raises(CaptioningError, match="lower left quarter"):
-        Steering.of(Vocabulary([]), None, region)
+        Steering.of(Vocabulary([]), 20, None, region)
 
 
 def test_each_image_may_have_its_own_visible_cells():

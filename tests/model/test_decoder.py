@@ -219,7 +219,7 @@ def test_sampled_captions_follow_the_model_and_replay():
     _, decoder = small_model(words=6)
     decoder.output.bias.data[[PAD, START, UNKNOWN]] = -50
     features = small_batch()[0][:1]
-    drawn = sample_captions(decoder, features, expected, 6000, 3)
+    drawn = sample_captions(decoder, features, expected, 6000, 2)
     assert_close(drawn, teacher_force(decoder, features, drawn.tokens, expected))
     captions, counts = drawn.tokens[0].unique(dim=0, return_counts=True)
     chances = teacher_force(decoder, features, captions[None], expected).log_prob.sum(-1)[0].exp()

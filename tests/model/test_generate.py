@@ -83,7 +83,16 @@ def with_fixed_words(logits):
 def test_a_model_that_never_ends_gives_its_best_unfinished_caption():
     trace = search(with_fixed_words([0, 0, -50, 0, 1, 2, 0]), small_batch()[0], expected, 3, 5, 1)
     assert captions(trace)[0] == [5] * 5
-    assert_close(trace.weights[0, 0].sum(-1), torch.ones(5).double())
+    assert_close(trace.weights[0, 0, :5].sum(-1), torch.ones(5).double())
+
+
+def test_a_caption_of_exactly_the_limit_ends():
+    _, decoder = small_model()
+    decoder.output.register_forward_hook(
+        lambda layer, inputs, logits: next(script).expand_as(logits) + 0
+    )
+    script = iter(20 * torch.eye(9).double()[[4, 5, 6, END]])
+    assert captions(search(decoder, small_batch()[0], expected, 2, 3, 1))[0] == [4, 5, 6, END]
 
 
 def test_special_tokens_never_appear():

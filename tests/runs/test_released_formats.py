@@ -93,12 +93,12 @@ def test_a_model_gives_the_same_captions_and_maps(old, version, toy, name, tmp_p
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_same_seed_gives_the_same_losses_from_the_same_cache(old, lines, name, tmp_path):
-    features = snapshot(Path(lines[name]["cache"]))
+    features = snapshot(Path(lines[name]["cache"], "features"))
     settings = replace(Run(old / name).settings(), out=str(tmp_path))
     Run(tmp_path).create(settings, Run(old / name).provenance())
     captioning.resume(tmp_path)
     assert_same_losses(tmp_path, old / name)
-    assert snapshot(Path(lines[name]["cache"])) == features
+    assert snapshot(Path(lines[name]["cache"], "features")) == features
 
 
 def test_a_stopped_run_goes_on_by_resume_or_by_the_same_line(old, lines, cli):
@@ -116,7 +116,7 @@ def test_a_finished_run_is_left_alone_and_reported_on(old, version, lines, runs,
     for others, decoder in (([], ""), ([runs / "soft"], "-xu" if version == 1 else "")):
         study = captioning.report([old / "random", *others], tmp_path / "report.html")
         repeats = "-no-repeat0" if others and version < 3 else ""
-        assert study["cells"][0]["arm"] == label.format(decoder) + repeats
+        assert study["cells"][0]["arm"].removesuffix("-fp32") == label.format(decoder) + repeats
 
 
 def test_fine_tuning_keeps_its_decoder(old, version, tiny, tmp_path):

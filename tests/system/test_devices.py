@@ -103,3 +103,10 @@ def test_a_run_keeps_its_precision_and_resumes_bit_for_bit(tiny, tmp_path, monke
     assert Run(tmp_path / "broken").settings().precision == "bf16"
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
     assert captioning.load(tmp_path / "broken").encoder.precision == "fp32"
+
+
+def test_fp32_turns_tf32_off_in_cudnns_lstms_too():
+    rnn = torch.backends.cudnn.rnn
+    with devices.autocast(torch.device("cpu"), "fp32"):
+        assert rnn.fp32_precision == "ieee"
+    assert rnn.fp32_precision != "ieee"

@@ -93,7 +93,7 @@ def test_the_card_names_each_ancestor_and_its_terms(cli, runs, own, weights, tmp
     assert "add the data's credit" in cli("export", tmp_path / "last", tmp_path / "out").out
     card = ModelCard.load(tmp_path / "out" / "README.md").text
     assert "| Fine-tuned from | `middle`, which came from `base` |" in card
-    assert "Ann: CC BY\n- `base` was trained on `toy`. Toy: &lt;CC0>\n" in card
+    assert "Ann: CC BY\n- `base` was trained on `toy`. Toy: \\<CC0\\>\n" in card
     assert tmp_path.name not in card
     photo = own["data"] / "0.png"
     result = captioning.load(tmp_path / "last").explain(photo, "a red circle of joe's")

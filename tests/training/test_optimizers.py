@@ -66,8 +66,9 @@ def test_muon_moves_a_matrix_as_torchs_does_and_the_rest_as_adamw():
     torch.testing.assert_close(ours[1], theirs[1])
 
 
-def test_muon_leaves_the_word_tables_to_adamw():
-    settings, decoder = small_model(optimizer="muon")
+@pytest.mark.parametrize("words", [9, 32, 8])  # as many as the rows of other matrices
+def test_muon_leaves_the_word_tables_to_adamw(words):
+    settings, decoder = small_model(words=words, optimizer="muon")
     names = {p: name for name, p in decoder.named_parameters()}
     own = {names[p] for p in build_optimizer(decoder, settings).param_groups[-1]["params"]}
     assert {"lstm.weight_hh_l0", "cells.project.weight"} <= own

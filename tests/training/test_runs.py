@@ -23,7 +23,7 @@ from tests.support import picture, rows, snapshot
 @pytest.mark.parametrize(("kind", "readout"), [("soft", "expected"), ("hard", "argmax")])
 def test_a_run_folder(runs, kind, readout):
     run = runs / kind
-    assert json.loads((run / "config.json").read_text())["format_version"] == 5
+    assert json.loads((run / "config.json").read_text())["format_version"] == 6
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
     assert losses[-1] < 0.9 * losses[0]
@@ -170,7 +170,7 @@ def test_changed_photographs_are_noticed(cli, tiny, toy, tmp_path):
         ({"train_images": 99}, "asks for 99 images"),
         ({"device": "cuda:99"}, "no device cuda:99"),
         ({"intra": True, "intra_heads": 5}, "does not divide"),
-        ({"max_words": 999}, "from 1 to 200"),
+        ({"max_words": 9999}, "from 1 to 1000"),
         ({"init": "nothing.safetensors"}, "nothing.safetensors does not exist"),
     ],
 )
@@ -196,7 +196,7 @@ def own_data(tmp_path):
     """Twenty pictures with one caption each, and no word in two of them but the first two."""
     for n in range(20):
         picture(tmp_path / "own" / f"{n}.jpg", n)
-        (tmp_path / "own" / f"{n}.txt").write_text(f"star a word{n}" + " long" * 200 * (n < 5))
+        (tmp_path / "own" / f"{n}.txt").write_text(f"star a word{n}" + " long" * 200 * (n == 2))
     return tmp_path / "own"
 
 
@@ -284,3 +284,43 @@ def test_no_evaluation_overwrites_the_runs_own_test_record(cli, runs, toy, tmp_p
         assert cli("evaluate", model, **settings).code == 0
         assert before.items() < snapshot(run).items()
     assert (run / "eval" / "other-test-scores.json").exists()
+
+
+REPORT = "The heart is normal. No fluid. Air lies under one dome, at -5 cm. " + (
+    "Bones look intact and every rib can be seen clearly from end to end."
+)
+
+
+def test_a_long_report_is_learnt_whole_with_its_stops(tiny, tmp_path):
+    for n in range(14):
+        picture(tmp_path / "own" / f"{n}.jpg", n)
+        (tmp_path / "own" / f"{n}.txt").write_text(REPORT.replace(",", ""))
+    settings = tiny | {"data": tmp_path / "own", "hidden_size": 64, "epochs": 12, "batch_size": 2}
+    summary = captioning.train(captioning.Config(**settings, patience=12, out=tmp_path / "run"))
+    result = captioning.load(summary["run"]).caption(tmp_path / "own" / "0.jpg")
+    assert result.sentence == REPORT.replace(",", "") and len(result.attention) == 31
+    assert summary["test"]["bleu4"] == pytest.approx(100)
+
+
+def test_patience_counts_from_the_end_of_the_annealing(tiny, tmp_path, monkeypatch):
+    scores = iter(range(90, 0, -10))  # each epoch is worse than the last
+    monkeypatch.setattr(loop, "summarise", lambda _: {"cider": next(scores), "bleu4": 0})
+    settings = tiny | {"epochs": 8, "patience": 1, "train_images": 4}
+    summary = captioning.train(captioning.Config("hard", **settings, anneal=0.5, out=tmp_path))
+    assert (summary["best_epoch"], summary["epochs"]) == (4, 5)
+
+
+def test_the_callers_random_numbers_are_left_alone(tiny, toy, tmp_path):
+    before = torch.get_rng_state()
+    captioning.train(captioning.Config("random", **tiny | {"epochs": 1}, out=tmp_path))
+    captioning.evaluate(tmp_path)
+    captioning.faithfulness(tmp_path, limit=1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    "given", [{"beam": 2.5}, {"beam": "3"}, {"top": 1.5}, {"no_repeat": [2]}, {"readout": 3}]
+)
+def test_an_argument_of_the_wrong_type_is_named(runs, toy, given):
+    with pytest.raises(captioning.CaptioningError, match="cannot be"):
+        captioning.load(runs / "soft").caption(toy / "scenes" / "0040.png", **given)

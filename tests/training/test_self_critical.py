@@ -72,7 +72,7 @@ def test_the_mean_gradient_is_that_of_the_expected_reward(attention, settings):
     truth = gradient(-(chances * cider(["x"], every)).sum(), decoder)
 
     word_loss = self_critical.SelfCritical(
-        cider, Sample() if attention == "hard" else Expected(), 2
+        cider, Sample() if attention == "hard" else Expected(), 1
     )
     batch = Batch(features.expand(2000, -1, -1), every, 0, ["x"] * 2000)
     loss = Objective(decoder, config, word_loss)(batch)
@@ -96,7 +96,7 @@ def test_under_a_path_estimator_it_is_that_of_the_reward_over_words_and_cells(de
     assert chances.sum().item() == pytest.approx(1)
     value = -(chances * cider(["x"], every)).sum()
 
-    word_loss = self_critical.SelfCritical(cider, Sample(), 2, keep_cells=True)
+    word_loss = self_critical.SelfCritical(cider, Sample(), 1, keep_cells=True)
     batch = Batch(features.expand(6000, -1, -1), every, 0, ["x"] * 6000)
     found, truth = (
         gradient(Objective(model, config, word_loss)(batch).total / 30_000, model),

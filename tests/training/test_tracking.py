@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import wandb
 
+from captioning.data import scenes
 from captioning.training import loop, tracking
 from tests.support import rows
 
@@ -30,7 +31,7 @@ def history(folder):
 def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "my-project")
     monkeypatch.setenv("WANDB_ENTITY", "my-team")
-    outcome = cli("train", "hard", **tiny | {"wandb": "auto"}, out=tmp_path)
+    outcome = cli("train", "hard", **tiny | {"wandb": "auto"}, wandb_images=True, out=tmp_path)
     (folder,) = tmp_path.glob("wandb/offline-run-*")
     assert f"wandb sync {folder}" in outcome.err
 
@@ -56,6 +57,16 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     assert list(folder.glob("files/media/images/overlays*.jpg"))
 
 
+@pytest.mark.parametrize("more", [False, True])
+def test_only_public_photographs_are_sent_unasked(cli, tiny, tmp_path, monkeypatch, more):
+    monkeypatch.setattr(scenes, "SPLITS", {"train": 4, "val": 2, "test": 2})
+    line = tiny | {"wandb": "offline", "epochs": 1, "data": "scenes", "cache": tmp_path / "cache"}
+    outcome = cli("train", *["--more-data", tiny["data"]] * more, **line, out=tmp_path / "run")
+    assert ("and no photographs" in outcome.err) == more
+    assert bool(list(tmp_path.glob("run/wandb/**/*.jpg"))) != more
+    assert any("val_cider" in row for row in history(*tmp_path.glob("run/wandb/offline-run-*")))
+
+
 def test_a_sweep_run_takes_the_agents_id(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
@@ -70,7 +81,7 @@ def test_a_failure_never_ends_a_run(cli, tiny, runs, tmp_path, monkeypatch, brok
         raise RuntimeError("out of order")
 
     monkeypatch.setattr(wandb, broken, fail)
-    outcome = cli("train", "soft", **tiny | {"wandb": "offline"}, out=tmp_path)
+    outcome = cli("train", "soft", **tiny | {"wandb": "offline"}, wandb_images=True, out=tmp_path)
     assert outcome.code == 0 and outcome.err.count("W&B failed (out of order)") == 1
     assert rows(tmp_path) == rows(runs / "soft")
 

@@ -9,12 +9,14 @@ import re
 from pathlib import Path
 
 from captioning.config.options import Source
-from captioning.data.formats import archives, objects, tables
+from captioning.data.formats import archives, fields, objects, tables
 from captioning.data.formats.fields import RawTable
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 _FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # that a chat assistant's answer comes in
+_NOT_LINES = (".xlsx", ".xlsm", ".zip", ".json", ".jsonl")
+_NAMES = re.compile(rf"\t\S|^```|{tables.SUFFIX}\b|[,;|](image_?)?id\s*$")
 
 
 def read_table(path: Path, source: Source) -> RawTable:
@@ -36,3 +38,16 @@ def read_table(path: Path, source: Source) -> RawTable:
     if objects.START.match(text):
         return objects.read_objects(path, text, source)
     return tables.read_delimited(path, files.split_lines(text), source)
+
+
+def bare_captions(path: Path, encoding: str | None) -> list[str]:
+    """The lines of a text file that holds captions and no names; of any other file, none."""
+    if not path.is_file() or archives.kind_of(path) or path.suffix.lower() in _NOT_LINES:
+        return []
+    lines = files.split_lines(text := files.read_text(path, encoding))
+    head = [line[:1000] for line in lines[:50] if line.strip()]
+    if objects.START.match(text) or any(_NAMES.search(line) for line in head):
+        return []
+    starts = [re.split("[,;|]", line)[0] for line in head]
+    prose = sum(fields.is_prose(start) and not re.match(r"\S*\d", start) for start in starts)
+    return (lines if lines[-1] else lines[:-1]) if 3 * prose > len(head) else []

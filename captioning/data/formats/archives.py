@@ -12,7 +12,8 @@ import tarfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -178,25 +179,37 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_workbook(path: Path, source: Source) -> RawTable:
-    """The sheets that are called after splits, or else the first."""
+    """The sheets that are called after splits, or else the first that looks most like data."""
     import openpyxl
 
+    sheets: dict[str, list[tables.Line]] = {}
     rows, size = [], 0
     with _opening(path, KeyError, SyntaxError), zipfile.ZipFile(path) as archive:
         files.limit_unpacking(path, sum(member.file_size for member in archive.infolist()))
         with contextlib.closing(openpyxl.load_workbook(path, True, data_only=True)) as book:
-            sheets = [s for s in book.worksheets if s.title.strip().lower() in SPLIT_NAMES]
-            if not sheets and len(names := book.sheetnames) > 1:
-                log.warning("%s: only its first sheet is read, of %s.", path, ", ".join(names))
-            for sheet in sheets or book.worksheets[:1]:
+            for sheet in book.worksheets:
                 sheet.reset_dimensions()  # some programs state them wrongly
-                lines = []
+                lines = sheets[sheet.title] = []
                 for number, cells in enumerate(sheet.values, 1):
                     files.limit_unpacking(path, size := size + 50 * len(cells))
                     lines.append((number, ["" if cell is None else str(cell) for cell in cells]))
-                header, body = tables.split_header(path, lines, source)
-                keys, split = tables.keys_of(header), split_in(sheet.title) if sheets else None
-                rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
+
+    def has_row(*tests: Callable[[list[str]], object]) -> Callable[[str], bool]:
+        return lambda title: any(all(t(x) for t in tests) for _, x in sheets[title][:50])
+
+    splits = [title for title in sheets if title.strip().lower() in SPLIT_NAMES]
+    likely = fields.narrowed(
+        sheets,
+        has_row(lambda cells: sum(map(bool, cells)) > 1),
+        has_row(lambda x: any(map(is_image_name, x)), lambda x: any(map(fields.is_wordy, x))),
+        has_row(partial(fields.named, fields.IMAGE), partial(fields.named, fields.CAPTION)),
+    )
+    if not splits and len(sheets) > 1:
+        log.warning("%s: only its sheet %s is read, of %s.", path, likely[0], ", ".join(sheets))
+    for title in splits or likely[:1]:
+        header, body = tables.split_header(path, sheets[title], source)
+        keys, split = tables.keys_of(header), split_in(title) if splits else None
+        rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
     return RawTable("excel", path, rows, fields.choose(path, rows, source))
 
 

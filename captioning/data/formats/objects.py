@@ -13,7 +13,8 @@ from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, RawTabl
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-START = re.compile(r"\s*+(\{|\[\s*+[\[{\]\"\d])")
+# Comments are let through, so that the parser's error can name them.
+START = re.compile(r"(\s|//.*|/\*(?s:.*?)\*/)*+(\{|\[\s*+([\[{\]\"\d]|//|/\*))")
 _SPACE = re.compile(r"\s*")
 _BULK = {"tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured"}
 FEW = 20  # keys; an object with more is a mapping from images' names

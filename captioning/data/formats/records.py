@@ -72,6 +72,7 @@ def collect(table: RawTable, source: Source) -> Dataset:
     """One example for each photograph."""
     fields, rows, count = table.fields, rows_of(table), 0
     dataset = Dataset(table.format, table.origin, uses={*fields.uses, "caption_separator"})
+    dataset.files.append(table.origin)
     roles = {"image": [fields.image], "caption": fields.captions, "split": [fields.split]}
     dataset.fields = {k: ", ".join(".".join(f) for f in x if f) for k, x in roles.items() if x[0]}
     head = list(itertools.islice(rows, SAMPLE))

@@ -22,14 +22,14 @@ from captioning.system.errors import CaptioningError
 Line = tuple[int, list[str]]  # its number, and its cells
 
 MAX_LINE = 100_000  # characters
-_SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
+SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 # Flickr8k-CN has #zhc#0. A spreadsheet may have changed the tab, and added quotation marks.
 _TOKEN = re.compile(
     r'(?P<quote>"?)(?P<name>[^\t"]{1,255}?\.[\w.]{1,12}|[\w-]{1,255})(?:#[a-z]+)?#\d+(?P<closed>"?)'
     r"(?: *(?P<gap>[\t,;|])|[ \xa0]+|$)(?P<caption>.*)"
 )
 _SPACED = re.compile(
-    rf"([^\t,;|\"]{{1,255}}?{_SUFFIX}|(?=[\w./-]*\d)[\w./-]{{1,255}}+(?![^\t,;|]*{_SUFFIX}))"
+    rf"([^\t,;|\"]{{1,255}}?{SUFFIX}|(?=[\w./-]*\d)[\w./-]{{1,255}}+(?![^\t,;|]*{SUFFIX}))"
     r"[ \xa0]+(?![\s,;|])(.*)"
 )
 _DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence, so no header
@@ -131,8 +131,8 @@ def as_row(keys: list[str], number: int, cells: list[str]) -> Row:
 def _delimiter(path: Path, sample: str, given: str | None) -> str:
     delimiter = "\t" if given in ("tab", r"\t") else given
     if delimiter is None:  # the mark beside the images' names, if they all have the same one
-        marks = set(re.findall(rf'{_SUFFIX}"? ?([,;\t|])', sample))
-        marks = marks or set(re.findall(rf'([,;\t|])[^,;\t|\n]*{_SUFFIX}"? *$', sample, re.M))
+        marks = set(re.findall(rf'{SUFFIX}"? ?([,;\t|])', sample))
+        marks = marks or set(re.findall(rf'([,;\t|])[^,;\t|\n]*{SUFFIX}"? *$', sample, re.M))
         dialect = None if len(marks) == 1 else clevercsv.Sniffer().sniff(sample, list(",;\t|"))
         delimiter = marks.pop() if len(marks) == 1 else dialect.delimiter if dialect else ""
     if not delimiter or len(delimiter) != 1 or delimiter in '"\r\n':
