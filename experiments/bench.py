@@ -21,7 +21,7 @@ import torch
 import tyro
 
 from captioning.cli import guarded
-from captioning.config.options import PrecisionName
+from captioning.config.settings import PrecisionName
 from captioning.config.settings import Settings
 from captioning.data import tokenizers
 from captioning.data.vocabulary import END

@@ -15,7 +15,7 @@ import tyro
 import captioning
 from captioning.cli import guarded
 from captioning.cli.evaluate import score_line
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.sources import read_annotations
 from captioning.runs import models
 from captioning.runs.folder import Run

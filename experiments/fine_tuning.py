@@ -20,7 +20,7 @@ import tyro
 
 import captioning
 from captioning.cli import guarded
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import Dataset, Example, shuffled
 from captioning.data.sources import load_dataset
 from captioning.evaluation import statistics

@@ -12,7 +12,7 @@ from pathlib import Path
 import tyro
 
 from captioning.cli import guarded
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import shuffled
 from captioning.data.sources import load_dataset
 from captioning.system import files

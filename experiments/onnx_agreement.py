@@ -11,7 +11,7 @@ import tyro
 
 import captioning
 from captioning.cli import guarded
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
 from captioning.encoders.cache import FeatureCache

@@ -18,7 +18,7 @@ from experiments import workload
 
 READ = """
 import sys
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.data.tokenizers import tokenize
 from captioning.data.vocabulary import Vocabulary

@@ -19,7 +19,7 @@ import tyro
 
 import captioning
 from captioning.cli import guarded
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import ImageId
 from captioning.data.images import load_image, load_pixels
 from captioning.data.sources import load_dataset

@@ -16,7 +16,7 @@ import torch
 from torchvision.transforms.functional import normalize
 
 import captioning
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.copies import copy_groups
 from captioning.data.images import load_pixels
 from captioning.data.screening import inspect

@@ -13,7 +13,8 @@ from tyro.conf import Positional
 
 from captioning.cli.flags import parse
 from captioning.cli.train import config_from
-from captioning.config.options import Attention, Config
+from captioning.config.options import Config
+from captioning.config.settings import Attention
 from captioning.system.console import log, say
 from captioning.system.errors import CaptioningError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.system.console import say
 
 SHOWN = 20  # skipped items in the text form

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from tyro.conf import Positional, Suppress
 
 from captioning.cli.flags import ModelFlags, parse
-from captioning.config.options import Source, Tokenizer
+from captioning.config.settings import Source, Tokenizer
 from captioning.evaluation.metrics import METRICS
 from captioning.system.console import say
 

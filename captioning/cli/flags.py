@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from captioning.config.options import PrecisionName
+from captioning.config.settings import PrecisionName
 
 if TYPE_CHECKING:
     from captioning.inference.captioner import Captioner

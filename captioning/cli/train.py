@@ -9,7 +9,8 @@ from typing import Any
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.config.options import Attention, Config, PresetName, WandbMode
+from captioning.config.options import Config, PresetName
+from captioning.config.settings import Attention, WandbMode
 from captioning.system.console import quoted, say, waiting
 
 

@@ -9,7 +9,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config.options import Config, Source
+from captioning.config.options import Config
+from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.runs import naming
 from captioning.runs.folder import Run

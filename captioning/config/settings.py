@@ -17,6 +17,11 @@ from captioning.config.options import (
     Tokenizer,
     WandbMode,
 )
+from captioning.config.options import MAX_WORDS as MAX_WORDS
+from captioning.config.options import PrecisionName as PrecisionName
+from captioning.config.options import Split as Split
+from captioning.config.options import flag as flag
+from captioning.config.options import whole_number as whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

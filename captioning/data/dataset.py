@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config.options import Split
+from captioning.config.settings import Split
 from captioning.data.tokenizers import has_words, unmarked
 from captioning.system.errors import CaptioningError
 

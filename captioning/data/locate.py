@@ -10,7 +10,7 @@ from operator import eq
 from pathlib import Path
 from urllib.parse import unquote
 
-from captioning.config.options import Source, Split
+from captioning.config.settings import Source, Split
 from captioning.data.dataset import SPLIT_NAMES, Dataset, Example, Skip, id_key, split_in
 from captioning.data.images import IMAGE_FOLDER, find_images, is_image_name
 from captioning.system import files

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data import copies, download
 from captioning.data.dataset import Dataset, Example, Skip
 from captioning.data.images import UnreadableImage, load_image

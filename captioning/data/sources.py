@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from captioning.config.options import Source, Split, flag
+from captioning.config.settings import Source, Split, flag
 from captioning.data import download, scenes
 from captioning.data.dataset import Dataset
 from captioning.data.formats.folders import read_path

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import regex
 
-from captioning.config.options import Tokenizer
+from captioning.config.settings import Tokenizer
 from captioning.system.console import log
 
 # Scripts that are written without spaces. Each character comes with its marks.

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from captioning.config.options import Tokenizer
+from captioning.config.settings import Tokenizer
 from captioning.data.tokenizers import STOPS, tokenize_with_stops
 from captioning.system.console import log
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from captioning.config.options import PrecisionName, whole_number
+from captioning.config.settings import PrecisionName, whole_number
 from captioning.encoders.encoder import Encoder
 from captioning.evaluation.decoding import decode
 from captioning.evaluation.grounding import object_words

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from captioning.config.options import MAX_WORDS
+from captioning.config.settings import MAX_WORDS
 from captioning.data.screening import Photo
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.cache import FeatureCache

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import regex
 
-from captioning.config.options import Config, Source, Tokenizer
+from captioning.config.options import Config
+from captioning.config.settings import Source, Tokenizer
 from captioning.data import tokenizers
 from captioning.data.dataset import Dataset, Example, ImageId, Skip, id_key
 from captioning.data.formats import bare_captions, fields, read_table, records

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from captioning.config.options import PrecisionName, Source
+from captioning.config.settings import PrecisionName, Source
 from captioning.data import tokenizers
 from captioning.data.dataset import Dataset, shuffled
 from captioning.data.screening import Photo, usable_photos

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captioning.config.options import whole_number
+from captioning.config.settings import whole_number
 from captioning.data.vocabulary import START
 from captioning.encoders.tiles import pixel_spans
 from captioning.model.attention.readouts import Argmax, Expected, Forced, Readout

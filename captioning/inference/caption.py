@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from captioning.config.options import Tokenizer
+from captioning.config.settings import Tokenizer
 from captioning.data.images import PictureSource, load_image
 from captioning.data.tokenizers import detokenize, scored, sentence
 from captioning.encoders.tiles import grid_boxes

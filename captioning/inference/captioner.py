@@ -14,7 +14,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from captioning.config.options import PrecisionName, whole_number
+from captioning.config.settings import PrecisionName, whole_number
 from captioning.config.settings import Settings
 from captioning.data import copies
 from captioning.data.images import (

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import captioning
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data import copies, scenes
 from captioning.data.images import load_image
 from captioning.data.screening import inspect, usable_photos

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from captioning import CaptioningError
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data import download, sources
 from captioning.data.screening import usable_photos
 from tests.coco_server import ARCHIVE, serving

@@ -16,7 +16,7 @@ import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from captioning import CaptioningError
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 for path in sys.argv[1:]:
     try:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import captioning
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data import scenes
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset

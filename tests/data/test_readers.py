@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from captioning import CaptioningError
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.system import files
 from tests.support import picture

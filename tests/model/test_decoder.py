@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from captioning.config.options import USUAL
+from captioning.config.settings import USUAL
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
 from captioning.model import DECODERS as CLASSES
 from captioning.model import teacher_forcing

@@ -8,7 +8,7 @@ among the rows' fields, and records.py makes a `Dataset` of them.
 import re
 from pathlib import Path
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.formats import archives, fields, objects, tables
 from captioning.data.formats.fields import RawTable
 from captioning.system import files

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, split_in
 from captioning.data.formats import fields, objects, tables
 from captioning.data.formats.fields import Packed, RawTable, Row

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from captioning.config.options import Source, Split, flag
+from captioning.config.settings import Source, Split, flag
 from captioning.data.dataset import SPLIT_NAMES, ImageId
 from captioning.data.images import is_image_name
 from captioning.system.errors import CaptioningError

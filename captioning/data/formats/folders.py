@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, BoxFile, Dataset, split_in
 from captioning.data.formats import archives, fields, read_table
 from captioning.data.formats.fields import Fields, Packed, RawTable, Row

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, id_key, split_in
 from captioning.data.formats import fields
 from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, RawTable, Row, named

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import Dataset, Example, Skip, id_key, split_named
 from captioning.data.formats.fields import SAMPLE, Field, Packed, RawTable, Row, disowned, values_at
 from captioning.data.tokenizers import unmarked

@@ -11,7 +11,7 @@ from typing import Any
 
 import clevercsv
 
-from captioning.config.options import Source
+from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES
 from captioning.data.formats import fields
 from captioning.data.formats.fields import CAPTION, IMAGE, Fields, RawTable, Row, named
