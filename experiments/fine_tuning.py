@@ -142,7 +142,7 @@ def main(
             if other:
                 runs = [Run(out / file.stem), Run(out / f"{file.stem}-other")]
                 captioning.train(captioning.Config(**common | other, out=str(runs[1].folder)))
-                lead = statistics.difference(*([cider_of(run, "test")] for run in runs))
+                lead = statistics.interval(*([cider_of(run, "test")] for run in runs))
                 print(f"  over the other recipe: {lead.mean:+.1f} ± {lead.margin:.1f}", flush=True)
 
 

@@ -17,6 +17,7 @@ from captioning.data.sources import load_dataset
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation import statistics
 from captioning.evaluation.decoding import decode
+from captioning.evaluation.metrics import scores
 from captioning.evaluation.scoring import prepare_references
 from captioning.system import files
 
@@ -35,12 +36,13 @@ def main(export: Path, data: str, /, images: int = 200, python: str = sys.execut
     texts = [photo.example.captions for photo in photos]
     references = prepare_references(texts, model.settings.tokenizer)
     onnx, package = (
-        statistics.measure(references.tally(list(map(model.vocabulary.split, side))))["cider"]
+        scores(references.tally(list(map(model.vocabulary.split, side))))["cider"]
         for side in (theirs, ours)
     )
-    gap = statistics.difference([onnx], [package])
+    gap = statistics.interval([onnx], [package])
     print(f"{same} of {len(photos)} captions are the same")
-    print(f"CIDEr {onnx.value:.1f} against {package.value:.1f}: {gap.mean:+.1f} ± {gap.margin:.1f}")
+    print(f"CIDEr {onnx.mean():.1f} against {package.mean():.1f}", end=": ")
+    print(f"{gap.mean:+.1f} ± {gap.margin:.1f}")
 
 
 if __name__ == "__main__":

@@ -38,17 +38,15 @@ def verdict(study: Study) -> str:
         (row,) = study[ROWS]
         return f"{row['arm']} has a CIDEr of {interval(row['scores']['cider'])}."
     if not (pair := headline(study)):
-        return "No two arms share a seed and a training size, so there is nothing to compare."
+        return "No two arms share a training size, so there is nothing to compare."
     ahead, behind = pair["first"], pair["second"]
     if pair["mean"] < 0:
         ahead, behind = behind, ahead
     gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
     setting = f"With {pair['train_images']:,} training images"
-    seeds = (
-        f"{pair['seeds']} seeds"
-        if pair["seeds"] > 1
-        else "one seed, so the seeds' noise is left out"
-    )
+    seeds = f"{_seeds(pair)} seeds" if max(pair["seeds"]) > 1 else "one seed"
+    if min(pair["seeds"]) == 1:
+        seeds += ": another seed could reverse this"
     if pair["clear"]:
         return f"{setting}, {ahead} beats {behind} by {gap} ({seeds})."
     return (
@@ -57,11 +55,14 @@ def verdict(study: Study) -> str:
     )
 
 
+def _seeds(pair: Mapping[str, Any]) -> str:
+    return " and ".join(map(str, dict.fromkeys(pair["seeds"])))
+
+
 def method(study: Study) -> str:
     text = (
         f"Scores are x100, on the {study['test_images']:,} test images, from free-running "
-        "decoding. ± is a 95% interval that counts the noise of the seeds (Student's t) and of "
-        "the test images (a paired bootstrap)."
+        "decoding. ± is a 95% interval that counts the noise of the seeds and of the test images."
     )
     if any(len(row["seeds"]) == 1 for row in study[ROWS]):
         text += " Where there is one seed it leaves out the seeds' noise, and is too narrow."
@@ -106,7 +107,7 @@ def differences(study: Study) -> Table:
             [
                 f"{p['first']} − {p['second']}",
                 f"{p['train_images']:,}",
-                str(p["seeds"]),
+                _seeds(p),
                 interval(p, "+"),
                 finding(p),
             ]

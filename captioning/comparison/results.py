@@ -40,8 +40,8 @@ class FinishedRun:
         return self.summary["train_images"]
 
     @cached_property
-    def measured(self) -> dict[str, statistics.Measured]:
-        return statistics.measure(np.array([image["tally"] for image in self.images]))
+    def measured(self) -> dict[str, np.ndarray]:
+        return statistics.image_scores(np.array([image["tally"] for image in self.images]))
 
     def record(self, name: str) -> dict[str, Any] | None:
         """What `evaluate` or `faithfulness` saved, unless the model has been trained on since."""

@@ -1,6 +1,7 @@
 """Runs pooled into arms and reduced to a JSON-ready summary, with short labels for the arms."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,9 +27,9 @@ FAITHFULNESS = {
 
 
 def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> dict[str, Any]:
-    groups: dict[tuple[int, str], dict[int, FinishedRun]] = defaultdict(dict)
+    groups: dict[tuple[int, str], list[FinishedRun]] = defaultdict(list)
     for result in results:
-        groups[result.size, result.arm][result.settings.seed] = result
+        groups[result.size, result.arm].append(result)
     matches = list(itertools.combinations(groups, 2))
     if baseline:
         matches = [(a, b) for a, b in itertools.permutations(groups, 2) if a[1] != b[1] == baseline]
@@ -36,23 +37,19 @@ def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> di
         "baseline": baseline or None,
         "data": source_name(results[0].settings),
         "test_images": len(results[0].images),
-        ROWS: [_row(list(runs.values())) for runs in groups.values()],
+        ROWS: [_row(runs) for runs in groups.values()],
         "differences": [
-            _difference(pairs) for a, b in matches if (pairs := _pairs(groups[a], groups[b]))
+            _difference(groups[a], groups[b])
+            for a, b in matches
+            if _comparable(groups[a], groups[b])
         ],
     }
 
 
-def _pairs(
-    first: Mapping[int, FinishedRun], second: Mapping[int, FinishedRun]
-) -> list[tuple[FinishedRun, FinishedRun]]:
-    """Each run with its starting model; or else, at one training size, with its seed's."""
-    if tuned := [(r, r.parent) for r in first.values() if r.parent and r.parent in second.values()]:
-        return tuned
-    if tuned := [(r.parent, r) for r in second.values() if r.parent and r.parent in first.values()]:
-        return tuned
-    pairs = [(first[seed], second[seed]) for seed in sorted(first.keys() & second.keys())]
-    return [(a, b) for a, b in pairs if a.size == b.size]
+def _comparable(first: Sequence[FinishedRun], second: Sequence[FinishedRun]) -> bool:
+    """Whether two arms had as many training images, or one was fine-tuned from the other."""
+    tuned = any(a.parent is b or b.parent is a for a in first for b in second)
+    return tuned or first[0].size == second[0].size
 
 
 def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
@@ -64,7 +61,7 @@ def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
         "beam": tests[0]["beam"],
         "readout": tests[0]["readout"],
         "scores": {
-            name: statistics.estimate([run.measured[name] for run in runs])._asdict()
+            name: statistics.interval([run.measured[name] for run in runs])._asdict()
             for name in first.measured
         },
         "cider_by_seed": [test["cider"] for test in tests],
@@ -93,8 +90,8 @@ def _faithfulness(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         figures = [r["kinds"]["object"][test][variant] for r in records if "object" in r["kinds"]]
         if figures := [figure for figure in figures if figure["margin"] is not None]:
             images = float(np.mean([figure["margin"] for figure in figures]))
-            found = statistics.over_seeds([figure["mean"] for figure in figures], images)
-            pooled[f"{test}_{variant}"] = found._asdict()
+            mean, seeds = statistics.interval([[figure["mean"]] for figure in figures])
+            pooled[f"{test}_{variant}"] = {"mean": mean, "margin": math.hypot(seeds, images)}
     return pooled
 
 
@@ -107,13 +104,12 @@ def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[st
     }
 
 
-def _difference(pairs: Sequence[tuple[FinishedRun, FinishedRun]]) -> dict[str, Any]:
-    first, second = zip(*pairs, strict=True)
-    found = statistics.difference(
+def _difference(first: Sequence[FinishedRun], second: Sequence[FinishedRun]) -> dict[str, Any]:
+    found = statistics.interval(
         *([run.measured["cider"] for run in side] for side in (first, second))
     )
     names = {"first": first[0].arm, "second": second[0].arm, "train_images": first[0].size}
-    return names | found._asdict() | {"clear": found.clear}
+    return names | found._asdict() | {"clear": found.clear, "seeds": [len(first), len(second)]}
 
 
 LONGEST = 24

@@ -1,27 +1,20 @@
-"""Intervals that count two kinds of noise: the seeds', and the choice of test images.
-
-The seeds' part is Student's t over the runs. The images' part is a bootstrap of the runs' mean,
-on the same resampled images for every run, so that differences are paired. The two half-widths
-are added in squares. That counts their interaction twice, and so errs on the wide side.
-"""
+"""95% intervals that count two kinds of noise: the seeds', and the choice of test images."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit  # quantiles; scipy.stats takes a second to import
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit  # Student's quantiles; scipy.stats takes a second to import
 
 from captioning.evaluation.metrics import scores
 
-LEVEL = 0.95
-RESAMPLES = 1000
+QUANTILE = 0.975
 
 
 class Interval(NamedTuple):
     mean: float
     margin: float  # half the interval's width
-    seeds: int
 
     @property
     def clear(self) -> bool:
@@ -29,39 +22,45 @@ class Interval(NamedTuple):
         return abs(self.mean) > self.margin
 
 
-class Measured(NamedTuple):
-    """One score of one run."""
+def interval(runs: ArrayLike, minus: ArrayLike | None = None) -> Interval:
+    """The mean of an arm's scores (seeds, images), or its difference from those of `minus`.
 
-    value: float
-    resampled: np.ndarray  # (RESAMPLES,)
+    The arms share their images, in order, and may have any numbers of seeds. The model is a
+    two-way analysis of variance: a score is the arm's mean plus an effect of the seed, an effect
+    of the image, and their interaction. The spread over images and the spread over seeds each
+    hold the interaction, so it is taken out of the second:
 
+        margin^2 = t_images^2 V_images + t_seeds^2 max(0, V_seeds - V_interaction)
 
-def measure(tallies: np.ndarray) -> dict[str, Measured]:
-    """Each score, from per-image tallies. CIDEr's weights stay those of the whole test set."""
-    count = len(tallies)
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    whole, resampled = scores(tallies.mean(0)), scores(draws @ tallies / count)
-    return {name: Measured(float(whole[name]), resampled[name]) for name in whole}
-
-
-def estimate(runs: Sequence[Measured]) -> Interval:
-    """The mean over seeds. With one run, the margin is the images' alone."""
-    values, tail = [run.value for run in runs], (1 + LEVEL) / 2
-    images = ndtri(tail) * np.mean([run.resampled for run in runs], axis=0).std(ddof=1)
-    return over_seeds(values, images)
-
-
-def over_seeds(values: Sequence[float], images: float) -> Interval:
-    """From each seed's value, and the margin that the choice of `images` gives."""
-    count, tail = len(values), (1 + LEVEL) / 2
-    seeds = stdtrit(count - 1, tail) * np.std(values, ddof=1) / math.sqrt(count) if count > 1 else 0
-    return Interval(float(np.mean(values)), math.hypot(images, seeds), count)
+    Each V is a variance of the mean, and t_seeds has Welch's degrees of freedom. An arm with one
+    seed has no V_seeds, so the margin leaves out how good a model another seed would be.
+    """
+    arms = [np.array(arm, float, ndmin=2) for arm in (runs, minus) if arm is not None]
+    by_image = arms[0].mean(0) - (0 if minus is None else arms[1].mean(0))
+    images, seeded = len(by_image), [arm for arm in arms if len(arm) > 1]
+    square = stdtrit(images - 1, QUANTILE) ** 2 * by_image.var() / (images - 1) if images > 1 else 0
+    seeds = np.array([arm.mean(1).var(ddof=1) / len(arm) for arm in seeded])
+    if (excess := seeds.sum() - sum(map(_interaction, seeded))) > 0:
+        freedom = seeds.sum() ** 2 / (seeds**2 / [len(arm) - 1 for arm in seeded]).sum()
+        square += stdtrit(freedom, QUANTILE) ** 2 * excess
+    return Interval(float(by_image.mean()), math.sqrt(square))
 
 
-def difference(first: Sequence[Measured], second: Sequence[Measured]) -> Interval:
-    """`first` minus `second`, seed by seed and image by image."""
-    pairs = zip(first, second, strict=True)
-    return estimate([Measured(a.value - b.value, a.resampled - b.resampled) for a, b in pairs])
+def _interaction(arm: np.ndarray) -> float:
+    """The variance that the interaction of seeds and images gives the mean of `arm`."""
+    residuals = arm - arm.mean(0) - arm.mean(1, keepdims=True) + arm.mean()
+    return (residuals**2).mean() / max(1, (arm.shape[0] - 1) * (arm.shape[1] - 1))
+
+
+def image_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
+    """For each metric, a value for each image. Their mean is the corpus's score.
+
+    For CIDEr and ROUGE-L these are the images' own scores. BLEU is no mean over images, so it gets
+    the jackknife's pseudo-values.
+    """
+    others = len(tallies) - 1
+    whole, without = scores(tallies.mean(0)), scores((tallies.sum(0) - tallies) / max(1, others))
+    return {name: whole[name] + others * (x.mean() - x) for name, x in without.items()}
 
 
 def over_images(values: np.ndarray, images: np.ndarray) -> dict[str, Any]:
@@ -75,4 +74,4 @@ def over_images(values: np.ndarray, images: np.ndarray) -> dict[str, Any]:
     residuals = np.zeros((count, *mean.shape))
     np.add.at(residuals, groups, values - mean)
     error = np.sqrt((residuals**2).sum(0) * count / (count - 1)) / len(values)
-    return {"mean": mean.tolist(), "margin": (stdtrit(count - 1, (1 + LEVEL) / 2) * error).tolist()}
+    return {"mean": mean.tolist(), "margin": (stdtrit(count - 1, QUANTILE) * error).tolist()}

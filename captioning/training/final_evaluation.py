@@ -22,7 +22,7 @@ from captioning.viz import overlays
 
 OVERLAYS = 8  # the first test images, so that all runs on one data set draw the same ones
 EXAMPLES = 3  # of captions before and after fine-tuning, also the first
-FEWEST = 30  # images, below which a bootstrap's interval cannot be relied on
+FEWEST = 30  # images, below which the interval cannot be relied on
 
 
 def finish(
@@ -82,14 +82,14 @@ def finish(
     return {"run": str(run.folder), **distributed.from_main(summary)}
 
 
-def cider_of(run: Run, evaluation: str) -> statistics.Measured:
+def cider_of(run: Run, evaluation: str) -> np.ndarray:
     images = read_record(run.evaluations / f"{evaluation}-details.json")["images"]
-    return statistics.measure(np.array([image["tally"] for image in images]))["cider"]
+    return statistics.image_scores(np.array([image["tally"] for image in images]))["cider"]
 
 
 def _gain(run: Run, images: int) -> dict[str, Any]:
     """In CIDEr, over the starting model, image by image."""
-    gain = statistics.difference([cider_of(run, "test")], [cider_of(run, "start")])
+    gain = statistics.interval([cider_of(run, "test")], [cider_of(run, "start")])
     clear = gain.clear and images >= FEWEST
     if not clear and (images < FEWEST or gain.margin):
         log.warning(

@@ -2,45 +2,64 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from captioning.evaluation.metrics import CIDER
-from captioning.evaluation.statistics import Measured, difference, estimate, measure, over_images
+from captioning.evaluation.metrics import CIDER, References, summarise
+from captioning.evaluation.statistics import image_scores, interval, over_images
 
 
-def measured(per_image):
-    tallies = np.ones((len(per_image), 11))
-    tallies[:, CIDER] = per_image / 100
-    return measure(tallies)["cider"]
+def ends(found):
+    return found.mean - found.margin, found.mean + found.margin
 
 
-def test_seeds_alone_give_students_interval():
-    found = estimate([Measured(value, np.full(9, value)) for value in (1.0, 2.0, 6.0)])
-    expected = stats.ttest_1samp([1, 2, 6], 0).confidence_interval()
-    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(expected)
+def test_seeds_alone_give_students_interval_and_welchs():
+    first, second = [1, 2, 6, 3, 4], [0, 9, 2]
+    tables = [np.outer(arm, np.ones(9)) for arm in (first, second)]
+    student, welch = stats.ttest_1samp(first, 0), stats.ttest_ind(first, second, equal_var=False)
+    assert ends(interval(tables[0])) == pytest.approx(student.confidence_interval())
+    assert ends(interval(*tables)) == pytest.approx(welch.confidence_interval())
 
 
-def test_one_seed_gives_the_images_interval_and_pairing_cancels_it():
-    images = np.random.default_rng(0).gamma(2, 35, 400)
-    assert estimate([measured(images)]).margin == pytest.approx(1.96 * stats.sem(images), rel=0.08)
-    gap = difference([measured(images + 1)], [measured(images)])
-    assert (gap.mean, gap.margin, gap.clear) == (pytest.approx(1), pytest.approx(0, abs=1e-9), True)
+def test_one_seed_gives_the_paired_interval_over_images():
+    first, second = np.random.default_rng(0).gamma(2, 35, (2, 400))
+    paired = stats.ttest_rel(first, second)
+    assert ends(interval([first], [second])) == pytest.approx(paired.confidence_interval())
+    assert interval([first + 1], [first]) == pytest.approx((1, 0), abs=1e-9)
 
 
-@pytest.mark.parametrize(("seeds", "images"), [(5, 0.1), (0.1, 30), (2, 15)])
-def test_coverage_at_three_seeds(seeds, images):
-    """Each trial draws new seeds and new, skewed, images. The true means are 70 and 67."""
-    rng, trials, count = np.random.default_rng(0), 400, 60
-    draws = rng.multinomial(count, np.full(count, 1 / count), 300) / count
-    covered = np.zeros(2)
-    for _ in range(trials):
-        difficulty = images * (rng.gamma(4, 0.5, count) - 2)
-        arms = []
-        for mean in (70, 67):
-            own = mean + difficulty + rng.normal(0, images / 2, count)
-            runs = own + rng.normal(0, seeds, (3, 1)) + rng.normal(0, images / 4, (3, count))
-            arms.append([Measured(run.mean(), draws @ run) for run in runs])
-        one, gap = estimate(arms[0]), difference(*arms)
-        covered += abs(one.mean - 70) < one.margin, abs(gap.mean - 3) < gap.margin
-    assert all(0.925 < share < 0.999 for share in covered / trials)
+@pytest.mark.parametrize("counts", [(5, 5), (5, 3), (3, 3)])
+@pytest.mark.parametrize("seed_effect", [0, 3, 20])
+def test_coverage_and_width(counts, seed_effect):
+    """Each trial draws new seeds and new, skewed, images. The true means are 90 and 87.
+
+    As on COCO, images differ by 70, and two runs' scores for one image by 32 each.
+    """
+    rng, found = np.random.default_rng(0), []
+    for _ in range(1000):
+        difficulty, arms = rng.gamma(2, 50, 100) - 100, []
+        for mean, count in zip((90, 87), counts, strict=True):
+            own = mean + difficulty + rng.normal(0, 14, 100)
+            arms.append(
+                own + rng.normal(0, seed_effect, (count, 1)) + rng.normal(0, 32, (count, 100))
+            )
+        found.append([interval(arms[0]), interval(*arms)])
+    means, margins = np.moveaxis(found, 2, 0)
+    coverage = (abs(means - [90, 3]) < margins).mean(0)
+    assert ((coverage > 0.93) & (coverage < 0.98)).all()
+    if not seed_effect:  # where counting the interaction twice would widen it most
+        assert (np.median(margins, axis=0) < 1.15 * 1.96 * means.std(0)).all()
+
+
+def test_bleus_interval_is_that_of_a_bootstrap():
+    rng = np.random.default_rng(0)
+    captions = [
+        [list(rng.choice(list("abcd"), rng.integers(5, 12))) for _ in range(4)] for _ in range(300)
+    ]
+    tallies = References([image[1:] for image in captions]).tally([image[0] for image in captions])
+    found = image_scores(tallies)
+    assert found["cider"] == pytest.approx(100 * tallies[:, CIDER])
+    resampled = [summarise(rng.choice(tallies, 300))["bleu4"] for _ in range(2000)]
+    mean, margin = interval([found["bleu4"]])
+    assert mean == pytest.approx(summarise(tallies)["bleu4"])
+    assert margin == pytest.approx(1.96 * np.std(resampled), rel=0.05)
 
 
 def test_an_interval_over_images_covers_although_their_words_go_together():
