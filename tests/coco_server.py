@@ -15,6 +15,30 @@ from PIL import Image
 ARCHIVE = "/annotations/annotations_trainval2017.zip"
 
 
+def photograph(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)
+    Image.fromarray(pixels).save(image := io.BytesIO(), "JPEG")
+    return image.getvalue()
+
+
+def site_2014(captions):
+    """Path -> content, for val2014 with these captions by id. Each image has a dog and a crowd."""
+    images = [
+        {"id": n, "file_name": f"COCO_val2014_{n:012}.jpg", "width": 16, "height": 16}
+        for n in captions
+    ]
+    texts = [{"image_id": n, "caption": text} for n in captions for text in captions[n]]
+    box = {"category_id": 1, "bbox": [4, 0, 8, 16], "segmentation": [[4, 0, 12, 0, 8, 16]]}
+    boxes = [box | {"id": 2 * n + c, "image_id": n, "iscrowd": c} for n in captions for c in (0, 1)]
+    common = {"images": images, "categories": [{"id": 1, "name": "dog"}]}
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+        for kind, annotations in (("captions", texts), ("instances", boxes)):
+            content = json.dumps(common | {"annotations": annotations})
+            members.writestr(f"annotations/{kind}_val2014.json", content)
+    photographs = {f"/val2014/{image['file_name']}": photograph(image["id"]) for image in images}
+    return photographs | {ARCHIVE.replace("2017", "2014"): archive.getvalue()}
+
+
 def site(train, val):
     """Path -> content."""
     content, archive = {}, io.BytesIO()
@@ -28,10 +52,9 @@ def site(train, val):
                 "padding": "." * 200_000,  # so that half of the archive is more than one block
             }
             members.writestr(f"annotations/captions_{split}2017.json", json.dumps(annotations))
-            for n in ids:
-                pixels = np.random.default_rng(n).integers(0, 256, (16, 16, 3), np.uint8)
-                Image.fromarray(pixels).save(image := io.BytesIO(), "JPEG")
-                content[f"/{split}2017/{n:012}.jpg"] = image.getvalue()
+            content |= {f"/{split}2017/{n:012}.jpg": photograph(n) for n in ids}
+        nothing = {"images": [], "annotations": [], "categories": []}
+        members.writestr("annotations/instances_val2017.json", json.dumps(nothing))
     return content | {ARCHIVE: archive.getvalue()}
 
 

@@ -18,7 +18,7 @@ class DataFlags(Source):
     """Show what is read from a data set, what is skipped and why. Nothing is trained."""
 
     data: Positional[str] = "scenes"
-    """scenes, coco-<n>, coco, a folder, an annotation file, or hf://datasets/owner/name."""
+    """scenes, coco-<n>, coco-wide, coco, a folder, an annotation file, or hf://datasets/owner/name."""
     json: bool = False
     """Print JSON alone, with every skipped item."""
 

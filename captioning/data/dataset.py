@@ -30,6 +30,7 @@ class Example:
     split: Split | None = None
     path: Path | None = None  # None until the photograph is found
     url: str | None = None  # where it can be fetched, if `path` is not there yet
+    squash_to: int | None = None  # pixels a side at which it is kept, once fetched
     alias: str | None = None  # another id that the annotations give it
     added_from: Path | None = None  # the origin of its data set, if --more-data added it
     original: str | None = None  # if it has copies, the first of their ids

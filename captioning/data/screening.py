@@ -88,8 +88,9 @@ def usable_photos(dataset: Dataset, splits: Sequence[str], source: Source) -> li
     for example in examples:
         by_set[example.added_from or dataset.origin].append(example)
     for origin, own in by_set.items():
-        if urls := {e.path: e.url for e in distributed.local_share(own) if e.path and e.url}:
-            download.fetch_images(urls, origin / f".images-{os.environ.get('LOCAL_RANK', 0)}.lock")
+        if remote := [example for example in distributed.local_share(own) if example.url]:
+            lock = origin / f".images-{os.environ.get('LOCAL_RANK', 0)}.lock"
+            download.fetch_images(remote, lock)
     distributed.barrier()
 
     shares = distributed.gather(inspect(distributed.share(examples), source))

@@ -1,11 +1,10 @@
 """From the value of `--data` to a `Dataset`."""
 
 import os
-import re
 from pathlib import Path
 
-from captioning.config.settings import Source, Split, flag
-from captioning.data import download, scenes
+from captioning.config.settings import Source, flag
+from captioning.data import coco, scenes
 from captioning.data.dataset import Dataset
 from captioning.data.formats.folders import read_path
 from captioning.data.images import is_image_name
@@ -15,13 +14,11 @@ from captioning.system import files, hub
 from captioning.system.console import log, printable
 from captioning.system.errors import CaptioningError
 
-COCO = re.compile(r"coco(?:-(\d+(?:\.\d+)?(?=k)|\d+)(k?))?")
 READING = ("images", "image_column", "caption_column", "split_column", "delimiter", "encoding")
-COCO_HELD_OUT = 1000  # validation images, and test images, of every subset
 
 
 def is_built_in(data: str) -> bool:
-    return data == "scenes" or COCO.fullmatch(data) is not None
+    return data == "scenes" or coco.NAME.fullmatch(data) is not None
 
 
 def is_named(data: str) -> bool:
@@ -51,8 +48,10 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
 
 def _load_one(source: Source, added: bool = False) -> Dataset:
     cache = files.cache_folder(source.cache)
-    if match := COCO.fullmatch(source.data):
-        return _official_coco(cache / "coco", match, source)
+    if source.data == "coco-wide":
+        return coco.load_wide(cache / "coco-wide", source)
+    if name := coco.NAME.fullmatch(source.data):
+        return coco.load_2017(cache / "coco", name, source)
     dataset = read_annotations(source, scenes.ensure(cache) if source.data == "scenes" else None)
     locate(dataset, source)
     if not any(example.path for example in dataset.examples):
@@ -107,22 +106,4 @@ def read_annotations(source: Source, path: Path | None = None) -> Dataset:
     if not dataset.examples:
         raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
     dataset.uses |= {"encoding"}
-    return dataset
-
-
-def _official_coco(folder: Path, name: re.Match[str], source: Source) -> Dataset:
-    count = round(float(name[1]) * (1000 if name[2] else 1)) if name[1] else None
-    if count == 0:
-        raise CaptioningError(f"{name[0]} would have no training images. Try coco-1k.")
-    download.coco_annotations(folder)
-    dataset = read_path(folder, Source())
-    for example in dataset.examples:
-        place = f"{example.split}2017/{Path(example.name).name}"
-        example.path, example.url = folder / place, download.coco_url(place)
-    dataset.complete_splits(source.val_images, source.test_images)
-    if count:
-        dataset.keep("train", count, name[0])
-        sizes: dict[Split, int | None] = {"val": source.val_images, "test": source.test_images}
-        for split, asked in sizes.items():
-            dataset.keep(split, asked or min(COCO_HELD_OUT, len(dataset.split(split))), name[0])
     return dataset

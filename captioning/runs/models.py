@@ -108,10 +108,10 @@ class Origin(TypedDict):
 
 def origin(model: str, settings: Settings) -> Origin:
     """`settings` are those of `model`."""
-    from captioning.data.sources import COCO  # the readers are slow to import
+    from captioning.data import coco  # the readers are slow to import
 
     data = (settings.data, *settings.more_data)
-    credit = settings.credit or (COCO_CREDIT if all(map(COCO.fullmatch, data)) else None)
+    credit = settings.credit or (COCO_CREDIT if all(map(coco.NAME.fullmatch, data)) else None)
     names = [_elided(name).removeprefix(ELIDED) for name in data]
     return Origin(name=public_name(model), data=names, credit=credit)
 

@@ -1,12 +1,18 @@
+import csv
+import json
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from captioning import CaptioningError
 from captioning.config.settings import Source
-from captioning.data import download, sources
+from captioning.data import coco, download, sources
 from captioning.data.screening import usable_photos
-from tests.coco_server import ARCHIVE, serving
+from captioning.evaluation.grounding import Boxes
+from tests.coco_server import ARCHIVE, serving, site_2014
+from tools.list_coco_wide import listing
 
 IMAGE = "/train2017/000000000003.jpg"
 
@@ -16,7 +22,8 @@ def server(monkeypatch, tmp_path):
     with serving() as server:
         monkeypatch.setenv("CAPTIONING_COCO_URL", server.url)
         monkeypatch.setenv("CAPTIONING_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(download, "PAUSES", (0, 0.01, 0.02))
+        server.waits = []
+        monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=server.waits.append))
         yield server
 
 
@@ -29,7 +36,7 @@ def fetch(data):
 
 
 def test_subsets_nest_and_fetch_only_what_is_new(server, monkeypatch):
-    monkeypatch.setattr(sources, "COCO_HELD_OUT", 1)
+    monkeypatch.setattr(coco, "HELD_OUT", 1)
     small = fetch("coco-3")
     assert len(server.requests) == 1 + 3 + 2
     large = fetch("coco-0.008k")
@@ -47,7 +54,7 @@ def test_faults_are_retried_and_a_cut_archive_is_continued(server, tmp_path):
 
 
 def test_a_lasting_fault_is_named_and_the_next_run_finishes(server, tmp_path):
-    server.faults[IMAGE] = [503] * 4
+    server.faults[IMAGE] = [503] * 25
     with pytest.raises(CaptioningError, match=IMAGE):
         fetch("coco")
     assert not (tmp_path / "cache" / "coco" / IMAGE[1:]).exists()
@@ -60,17 +67,15 @@ def test_a_transfer_goes_on_for_as_long_as_it_gains(server, tmp_path):
     assert (tmp_path / "big").read_bytes() == server.content["/big"]
 
 
-def test_an_outage_of_a_minute_is_waited_out(tmp_path, monkeypatch):
-    with serving() as server:
-        monkeypatch.setattr(download, "time", SimpleNamespace(sleep=(waits := []).append))
-        server.faults[IMAGE] = [503] * 7
-        download.fetch(server.url + IMAGE, tmp_path / "a.jpg")
-    assert sum(waits) > 60
+def test_an_outage_of_a_minute_is_waited_out(server, tmp_path):
+    server.faults[IMAGE] = [503] * 24
+    download.fetch(server.url + IMAGE, tmp_path / "a.jpg")
+    assert sum(server.waits) > 60
 
 
 @pytest.mark.parametrize("status", [403, 404])
 def test_an_image_that_the_server_lacks_is_named_and_skipped(server, caplog, status):
-    server.faults[IMAGE] = [status] * 4
+    server.faults[IMAGE] = [status] * 5
     assert fetch("coco")["train"] == set(range(12)) - {3}
     assert f"{IMAGE} is not on the server" in caplog.text
 
@@ -83,7 +88,7 @@ def test_a_server_that_refuses_every_image_stops_it(server, monkeypatch):
 
 
 def test_the_terms_come_before_the_first_download_only(server, cli):
-    server.faults[ARCHIVE] = [503] * 4
+    server.faults[ARCHIVE] = [503] * 25
     assert ["termsofuse" in cli("data", "coco").err for _ in range(3)] == [True, True, False]
 
 
@@ -103,3 +108,64 @@ def test_with_no_server_it_says_how_to_use_a_local_copy(server, cli):
 def test_a_subset_trains(server, cli, tiny, tmp_path):
     outcome = cli("train", "hard", **tiny | {"data": "coco-8"}, out=tmp_path / "run")
     assert outcome.code == 0 and "test split, 2 images" in outcome.out
+
+
+@pytest.fixture
+def wide_copy(server, tmp_path, monkeypatch):
+    """A local copy of a small coco-wide, which is also listed and served.
+
+    It does not know COCO's ids of its odd images, and the server lacks the last of them.
+    """
+    official = {n: ["A dog.", f"It says\nw{'o' * n}f.\n"] for n in range(1, 14)}
+    server.content |= site_2014({n: official[n] for n in range(1, 13)} | {99: ["Not listed."]})
+    images = [
+        {
+            "cocoid": n + n % 2 * 10**6,
+            "filename": f"{n}.jpg",
+            "split": {2: "val", 4: "test"}.get(n, "train"),
+            "sentences": [{"raw": text} for text in ("A dog.", "It says", f"w{'o' * n}f.")],
+        }
+        for n in official
+    ]
+    (copy := tmp_path / "copy").mkdir()
+    (copy / "dataset_coco.json").write_text(json.dumps({"images": images}))
+    (tmp_path / "list.csv").write_text(listing(copy))
+    (copy / "dataset_coco.json").write_text(json.dumps({"images": images[:-1]}))
+    monkeypatch.setattr(coco, "WIDE_LIST", tmp_path / "list.csv")
+    return copy
+
+
+@pytest.mark.parametrize("train_images", [None, 4])
+def test_coco_wide_equals_the_copy_that_it_was_listed_from(wide_copy, train_images):
+    fetched, local = (
+        sources.load_dataset(Source(data=data), train_images)
+        for data in ("coco-wide", str(wide_copy))
+    )
+    rows = [[(e.id, e.split, e.captions) for e in data.examples] for data in (fetched, local)]
+    assert rows[0] == rows[1] and len(rows[0]) == (train_images or 10) + 2
+    assert fetched.skipped == [("image 1000013", "no image of val2014 matches it")]
+
+
+def test_coco_wide_fetches_what_is_needed_squashed_and_with_boxes(wide_copy, server):
+    dataset = sources.load_dataset(Source(data="coco-wide"), 3)
+    photos = usable_photos(dataset, ["all"], Source())
+    wanted = {f"/val2014/COCO_val2014_{photo.example.id % 10**6:012}.jpg" for photo in photos}
+    assert len(wanted) == 5 and {path for path, _ in server.requests[1:]} == wanted
+    for photo in photos:
+        with Image.open(photo.path) as image:
+            assert image.size == (224, 224)
+    assert Boxes(dataset.instances, [4]).objects == {4: {"dog": [(0.25, 0, 0.75, 1)]}}
+    usable_photos(sources.load_dataset(Source(data="coco-wide"), 3), ["all"], Source())
+    assert len(server.requests) == 6 and sources.is_built_in("coco-wide")
+
+
+def test_the_list_of_coco_wide_knows_cocos_id_of_every_held_out_image():
+    rows = list(csv.DictReader(coco.WIDE_LIST.read_text().splitlines()))
+    kinds = Counter((row["split"], bool(row["fingerprint"])) for row in rows)
+    assert kinds == {
+        ("train", False): 3831,
+        ("train", True): 2169,
+        ("val", False): 800,
+        ("test", False): 2000,
+    }
+    assert len({row["fingerprint"] or row["id"] for row in rows}) == 8800

@@ -48,7 +48,7 @@ def read_path(path: Path, source: Source) -> Dataset:
             return _read_together(next(p for p in path.parents if p.is_dir()), found, source)
     raise CaptioningError(
         f"{path} does not exist. Check the path. Data is a folder, an annotation file, "
-        "scenes, coco, a subset such as coco-5k, or hf://datasets/owner/name."
+        "scenes, coco, coco-wide, a subset such as coco-5k, or hf://datasets/owner/name."
     )
 
 
