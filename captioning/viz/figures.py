@@ -68,7 +68,7 @@ def render_figure(
         if drawing.has_colour_bar:
             _write(page, 0, y := y - SMALL_LINE, "0", SMALL)
             _place(page, maps.colour_bar(PIXELS, 20), 2 * GAP, y - 0.01, PANEL - 2 * GAP, 0.08)
-            _write(page, PANEL + GAP, y, "peak", SMALL)
+            _write(page, PANEL + GAP, y, "top", SMALL)
         for line in in_chunks(row, columns):
             y -= LINE + GAP + high
             for column, panel in enumerate(line):

@@ -18,7 +18,8 @@ PAGE = Path(__file__).with_name("page")
 # The constants that shared.js draws maps with.
 LOOK = {
     "HEAT": maps.HEAT.tolist(),
-    **{name: getattr(maps, name) for name in ("OPACITY", "BRIGHT", "CELL_COLOUR", "REGION_COLOUR")},
+    **{name: getattr(maps, name) for name in ("OPACITY", "SHADE", "BRIGHT")},
+    **{name: getattr(maps, name) for name in ("CELL_COLOUR", "REGION_COLOUR")},
 }
 
 

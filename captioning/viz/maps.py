@@ -14,6 +14,7 @@ Style = Literal["heat", "spotlight"]
 # Inferno grows lighter all the way, so its order survives colour blindness and grey print.
 HEAT = matplotlib.colormaps["inferno"](np.arange(256), bytes=True)[:, :3]
 OPACITY = 0.6  # of the heat map, or of the shade around a spotlight
+SHADE = 0.25  # around outlined cells: light, so that the photograph can still be seen
 CELL_COLOUR, REGION_COLOUR = "#ffb000", "#29b6f6"
 BRIGHT = 4  # the top of the scale is at least this many times a uniform map, so a flat one is dim
 SLIMMEST = 8  # a picture is stretched to no more than this ratio of its sides
@@ -23,6 +24,12 @@ def fit(photo: Image.Image, side: int) -> Image.Image:
     """Resized to `side` pixels along its longer side. A sliver is widened so that cells show."""
     width, height = (max(side // SLIMMEST, round(n * side / max(photo.size))) for n in photo.size)
     return photo.resize((width, height))
+
+
+def lowest_top(boxes: np.ndarray) -> float:
+    """The weight at the top of the scale, for a map whose peak is below it."""
+    uniform = (boxes[..., 2:] - boxes[..., :2]).prod(-1).mean()
+    return min(1, BRIGHT * float(uniform))
 
 
 def levels(weights: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -38,8 +45,7 @@ def levels(weights: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.
 
     left, top, right, bottom = boxes.reshape(-1, 4).T
     field = cover(top, bottom, size[1]).T * weights.ravel() @ cover(left, right, size[0])
-    uniform = ((right - left) * (bottom - top)).mean()
-    return (field / max(field.max(), min(1, BRIGHT * uniform))).clip(0, 1)
+    return (field / max(field.max(), lowest_top(boxes))).clip(0, 1)
 
 
 def heat(photo: Image.Image, weights: np.ndarray, boxes: np.ndarray) -> Image.Image:
@@ -51,18 +57,18 @@ def heat(photo: Image.Image, weights: np.ndarray, boxes: np.ndarray) -> Image.Im
 def spotlight(photo: Image.Image, weights: np.ndarray, boxes: np.ndarray) -> Image.Image:
     """The photograph dimmed, except where the weight lies."""
     light = (255 * levels(weights, boxes, photo.size)).astype(np.uint8)
-    return _lit(photo, Image.fromarray(light))
+    return _lit(photo, Image.fromarray(light), OPACITY)
 
 
 def cells(
-    photo: Image.Image, boxes: np.ndarray, colour: str = CELL_COLOUR, dim: bool = True
+    photo: Image.Image, boxes: np.ndarray, colour: str = CELL_COLOUR, shade: float = SHADE
 ) -> Image.Image:
     """The part that `boxes` (n, 4) cover, outlined, and the rest dimmed."""
     pen = ImageDraw.Draw(inside := Image.new("L", photo.size))
     for left, top, right, bottom in (boxes * (2 * photo.size)).round():
         pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), fill=255)
     core = ImageOps.crop(ImageOps.expand(inside, 2).filter(ImageFilter.MinFilter(5)), 2)
-    picture = _lit(photo, inside) if dim else photo.copy()
+    picture = _lit(photo, inside, shade)
     picture.paste(colour, mask=ImageChops.subtract(inside, core))
     return picture
 
@@ -73,5 +79,5 @@ def colour_bar(width: int, height: int) -> Image.Image:
     return Image.blend(Image.new("RGB", bar.size, "grey"), bar, OPACITY)
 
 
-def _lit(photo: Image.Image, light: Image.Image) -> Image.Image:
-    return Image.composite(photo, ImageEnhance.Brightness(photo).enhance(1 - OPACITY), light)
+def _lit(photo: Image.Image, light: Image.Image, shade: float) -> Image.Image:
+    return Image.composite(photo, ImageEnhance.Brightness(photo).enhance(1 - shade), light)

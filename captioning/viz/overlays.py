@@ -3,7 +3,7 @@
 import math
 import numbers
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -43,6 +43,7 @@ class Drawing:
     weights: np.ndarray  # (words, rows, columns); each map sums to 1 at most
     hard: bool  # whether the cells with any weight were chosen, and so are outlined
     boxes: np.ndarray  # (rows, columns, 4)
+    title: str = ""  # which names the model
     quantity: str = "attention before the word"
     style: maps.Style = "heat"
     picture_share: Sequence[float] | None = None  # for each word, if the model has a sentinel
@@ -77,7 +78,7 @@ class Drawing:
 
     @property
     def legend(self) -> str:
-        scale = "from 0 to each map's peak; a flat map stays dark"
+        scale = scale_text([self.boxes])
         sentences = [
             "Outline: what was read for the word."
             if self.hard
@@ -93,22 +94,22 @@ class Drawing:
     def panels(self, side: int, only: Sequence[str] = ()) -> Iterator[Panel]:
         """The photograph with no map, and then a panel for each word, or for `only` those."""
         photo = maps.fit(self.photo, side)
-        yield Panel(self._with_region(photo, dim=True), "photograph")
+        yield Panel(self._with_region(photo, maps.OPACITY), "photograph")
         paint = maps.heat if self.style == "heat" else maps.spotlight
         for n, (word, weights) in enumerate(zip(self.words, self.weights, strict=True)):
             if only and word not in only:
                 continue
             if self.hard:
                 read = self.boxes[weights > 0]  # outlined again, over the region's outline
-                picture = maps.cells(self._with_region(maps.cells(photo, read)), read, dim=False)
+                picture = maps.cells(self._with_region(maps.cells(photo, read)), read, shade=0)
             else:
                 picture = self._with_region(paint(photo, weights, self.boxes))
             yield Panel(picture, word, self.marks.get(n, ""), self._footnote(n))
 
-    def _with_region(self, picture: Image.Image, dim: bool = False) -> Image.Image:
+    def _with_region(self, picture: Image.Image, shade: float = 0) -> Image.Image:
         if self.visible is None:
             return picture
-        return maps.cells(picture, self.boxes[self.visible], maps.REGION_COLOUR, dim)
+        return maps.cells(picture, self.boxes[self.visible], maps.REGION_COLOUR, shade)
 
     def _footnote(self, n: int) -> str:
         """The peak is printed because each map has a scale of its own."""
@@ -121,6 +122,12 @@ class Drawing:
         return ", ".join(parts)
 
 
+def scale_text(grids: Iterable[np.ndarray]) -> str:
+    """The scale of maps in words. `grids` are the boxes of each model's cells."""
+    tops = " or ".join(dict.fromkeys(f"{maps.lowest_top(boxes):.0%}" for boxes in grids))
+    return f"from 0 to the top: the map's peak, or {tops} of the weight if that is more"
+
+
 def check_columns(columns: int) -> None:
     if not isinstance(columns, numbers.Integral) or columns < 1:
         raise CaptioningError(f"There cannot be {columns!r} columns. Give a whole number from 1.")
@@ -128,11 +135,11 @@ def check_columns(columns: int) -> None:
 
 def figure(drawing: Drawing, columns: int) -> Image.Image:
     check_columns(columns)
-    return _with_legend(grid(_tiles(drawing, PANEL_SIDE), columns), drawing)
+    return _annotated(grid(_tiles(drawing, PANEL_SIDE), columns), drawing)
 
 
 def save_gif(path: Path, drawing: Drawing) -> None:
-    frames = (_with_legend(tile, drawing) for tile in _tiles(drawing, FRAME_SIDE))
+    frames = (_annotated(tile, drawing) for tile in _tiles(drawing, FRAME_SIDE))
     first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     with files.atomic(path) as temporary:
         first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
@@ -184,15 +191,20 @@ def _tiles(drawing: Drawing, side: int) -> list[Image.Image]:
     )
 
 
-def _with_legend(picture: Image.Image, drawing: Drawing) -> Image.Image:
-    lines = textwrap.wrap(printable(drawing.legend), picture.width // 7)
-    height = LINE * (len(lines) + drawing.has_colour_bar) + GAP
-    pen = ImageDraw.Draw(page := ImageOps.expand(picture, (0, 0, 0, height), "white"))
+def _annotated(picture: Image.Image, drawing: Drawing) -> Image.Image:
+    """With the title above it, and the colour bar and the legend below."""
+    title = textwrap.wrap(printable(drawing.title), picture.width // 9)
+    legend = textwrap.wrap(printable(drawing.legend), picture.width // 7)
+    top, bottom = LABEL * len(title), LINE * (len(legend) + drawing.has_colour_bar) + GAP
+    pen = ImageDraw.Draw(page := ImageOps.expand(picture, (0, top, 0, bottom), "white"))
+    for n, line in enumerate(title):
+        pen.text((GAP, GAP + n * LABEL), line, "black", font_for(line, 15))
+    below = top + picture.height
     if drawing.has_colour_bar:
         width = min(PANEL_SIDE, picture.width) - 60
-        page.paste(maps.colour_bar(width, LINE - GAP), (GAP + 12, picture.height + 2))
-        pen.text((GAP + 16 + width, picture.height), "peak", "black", font_for("peak", 12))
-        lines.insert(0, "0")
-    for n, line in enumerate(lines):
-        pen.text((GAP, picture.height + n * LINE), line, "black", font_for(line, 12))
+        page.paste(maps.colour_bar(width, LINE - GAP), (GAP + 12, below + 2))
+        pen.text((GAP + 16 + width, below), "top", "black", font_for("top", 12))
+        legend.insert(0, "0")
+    for n, line in enumerate(legend):
+        pen.text((GAP, below + n * LINE), line, "black", font_for(line, 12))
     return page

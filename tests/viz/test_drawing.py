@@ -33,7 +33,7 @@ def test_a_corner_cell_lights_its_corner(corner, side, paint):
     weights[corner] = 1
     picture = paint(GREY, weights, boxes) if paint else maps.cells(GREY, boxes[weights > 0])
     cells = lightness(picture).reshape(side, 140 // side, side, 420 // side).mean((1, 3))
-    assert cells[corner] == cells.max() > 2 * np.median(cells)
+    assert cells[corner] == cells.max() > (2 if paint else 1.2) * np.median(cells)
     assert ((cells > cells.min()).sum() == 1) == (paint is None)
 
 
@@ -43,6 +43,11 @@ def test_heat_shows_on_any_photograph_and_without_colour_vision(colour):
     light = lightness(maps.heat(Image.new("RGB", (70, 70), colour), weights, BOXES))
     assert light[3, 3] - light[50, 50] > 100
     assert (np.diff(lightness(maps.colour_bar(32, 1))) >= 0).all()
+
+
+def test_the_photograph_can_be_seen_around_a_hard_models_cell():
+    _, panel, _ = TWO_CELLS.panels(420)
+    assert 100 < lightness(panel.picture)[100, 300] < 130  # of 150
 
 
 def test_overlapping_cells_are_drawn_as_their_own_boxes():

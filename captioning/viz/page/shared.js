@@ -1,7 +1,7 @@
 // What the report and the explorer share: above all, drawing a map as viz/maps.py does.
 // A map is a flat list of weights, and `boxes` has each cell's [left, top, right, bottom].
 
-const { HEAT, OPACITY, BRIGHT, CELL_COLOUR, REGION_COLOUR } = JSON.parse(document.body.dataset.look);
+const { HEAT, OPACITY, SHADE, BRIGHT, CELL_COLOUR, REGION_COLOUR } = JSON.parse(document.body.dataset.look);
 const RASTER = 64; // a map is computed at this many points a side, and then stretched
 
 const $ = (selector, root = document) => root.querySelector(selector);
@@ -76,7 +76,7 @@ function drawCells(pen, boxes, colour, dim) {
     const x = along(left, width), y = along(top, height);
     return [x, y, along(right, width) - x, along(bottom, height) - y];
   });
-  layer.fillStyle = `rgb(0 0 0 / ${dim ? OPACITY : 0})`;
+  layer.fillStyle = `rgb(0 0 0 / ${dim ? SHADE : 0})`;
   layer.fillRect(0, 0, width, height);
   layer.fillStyle = colour;
   for (const [x, y, w, h] of rectangles) layer.fillRect(x - line, y - line, w + 2 * line, h + 2 * line);
