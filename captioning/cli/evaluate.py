@@ -35,6 +35,8 @@ class EvaluateFlags(SplitFlags):
     """Save each image's caption and scores in this .csv file."""
     phrases: str | None = None
     """Score the attention against the phrases in this folder, in Flickr30k Entities' format."""
+    meteor: bool = True
+    """Compute METEOR where it is installed, which takes Java some 20 seconds."""
 
 
 def run_evaluate(arguments: Sequence[str]) -> None:
@@ -84,6 +86,8 @@ class ScoreFlags(Source):
     """For Chinese and the like, characters or segmented. spaces takes any text as it is given."""
     per_image: str | None = None
     """Save each image's caption and scores in this .csv file."""
+    meteor: bool = True
+    """Compute METEOR where it is installed, which takes Java some 20 seconds."""
     json: bool = False
     """Print JSON alone."""
 

@@ -48,11 +48,11 @@ def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) 
 
 
 def all_scores(
-    captions: Sequence[Words], references: References
+    captions: Sequence[Words], references: References, meteor: bool
 ) -> tuple[dict[str, float], np.ndarray]:
     """The corpus scores, and each image's tallies."""
     tallies = references.tally(captions)
-    return summarise(tallies) | meteor(captions, references.words), tallies
+    return summarise(tallies) | (_meteor(captions, references.words) if meteor else {}), tallies
 
 
 @reporting()
@@ -63,13 +63,14 @@ def score(
     results_column: str | int | None = None,
     tokenizer: Tokenizer | None = None,
     per_image: str | Path | None = None,
+    meteor: bool = True,
     **reading: Any,
 ) -> dict[str, float]:
     """Score any model's captions. `references` is an annotation file or folder in any format.
 
     `reading` takes the settings of `Config` that say how it is read, such as `caption_column`.
     `results_column` names the field of `results` that holds the model's captions, and
-    `per_image` a .csv file for each image's scores.
+    `per_image` a .csv file for each image's scores. `meteor=False` leaves out that slow score.
     """
     source = Source.reading("score", data=str(references), **reading)
     tokenizer = Config(tokenizer=tokenizer).tokenizer  # which checks it
@@ -107,7 +108,7 @@ def score(
             "name the model's with --results-column.",
             *(copies, len(words), results),
         )
-    corpus, tallies = all_scores(words, prepared)
+    corpus, tallies = all_scores(words, prepared, meteor)
     if per_image:
         save_per_image(per_image, [(example.id, text) for text, example in pairs], tallies)
     return {"images": len(pairs)} | corpus
@@ -213,7 +214,7 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
     return list(found.values())
 
 
-def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:
+def _meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:
     """`{"meteor": score}`; or nothing, if the extra is not installed or Java fails."""
     package = importlib.util.find_spec("pycocoevalcap")
     if os.environ.get("CAPTIONING_METEOR") == "0" or package is None:
@@ -228,7 +229,7 @@ def meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> 
     jar = Path(next(iter(package.submodule_search_locations or [])), "meteor", "meteor-1.5.jar")
     most = max(map(len, references))  # the jar wants equal counts, and takes each image's best
     repeated = [image[n % len(image)] for image in references for n in range(most)]
-    title = "Computing METEOR in Java, for some 20 seconds; CAPTIONING_METEOR=0 leaves it out"
+    title = "METEOR takes some 20 seconds; --no-meteor or CAPTIONING_METEOR=0 leaves it out"
     with waiting(title), tempfile.TemporaryDirectory() as folder:
         for name, lines in (("captions", captions), ("references", repeated)):
             text = "".join(" ".join(words) + "\n" for words in lines)

@@ -68,6 +68,7 @@ def evaluate(
     arrays: str | Path | None = None,
     per_image: str | Path | None = None,
     phrases: str | Path | None = None,
+    meteor: bool = True,
     **reading: Any,
 ) -> dict[str, Any]:
     """Score a run or model file on its own data, or on other `data`.
@@ -105,6 +106,7 @@ def evaluate(
             by_word=True,
             model_hash=files.content_hash(model_file(model)),
             per_image=per_image,
+            meteor=meteor,
         )
         if arrays and distributed.is_main():
             save_arrays(Path(arrays), photos, captions)
@@ -203,6 +205,7 @@ def assess(
     by_word: bool = False,
     model_hash: str | None = None,
     per_image: str | Path | None = None,
+    meteor: bool = True,
 ) -> Assessment:
     """Decode, save the predictions as `stem`-predictions.json, and only then score them.
 
@@ -235,7 +238,7 @@ def assess(
             )
         boxes = _boxes(dataset, photos)
         if known:
-            scores |= _score(boxes, known, led, stem, per_image)
+            scores |= _score(boxes, known, led, stem, per_image, meteor)
         if on_phrases:
             scores["phrase_grounding"] = on_phrases
         if by_word:
@@ -262,10 +265,11 @@ def _score(
     led: list[Attended],
     stem: Path,
     per_image: str | Path | None,
+    meteor: bool,
 ) -> dict[str, Any]:
     texts = [photo.example.captions for photo, _ in known]
     references = prepare_references(texts, known[0][1].tokenizer)
-    corpus, tallies = all_scores([caption.scored_words for _, caption in known], references)
+    corpus, tallies = all_scores([caption.scored_words for _, caption in known], references, meteor)
     if per_image:
         results = [(photo.example.id, caption.text) for photo, caption in known]
         save_per_image(per_image, results, tallies)

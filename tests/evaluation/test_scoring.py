@@ -152,3 +152,16 @@ def test_meteor_is_left_out_for_other_scripts(cli, write_json, monkeypatch):
         "score", write_json("b.json", {0: "امرأة", 1: "घर"}), "--json", references=references
     )
     assert "meteor" not in outcome.json and "METEOR is left out: it is for English" in outcome.err
+
+
+def test_no_meteor_leaves_java_alone(cli, runs, toy, tmp_path, monkeypatch):
+    monkeypatch.delenv("CAPTIONING_METEOR")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "java").write_text("#!/bin/sh\necho 0.25\n")
+    (tmp_path / "java").chmod(0o755)
+    for line in (
+        ["evaluate", runs / "soft", "--out", tmp_path, "--json"],
+        ["score", tmp_path / "test-predictions.json", "--references", toy, "--json"],
+    ):
+        assert cli(*line).json["meteor"] == 25
+        assert "meteor" not in cli(*line, "--no-meteor").json
