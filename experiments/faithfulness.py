@@ -39,11 +39,10 @@ MODELS = {
 
 def decoder_tests(model: captioning.Captioner, data: str, split: str = "test") -> dict[str, Any]:
     """The tests that change no pixel. They read cached features, so they take the whole split."""
-    beam, readout = model.decoding(None, None)
-    opened = open_split("faithfulness", model, None, split, data, beam, readout, None, None, {})
+    opened = open_split(model, None, split, data)
     found = []
     keys = [photo.key for photo in opened.photos]
-    samples = sampled_words(model, opened, len(keys), beam, readout)
+    samples = sampled_words(opened)
     for n, (probe, kinds, random) in enumerate(samples):
         pair = torch.from_numpy(opened.cache.read([keys[n], keys[n - 1]])).to(model.encoder.device)
         features = pair.float().view(2, *model.encoder.shape)

@@ -3,7 +3,7 @@
 import json
 import os
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from captioning.cli.flags import ModelFlags, parse
 from captioning.config.settings import Source, Tokenizer
 from captioning.evaluation.metrics import METRICS
 from captioning.system.console import say
+from captioning.viz.tables import Table, figure_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +44,7 @@ def run_evaluate(arguments: Sequence[str]) -> None:
     flags = parse(EvaluateFlags, "evaluate", arguments)
     from captioning.evaluation.splits import evaluate
 
-    settings = {name: value for name, value in vars(flags).items() if name != "json"}
-    scores = evaluate(**settings)
+    scores = evaluate(**{name: value for name, value in vars(flags).items() if name != "json"})
     if os.environ.get("RANK", "0") == "0":
         say(json.dumps(scores) if flags.json else evaluation(scores))
 
@@ -97,9 +97,8 @@ def run_score(arguments: Sequence[str]) -> None:
     from captioning.evaluation.scoring import score
 
     scores = score(**{k: v for k, v in vars(flags).items() if k not in ("data", "json")})
-    say(
-        json.dumps(scores) if flags.json else f"{scores['images']:,} images\n  {score_line(scores)}"
-    )
+    text = f"{scores['images']:,} images\n  {score_line(scores)}"
+    say(json.dumps(scores) if flags.json else text)
 
 
 def score_line(scores: Mapping[str, Any]) -> str:
@@ -108,34 +107,46 @@ def score_line(scores: Mapping[str, Any]) -> str:
     )
 
 
+# Each line is printed where the scores have its key.
+LINES = {
+    "distinct": "Distinct captions: {distinct:.0f}%",
+    "cells_read": "Cells read: {cells_read:.1f} a caption; {one_cell:.0f}% never leave one",
+    "chair_i": "Invented objects (CHAIR): {chair_i:.1f}% of mentions, {chair_s:.1f}% of captions",
+    "mass": "On {words:,} object words of {whose}: mass in box {mass:.2f} (uniform {uniform:.2f}), "
+    "peak in box {peak:.2f} (centre cell {centre:.2f})",
+    "swap": "On {pairs:,} pairs of objects in {whose}: swap test {swap:.2f} (chance 0.50)",
+    "objects_right": "Every object right in {objects_right:.1f}% of captions",
+}
+WHOSE = {"generated": "its own captions", "references": "the references"}
+PHRASES = {
+    "correctness": "best word",
+    "mean": "mean word",
+    "uniform": "uniform",
+    "centre": "centre prior",
+}
+
+
 def evaluation(scores: Mapping[str, Any]) -> str:
-    lines = [
-        "{split} split, {images:,} images, beam {beam}, {readout} read-out".format_map(scores),
-        "  " + (score_line(scores) or "No scores: no image is both new and has references."),
-        f"  Distinct captions: {scores['distinct']:.0f}%",
-    ]
+    lines = [score_line(scores) or "No scores: no image is both new and has references."]
     if learnt := scores.get("learnt_left_out"):
-        lines.append(f"  Left out of the scores, as the model has learnt them: {learnt:,} images")
-    if "cells_read" in scores:
-        moved = "{cells_read:.1f} a caption; {one_cell:.0f}% of captions never leave one"
-        lines.append(f"  Cells read: {moved.format_map(scores)}")
-    if "chair_i" in scores:
-        chair = "{chair_i:.1f}% of mentions, in {chair_s:.1f}% of captions".format_map(scores)
-        lines += [f"  Invented objects (CHAIR): {chair}", *_grounding(scores["grounding"])]
-    if "objects_right" in scores:
-        lines.append(f"  Every object right in {scores['objects_right']:.1f}% of captions")
+        lines.append(f"Left out of the scores, as the model has learnt them: {learnt:,} images")
+    grounding = [x | {"whose": WHOSE[kind]} for kind, x in scores.get("grounding", {}).items()]
+    for key, line in LINES.items():
+        lines += [line.format_map(x) for x in (scores, *grounding) if x.get(key) is not None]
     for count, part in scores.get("by_objects", {}).items():
         line = "{images} images: CIDEr {cider:.1f}, every object right {objects_right:.1f}%"
         if (peak := part["grounding"]["generated"]["peak"]) is not None:
             line += f", peak in box {peak:.2f}"
-        lines.append(f"    {count} objects, {line.format_map(part)}")
+        lines.append(f"  {count} objects, {line.format_map(part)}")
     if phrases := scores.get("phrase_grounding"):
-        lines.append(f"  Attention in the boxes of human phrases, on {phrases['images']:,} images")
-        lines.append(f"    {'':<12}  phrases  best word  mean word  uniform  centre prior")
-        line = "{phrases:>9,}{correctness:>11.2f}{mean:>11.2f}{uniform:>9.2f}{centre:>14.2f}"
-        for kind, part in {"all": phrases, **phrases["by_kind"]}.items():
-            lines.append(f"    {kind:<12}{line.format_map(part)}")
-    return "\n".join(lines)
+        lines.append(f"Attention in the boxes of human phrases, on {phrases['images']:,} images")
+        rows = [
+            [f"  {kind}", f"{part['phrases']:,}", *(f"{part[key]:.2f}" for key in PHRASES)]
+            for kind, part in {"all": phrases, **phrases["by_kind"]}.items()
+        ]
+        lines += Table(["", "phrases", *PHRASES.values()], rows).text().splitlines()
+    heading = "{split} split, {images:,} images, beam {beam}, {readout} read-out"
+    return "\n  ".join([heading.format_map(scores), *lines])
 
 
 FAITHFULNESS_ROWS = {
@@ -150,40 +161,15 @@ FAITHFULNESS_ROWS = {
 
 
 def faithfulness_table(found: Mapping[str, Any]) -> str:
-    def row(label: str, cells: Iterable[str]) -> str:
-        return f"    {label:<22}" + "".join(f"{cell:>20}" for cell in cells)
-
-    def interval(mean: float, margin: float | None) -> str:
-        return f"{mean:z.2f}" + ("" if margin is None else f" ± {margin:.2f}")
-
     kinds = found["kinds"]
     lines = [
         "{split} split, {images:,} images, {readout} read-out; 95% intervals".format_map(found),
-        row("", (f"{tests['words']:,} {kind} words" for kind, tests in kinds.items())),
+        " " * 26 + "".join(f"{x['words']:,} {kind} words".rjust(20) for kind, x in kinds.items()),
     ]
     for test, title in FAITHFULNESS_ROWS.items():
         lines.append(f"  {title}")
         for variant in dict.fromkeys(name for tests in kinds.values() for name in tests[test]):
             own = (tests[test].get(variant) for tests in kinds.values())
-            cells = (interval(**figure) if figure else "" for figure in own)
-            lines.append(row(variant.replace("_", " "), cells))
+            fields = "".join(figure_text(figure, 2).rjust(20) for figure in own)
+            lines.append(f"    {variant.replace('_', ' '):<22}{fields}")
     return "\n".join([*lines, "", *(textwrap.fill(text, 80) for text in found["conclusions"])])
-
-
-def _grounding(kinds: Mapping[str, Any]) -> list[str]:
-    titles = {"generated": "its own captions", "references": "the references"}
-    lines = []
-    for kind, found in kinds.items():
-        if found["words"]:
-            lines.append(
-                "  On {words:,} object words of {title}: mass in box {mass:.2f} (uniform "
-                "{uniform:.2f}), peak in box {peak:.2f} (centre cell {centre:.2f})".format(
-                    title=titles[kind], **found
-                )
-            )
-        if found.get("pairs"):
-            lines.append(
-                "  On {pairs:,} pairs of objects in {title}: swap test {swap:.2f} "
-                "(chance 0.50)".format(title=titles[kind], **found)
-            )
-    return lines

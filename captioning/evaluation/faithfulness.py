@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from captioning.config.settings import PrecisionName, whole_number
+from captioning.config.settings import PrecisionName, Source, whole_number
 from captioning.encoders.encoder import Encoder
-from captioning.evaluation.decoding import decode
-from captioning.evaluation.grounding import object_words
 from captioning.evaluation.interventions import ORDERS, SHARES, Measures, in_the_decoder, on_pixels
-from captioning.evaluation.splits import OpenSplit, open_split
+from captioning.evaluation.object_words import SYNONYMS, ObjectWords
+from captioning.evaluation.splits import Evaluation, open_split
 from captioning.evaluation.statistics import over_images
 from captioning.inference.attribution import Probe
 from captioning.inference.captioner import Captioner, load
@@ -34,6 +33,8 @@ WORDS_PER_IMAGE = {"object": 2, "other": 1}  # at most
 AGREEMENT_EVERY = 8  # images; occlusion and integrated gradients cost several times all the rest
 GPU_IMAGES = 300
 CPU_FLOPS = 3e11  # of one pass over a CPU's sample, whose tests then take a few minutes
+ROUNDING = 0.005  # nats; a smaller change is none
+FEW_WORDS = 30
 
 
 @reporting()
@@ -57,43 +58,51 @@ def faithfulness(
     The result is also saved in the folder `out`, which for a named model is by default where
     `evaluate` writes. The other arguments are those of `evaluate`.
     """
+    Source.reading("faithfulness", **reading)
     limit = None if limit is None else whole_number("limit", limit)
     name = None if isinstance(model, Captioner) else model
     if not isinstance(model, Captioner):
         model = load(
             model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
         )
-    beam, readout = model.decoding(beam, readout)
-    limit = limit or _usual_limit(model.encoder)
-    opened = open_split(
-        "faithfulness", model, name, split, data, beam, readout, precision, out, reading, limit + 1
-    )
-    if len(opened.photos) < 2:
+    limit = limit or _default_limit(model.encoder)
+    test = open_split(model, name, split, data, beam, readout, precision, out, limit + 1, **reading)
+    if len(photos := test.photos) < 2:
         raise CaptioningError(
-            f"{opened.dataset.origin} has one {split} image, and the tests swap in a second. "
+            f"{test.dataset.origin} has one {split} image, and the tests swap in a second. "
             "Try --split all."
         )
-    photos, found = opened.photos[:limit], []
-    log.info("Testing the maps of %d images; --limit sets their number.", len(photos))
+    test.photos, found = photos[:limit], []
+    log.info("Testing the maps of %d images; --limit sets their number.", len(test.photos))
     with devices.seeded(model.settings.seed, model.encoder.device):
-        samples = sampled_words(model, opened, limit, beam, readout)
-        for n, (probe, kinds, random) in enumerate(samples):
-            pair = photos[n], opened.photos[(n + 1) % len(opened.photos)]
+        for n, (probe, kinds, random) in enumerate(sampled_words(test)):
+            pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
             features, words = model.encoder(images), list(kinds)
             agreement = n % AGREEMENT_EVERY == 0
             measures = on_pixels(probe, images[:1], features[:1], words, random, agreement)
             found.append((kinds, measures | in_the_decoder(probe, features, words, random)))
-    result = {"split": split, "images": len(photos), "beam": beam, "readout": readout}
-    result |= _summary(by_kind_of_word(found))
+    by_kind = by_kind_of_word(found)
+    objects = by_kind.get("object")
+    result = {
+        "split": split,
+        "images": len(found),
+        "beam": test.beam,
+        "readout": test.readout,
+        "words": sum(tests["words"] for tests in by_kind.values()),
+        "deletion": {o: objects["deletion"][o]["mean"] if objects else None for o in ORDERS},
+        "shares": [0, *SHARES, 1],
+        "kinds": by_kind,
+        "conclusions": conclusions(by_kind),
+    }
     if out or name:
-        file = opened.stem.with_name(f"{opened.stem.name}-faithfulness.json")
+        file = test.file("faithfulness.json")
         write_record(file, result | {"model": name and content_hash(model_file(name))})
         log.info("Saved: %s", file)
     return result
 
 
-def _usual_limit(encoder: Encoder) -> int:
+def _default_limit(encoder: Encoder) -> int:
     if encoder.device.type == "cuda":
         return GPU_IMAGES
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -101,29 +110,21 @@ def _usual_limit(encoder: Encoder) -> int:
     return int(np.clip(CPU_FLOPS / max(counter.get_total_flops(), 1), 4, 100))
 
 
-def sampled_words(
-    model: Captioner, opened: OpenSplit, limit: int, beam: int, readout: str
-) -> Iterator[tuple[Probe, dict[int, str], np.random.Generator]]:
-    """For each image: a probe of its caption, the kinds of the words to test, and a generator."""
-    photos = opened.photos[:limit]
-    opened.cache.fill({photo.key: photo.path for photo in photos})
-    names = object_words(opened.dataset.instances, [photo.example.id for photo in photos])
-    captions = decode(model, photos, opened.cache, beam, readout)
-    for n, caption in enumerate(progress(captions, "Testing", "image")):
+def sampled_words(test: Evaluation) -> Iterator[tuple[Probe, dict[int, str], np.random.Generator]]:
+    """For each image: a probe of its caption, the kind of each word to test, and a generator."""
+    test.cache.fill({photo.key: photo.path for photo in test.photos})
+    names = test.boxes.names if test.boxes.categories else ObjectWords(SYNONYMS)
+    for n, caption in enumerate(progress(test.captions, "Testing", "image")):
         random = np.random.default_rng(n)
-        kinds = _sample(len(caption.words), {m.position for m in names.find(caption.words)}, random)
-        tokens = model.vocabulary.ids(caption.words[: max(kinds) + 1])
-        yield Probe(model, tokens, find_readout(readout)), kinds, random
-
-
-def _sample(length: int, objects: set[int], random: np.random.Generator) -> dict[int, str]:
-    """The positions of the words to test, and their kinds."""
-    kinds = {"object": sorted(objects), "other": sorted(set(range(length)) - objects)}
-    return {
-        int(position): kind
-        for kind, positions in kinds.items()
-        for position in random.permutation(positions)[: WORDS_PER_IMAGE[kind]]
-    }
+        objects = {mention.position for mention in names.find(caption.words)}
+        places = {"object": objects, "other": set(range(len(caption.words))) - objects}
+        kinds = {
+            int(position): kind
+            for kind, most in WORDS_PER_IMAGE.items()
+            for position in random.permutation(sorted(places[kind]))[:most]
+        }
+        tokens = test.model.vocabulary.ids(caption.words[: max(kinds) + 1])
+        yield Probe(test.model, tokens, find_readout(test.readout)), kinds, random
 
 
 def by_kind_of_word(found: Sequence[tuple[dict[int, str], Measures]]) -> dict[str, Any]:
@@ -139,21 +140,6 @@ def by_kind_of_word(found: Sequence[tuple[dict[int, str], Measures]]) -> dict[st
         by_word, images = map(np.array, zip(*own, strict=True))
         by_kind[kind].setdefault(test, {})[variant] = over_images(by_word, images)
     return by_kind
-
-
-def _summary(by_kind: dict[str, Any]) -> dict[str, Any]:
-    objects = by_kind.get("object")
-    return {
-        "words": sum(tests["words"] for tests in by_kind.values()),
-        "deletion": {o: objects["deletion"][o]["mean"] if objects else None for o in ORDERS},
-        "shares": [0, *SHARES, 1],
-        "kinds": by_kind,
-        "conclusions": conclusions(by_kind),
-    }
-
-
-ROUNDING = 0.005  # nats; a smaller change is none
-FEW_WORDS = 30
 
 
 def conclusions(by_kind: Mapping[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,20 +12,32 @@ import numpy as np
 from pycocotools.coco import COCO
 
 from captioning.data.dataset import BoxFile, ImageId
-from captioning.encoders.tiles import Box, grid_boxes
-from captioning.evaluation.metrics import Words
+from captioning.encoders.tiles import Box
+from captioning.evaluation.metrics import Words, summarise
 from captioning.evaluation.object_words import ObjectWords
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one is the centre
+TIE = 1e-6  # masses this close differ by rounding alone
+MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
 
 
 class Attended(NamedTuple):
     image: ImageId
     words: Words
     maps: np.ndarray  # (words, rows, columns), the attention's distribution before each word
-    cells: np.ndarray | None = None  # (rows, columns, 4), their boxes; else an even grid's
+    cells: np.ndarray  # (rows, columns, 4), their boxes
+
+
+class BoxedWord(NamedTuple):
+    """A word that names an object which is in the picture. The arrays are (rows, columns)."""
+
+    position: int
+    category: str
+    alpha: np.ndarray
+    share: np.ndarray  # of each cell, inside the object's boxes
+    centre_inside: np.ndarray
 
 
 class Boxes:
@@ -65,19 +77,27 @@ class Boxes:
     def count(self, image: ImageId) -> int:
         return sum(map(len, self.objects[image].values()))
 
-
-def object_words(sources: Sequence[BoxFile], images: Iterable[ImageId]) -> ObjectWords:
-    """The names of the kinds of object that the data has boxes for, or else of COCO's 80."""
-    if sources:
-        return Boxes(sources, images).names
-    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights as Detector
-
-    return ObjectWords(set(Detector.COCO_V1.meta["categories"]) - {"__background__", "N/A"})
+    def words_in(self, caption: Attended) -> Iterator[BoxedWord]:
+        for position, category in self.names.find(caption.words):
+            if own := self.objects.get(caption.image, {}).get(category):
+                alpha = without_sentinel(caption.maps[position])
+                yield BoxedWord(position, category, alpha, *cover(own, caption.cells))
 
 
-def given_looking(maps: np.ndarray) -> np.ndarray:
-    """Maps (..., rows, columns) that each sum to 1, without a sentinel's share."""
+def without_sentinel(maps: np.ndarray) -> np.ndarray:
+    """Maps (..., rows, columns) that each sum to 1."""
     return maps / maps.sum((-2, -1), keepdims=True).clip(min=1e-30)
+
+
+def cover(boxes: Sequence[Box], cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of each cell (rows, columns, 4) inside any box, and whether its centre is."""
+    along = (np.arange(FINE) + 0.5) / FINE
+    x, y = (cells[..., n, None] * (1 - along) + cells[..., n + 2, None] * along for n in (0, 1))
+    x, y = x[..., None, :], y[..., None]
+    inside = np.zeros((*cells.shape[:2], FINE, FINE), bool)
+    for left, top, right, bottom in boxes:
+        inside |= ((top <= y) & (y <= bottom)) & ((left <= x) & (x <= right))
+    return inside.mean((2, 3)), inside[..., FINE // 2, FINE // 2]
 
 
 def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
@@ -86,68 +106,84 @@ def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
     People are left out: they fill so much of most photographs that any map would hit them.
     """
     rows = []
-    for image, words, maps, cells in captions:
-        height, width = maps.shape[1:]
-        for position, category in boxes.names.find(words):
-            if category != "person" and (own := boxes.objects.get(image, {}).get(category)):
-                share, centre_inside = cover(own, height, width, cells)
-                alpha = given_looking(maps[position])
-                peak = centre_inside[alpha == alpha.max()].mean()  # ties share the credit
-                centre = centre_inside[height // 2, width // 2]
-                rows.append(((alpha * share).sum(), peak, share.mean(), centre))
-    means = np.mean(rows, axis=0).tolist() if rows else [None] * 4
-    return {
-        "words": len(rows),
-        **dict(zip(("mass", "peak", "uniform", "centre"), means, strict=True)),
-    }
+    for _, category, alpha, share, inside in itertools.chain(*map(boxes.words_in, captions)):
+        if category != "person":
+            peak = inside[alpha == alpha.max()].mean()  # ties share the credit
+            centre = inside[inside.shape[0] // 2, inside.shape[1] // 2]
+            rows.append(((alpha * share).sum(), peak, share.mean(), centre))
+    mass, peak, uniform, centre = np.mean(rows, axis=0).tolist() if rows else [None] * 4
+    return {"words": len(rows), "mass": mass, "peak": peak, "uniform": uniform, "centre": centre}
+
+
+def swap_test(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
+    """How often two objects of one caption are better served by their own maps than swapped.
+
+    With maps A and B and boxes a and b: is ``A.a + B.b > A.b + B.a``? A tie counts a half, so a
+    map that never moves scores 0.5. A kind of object counts once, at its first mention.
+    """
+    outcomes = []
+    for caption in captions:
+        firsts: dict[str, BoxedWord] = {}
+        for word in boxes.words_in(caption):
+            firsts.setdefault(word.category, word)
+        for a, b in itertools.combinations(firsts.values(), 2):
+            margin = ((a.alpha - b.alpha) * (a.share - b.share)).sum()
+            outcomes.append(0.5 if abs(margin) < TIE else float(margin > 0))
+    return {"pairs": len(outcomes), "swap": float(np.mean(outcomes)) if outcomes else None}
 
 
 def hallucination(
-    boxes: Boxes,
-    images: Sequence[ImageId],
-    captions: Sequence[Words],
-    references: Sequence[Sequence[Words]],
+    boxes: Boxes, captions: Sequence[Attended], references: Sequence[Sequence[Words]]
 ) -> dict[str, float]:
     """CHAIR (Rohrbach et al. 2018), x100, and the share of captions that get all objects right.
 
     An object is there if it has a box or a reference names it.
     """
     mentions = invented = faulty = exact = 0
-    for image, words, others in zip(images, captions, references, strict=True):
-        boxed = set(boxes.objects[image])
-        there = boxed | {
-            mention.category for other in others for mention in boxes.names.find(other)
-        }
-        named = [mention.category for mention in boxes.names.find(words)]
+    for caption, others in zip(captions, references, strict=True):
+        boxed = set(boxes.objects[caption.image])
+        there = boxed | {found.category for other in others for found in boxes.names.find(other)}
+        named = [found.category for found in boxes.names.find(caption.words)]
         mentions += len(named)
         invented += sum(category not in there for category in named)
         faulty += not there.issuperset(named)
-        exact += set(named) == boxed and len(named) == len(boxed)
+        exact += sorted(named) == sorted(boxed)
     return {
         "chair_i": 100 * invented / max(mentions, 1),
-        "chair_s": 100 * faulty / len(images),
-        "objects_right": 100 * exact / len(images),
+        "chair_s": 100 * faulty / len(captions),
+        "objects_right": 100 * exact / len(captions),
     }
 
 
-def cover(
-    boxes: Sequence[Box], rows: int, columns: int, cells: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, the share of it inside any of `boxes`, and whether its centre is.
+def against_boxes(
+    boxes: Boxes,
+    written: Sequence[Attended],
+    led: Sequence[Attended],
+    references: Sequence[Sequence[Words]],
+    tallies: np.ndarray,
+) -> dict[str, Any]:
+    """All of the above, for the model's `written` captions and when `led` through references."""
 
-    `cells` (rows, columns, 4) are the cells' own boxes, which may overlap; else an even grid's.
-    """
-    cells = grid_boxes(rows, columns) if cells is None else cells
-    along = (np.arange(FINE) + 0.5) / FINE
-    x, y = (cells[..., n, None] * (1 - along) + cells[..., n + 2, None] * along for n in (0, 1))
-    x, y = x[..., None, :], y[..., None]
-    inside = np.zeros((rows, columns, FINE, FINE), bool)
-    for left, top, right, bottom in boxes:
-        inside |= ((top <= y) & (y <= bottom)) & ((left <= x) & (x <= right))
-    return inside.mean((2, 3)), inside[..., FINE // 2, FINE // 2]
+    def measure(rows: list[int]) -> dict[str, Any]:
+        own, images = [written[row] for row in rows], {written[row].image for row in rows}
+        kinds = {"generated": own, "references": [c for c in led if c.image in images]}
+        return hallucination(boxes, own, [references[row] for row in rows]) | {
+            "grounding": {k: grounding(boxes, c) | swap_test(boxes, c) for k, c in kinds.items()}
+        }
 
-
-TIE = 1e-6  # masses this close differ by rounding alone
+    counts = {n: boxes.count(c.image) for n, c in enumerate(written) if c.image in boxes.objects}
+    if not counts:
+        return {}
+    result = measure(list(counts))
+    if max(counts.values()) > MAX_OBJECTS:
+        del result["objects_right"]  # nobody names every object in a photograph
+        return result
+    groups = {n: [row for row in counts if counts[row] == n] for n in sorted(set(counts.values()))}
+    result["by_objects"] = {
+        str(n): {"images": len(rows), **summarise(tallies[rows]), **measure(rows)}
+        for n, rows in groups.items()
+    }
+    return result
 
 
 def movement(captions: Sequence[np.ndarray]) -> dict[str, float]:
@@ -157,25 +193,3 @@ def movement(captions: Sequence[np.ndarray]) -> dict[str, float]:
     """
     counts = np.array([len({weights.argmax() for weights in maps}) for maps in captions])
     return {"cells_read": float(counts.mean()), "one_cell": float(100 * (counts == 1).mean())}
-
-
-def swap_test(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
-    """How often two objects of one caption are better served by their own maps than swapped.
-
-    With maps A and B and boxes a and b: is ``A.a + B.b > A.b + B.a``? A tie counts a half, so a
-    map that never moves scores 0.5. A kind of object counts once, at its first mention.
-    """
-    margins = []
-    for image, words, maps, cells in captions:
-        there = boxes.objects.get(image, {})
-        named: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        for position, category in boxes.names.find(words):
-            if category in there and category not in named:
-                share = cover(there[category], maps.shape[1], maps.shape[2], cells)[0]
-                named[category] = given_looking(maps[position]), share
-        for (first_map, first_box), (second_map, second_box) in itertools.combinations(
-            named.values(), 2
-        ):
-            margins.append(((first_map - second_map) * (first_box - second_box)).sum())
-    outcomes = [0.5 if abs(margin) < TIE else float(margin > 0) for margin in margins]
-    return {"pairs": len(outcomes), "swap": float(np.mean(outcomes)) if outcomes else None}

@@ -19,9 +19,9 @@ from captioning.config.settings import MAX_WORDS
 from captioning.data.screening import Photo
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.cache import FeatureCache
-from captioning.encoders.tiles import Box
+from captioning.encoders.tiles import Box, grid_boxes
 from captioning.evaluation.decoding import attend_to_references
-from captioning.evaluation.grounding import cover, given_looking
+from captioning.evaluation.grounding import cover, without_sentinel
 from captioning.evaluation.statistics import over_images
 from captioning.inference.captioner import Captioner
 from captioning.system import files
@@ -116,18 +116,16 @@ def phrase_grounding(
     photos = [photo for photo, _ in annotated]
     led = attend_to_references(model, photos, cache, readout, MAX_WORDS)
     sentences = [(n, own) for n, (_, phrases) in enumerate(annotated) for own in phrases]
-    line = np.exp(
-        -0.5 * (((np.arange(PRIOR_CELLS) + 0.5) / PRIOR_CELLS - 0.5) / CENTRE_DEVIATION) ** 2
-    )
-    centre = np.outer(line, line) / line.sum() ** 2
+    lattice = grid_boxes(PRIOR_CELLS, PRIOR_CELLS)
+    offsets = (np.arange(PRIOR_CELLS) + 0.5) / PRIOR_CELLS - 0.5
+    bell = np.exp(-0.5 * (offsets / CENTRE_DEVIATION) ** 2)
+    centre = np.outer(bell, bell) / bell.sum() ** 2
     rows, images, kinds = [], [], []
     for (image, phrases), caption in zip(sentences, led, strict=True):
         for words, kind, boxes in phrases:
-            if len(maps := given_looking(caption.maps[words])):
-                masses = (maps * cover(boxes, maps.shape[1], maps.shape[2], caption.cells)[0]).sum(
-                    (1, 2)
-                )
-                share = cover(boxes, PRIOR_CELLS, PRIOR_CELLS)[0]
+            if len(maps := without_sentinel(caption.maps[words])):
+                masses = (maps * cover(boxes, caption.cells)[0]).sum((1, 2))
+                share = cover(boxes, lattice)[0]
                 rows.append((masses.max(), masses.mean(), share.mean(), (share * centre).sum()))
                 images.append(image)
                 kinds.append(kind)

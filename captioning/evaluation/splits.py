@@ -1,10 +1,11 @@
 """Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
 
 import glob
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,17 +15,9 @@ from captioning.data.dataset import Dataset, shuffled
 from captioning.data.screening import Photo, usable_photos
 from captioning.data.sources import load_dataset, report_reading
 from captioning.encoders.cache import FeatureCache
-from captioning.evaluation import metrics
 from captioning.evaluation.decoding import attend_to_references, decode, losses_under_uniform
-from captioning.evaluation.grounding import (
-    Attended,
-    Boxes,
-    grounding,
-    hallucination,
-    movement,
-    swap_test,
-)
-from captioning.evaluation.phrases import Annotated, phrase_grounding, read_phrases
+from captioning.evaluation.grounding import Attended, Boxes, against_boxes, movement
+from captioning.evaluation.phrases import phrase_grounding, read_phrases
 from captioning.evaluation.scoring import all_scores, prepare_references, save_per_image
 from captioning.evaluation.words import save_arrays, save_word_table
 from captioning.inference.caption import Caption
@@ -37,19 +30,98 @@ from captioning.system import distributed, files
 from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
 
-MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
 
+@dataclass
+class Evaluation:
+    """A model on one split. Under torchrun, every rank must ask for the same things in turn."""
 
-class Assessment(NamedTuple):
-    scores: dict[str, Any]
-    captions: list[Caption]
-
-
-class OpenSplit(NamedTuple):
+    model: Captioner
     dataset: Dataset
-    photos: list[Photo]
+    photos: Sequence[Photo]
     cache: FeatureCache
     stem: Path  # with which the names of the results' files start
+    split: str
+    beam: int
+    readout: str
+
+    def file(self, ending: str) -> Path:
+        return self.stem.with_name(f"{self.stem.name}-{ending}")
+
+    @cached_property
+    def captions(self) -> list[Caption]:
+        return decode(self.model, self.photos, self.cache, self.beam, self.readout)
+
+    @cached_property
+    def boxes(self) -> Boxes:
+        try:
+            return Boxes(self.dataset.instances, [photo.example.id for photo in self.photos])
+        except CaptioningError as error:
+            log.warning("Grounding is left out: %s", error)
+            return Boxes([], [])
+
+    def scores(self, meteor: bool = True, per_image: str | Path | None = None) -> dict[str, Any]:
+        """Decodes, saves the predictions, and only then scores them."""
+        pairs = list(zip(self.photos, self.captions, strict=True))
+        known = [(photo, caption) for photo, caption in pairs if photo.references]
+        boxed = [photo for photo, _ in known if self.dataset.instances]
+        led = attend_to_references(self.model, boxed, self.cache, self.readout)
+        scores: dict[str, Any] = {
+            "split": self.split,
+            "images": len(known or pairs),
+            "beam": self.beam,
+            "readout": self.readout,
+            "learnt_left_out": sum(photo.learnt for photo in self.photos),
+            "distinct": 100 * len({caption.text for caption in self.captions}) / len(pairs),
+            **movement([caption.attention for caption in self.captions]),
+        }
+        if distributed.is_main():
+            predictions = [{"image_id": p.example.id, "caption": c.text} for p, c in pairs]
+            files.write_json(file := self.file("predictions.json"), predictions)
+            log.info("Predictions: %s", file)
+            if bare := sum(not photo.example.captions for photo in self.photos):
+                log.warning(
+                    "%d of %d images have no references, so they are not scored.", bare, len(pairs)
+                )
+            if known:
+                scores |= self._against_references(known, led, meteor, per_image)
+            write_record(self.file("scores.json"), scores)
+        return distributed.from_main(scores)
+
+    def _against_references(
+        self,
+        known: Sequence[tuple[Photo, Caption]],
+        led: Sequence[Attended],
+        meteor: bool,
+        per_image: str | Path | None,
+    ) -> dict[str, Any]:
+        texts = [photo.example.captions for photo, _ in known]
+        references = prepare_references(texts, self.model.settings.tokenizer)
+        corpus, tallies = all_scores([c.scored_words for _, c in known], references, meteor)
+        if per_image:
+            save_per_image(per_image, [(p.example.id, c.text) for p, c in known], tallies)
+        details = [_details(*pair, tally) for pair, tally in zip(known, tallies, strict=True)]
+        write_record(self.file("details.json"), {"images": details}, indent=None)
+        written = [Attended(p.example.id, c.words, c.distribution, c.boxes) for p, c in known]
+        return corpus | against_boxes(self.boxes, written, led, references.words, tallies)
+
+
+def _details(photo: Photo, caption: Caption, tally: np.ndarray) -> dict[str, Any]:
+    """What a report needs of one image. Each map is stored with a peak of 255."""
+
+    def stored(maps: np.ndarray) -> list[Any]:
+        return [(255 * m / (m.max() or 1)).round().astype(int).tolist() for m in maps]
+
+    return {
+        "image_id": photo.example.id,
+        "name": Path(photo.example.name).name,
+        "path": str(photo.path),
+        "references": photo.example.captions,
+        "words": caption.words,
+        "tally": tally.tolist(),
+        "attention": stored(caption.attention),
+        "picture_share": None if caption.picture_share is None else caption.picture_share.tolist(),
+        **({} if caption.posterior is None else {"posterior": stored(caption.posterior)}),
+    }
 
 
 @reporting()
@@ -76,68 +148,63 @@ def evaluate(
     Predictions and a table by word go to the folder `out`: by default eval/ beside the model, or
     under runs/ for a model that is given by name. `arrays` is an .npz file for all words and maps,
     `per_image` a .csv file for each image's scores, and `phrases` a folder in Flickr30k Entities'
-    format. `reading` takes the settings of `Config` that say how data is read, such as `images`.
+    format. `meteor=False` leaves out that slow score. `reading` takes the settings of `Config`
+    that say how data is read, such as `images`.
     """
+    Source.reading("evaluate", **reading)
+    files.require_suffix("--arrays", arrays, ".npz")
+    files.require_suffix("--per-image", per_image, ".csv")
     captioner = load(
         model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
     )
-    beam, readout = captioner.decoding(beam, readout)
-    files.require_suffix("--arrays", arrays, ".npz")
-    files.require_suffix("--per-image", per_image, ".csv")
     with distributed.process_group(captioner.encoder.device):
-        dataset, photos, cache, stem = open_split(
-            "evaluate", captioner, model, split, data, beam, readout, precision, out, reading
-        )
-        stem = _beside_the_record(stem)
-        outputs = [arrays, per_image, *stem.parent.glob(f"{glob.escape(stem.name)}-*")]
-        files.protect_inputs(outputs, dataset.files)
+        test = open_split(captioner, model, split, data, beam, readout, precision, out, **reading)
+        run = Run(test.stem.parent.resolve().parent)
+        if run.finished and test.stem.resolve() == run.evaluations / "test":
+            test.stem = test.stem.with_name("test-again")  # reports read the run's own files
+        earlier = test.stem.parent.glob(f"{glob.escape(test.stem.name)}-*")
+        files.protect_inputs([arrays, per_image, *earlier], test.dataset.files)
+        photos, cache = test.photos, test.cache
         annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
         cache.fill({photo.key: photo.path for photo in photos})
-        scores, captions = assess(
-            captioner,
-            dataset,
-            photos,
-            cache,
-            stem,
-            split,
-            beam,
-            readout,
-            annotated,
-            by_word=True,
-            model_hash=files.content_hash(model_file(model)),
-            per_image=per_image,
-            meteor=meteor,
-        )
-        if arrays and distributed.is_main():
-            save_arrays(Path(arrays), photos, captions)
-            log.info("Arrays: %s", arrays)
+
+        scores = test.scores(meteor, per_image)
+        if annotated:
+            scores["phrase_grounding"] = phrase_grounding(captioner, annotated, cache, test.readout)
+        losses = losses_under_uniform(captioner, photos, test.captions, cache)
+        if distributed.is_main():
+            save_word_table(test.file("words.csv"), photos, test.captions, losses, test.boxes)
+            if arrays:
+                save_arrays(Path(arrays), photos, test.captions)
+            # With the model's hash, a report can tell that these scores are still current.
+            record = scores | {"model": files.content_hash(model_file(model))}
+            write_record(test.file("scores.json"), record)
         return scores
 
 
 def open_split(
-    caller: str,
     captioner: Captioner,
     model: str | Path | None,
     split: str,
-    data: str | Path | None,
-    beam: int,
-    readout: str,
-    precision: PrecisionName | None,
-    out: str | Path | None,
-    reading: Mapping[str, Any],
+    data: str | Path | None = None,
+    beam: int | None = None,
+    readout: str | None = None,
+    precision: PrecisionName | None = None,
+    out: str | Path | None = None,
     limit: int | None = None,
-) -> OpenSplit:
+    **reading: Any,
+) -> Evaluation:
     """From the arguments of `evaluate`. `model` is what `captioner` was loaded from, if known.
 
     With a `limit`, the images are a fixed random sample. Nothing is encoded yet.
     """
     if split not in ("train", "val", "test", "all"):
         raise CaptioningError(f"--split cannot be {split!r}. Choose from: val, test, all.")
+    beam, readout = captioner.decoding(beam, readout)
     on_disk = model and is_path(model)
     home = Run(model_file(model).parent if model and on_disk else Path("runs", safe(str(model))))
     in_a_run = model and Path(model).is_dir() and home.config_file.exists()
     own = home.settings() if in_a_run else captioner.settings
-    Source.reading(caller, **reading)
     if not data and any(map(is_elided, (own.data, *own.more_data))):
         raise CaptioningError(
             f"{model or 'The model'} does not say where its data is. Give --data."
@@ -170,7 +237,7 @@ def open_split(
         raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
     if split != "train" and not source.keep_copies:
         photos = without_learnt(captioner, photos)
-    return OpenSplit(dataset, photos, cache, stem)
+    return Evaluation(captioner, dataset, photos, cache, stem, split, beam, readout)
 
 
 def without_learnt(model: Captioner, photos: Sequence[Photo]) -> list[Photo]:
@@ -182,152 +249,3 @@ def without_learnt(model: Captioner, photos: Sequence[Photo]) -> list[Photo]:
             *(count, len(photos)),
         )
     return [photo._replace(learnt=known) for photo, known in zip(photos, learnt, strict=True)]
-
-
-def _beside_the_record(stem: Path) -> Path:
-    """A finished run's own test files are what reports read, and are never written over."""
-    run = Run(stem.parent.resolve().parent)
-    if run.finished and stem.resolve() == run.evaluations / "test":
-        return stem.with_name("test-again")
-    return stem
-
-
-def assess(
-    model: Captioner,
-    dataset: Dataset,
-    photos: Sequence[Photo],
-    cache: FeatureCache,
-    stem: Path,
-    split: str,
-    beam: int,
-    readout: str,
-    annotated: Sequence[Annotated] = (),
-    by_word: bool = False,
-    model_hash: str | None = None,
-    per_image: str | Path | None = None,
-    meteor: bool = True,
-) -> Assessment:
-    """Decode, save the predictions as `stem`-predictions.json, and only then score them.
-
-    `model_hash`, of the model's file, is saved with the scores so that a report can reuse them.
-    """
-    captions = decode(model, photos, cache, beam, readout)
-    known = [(p, c) for p, c in zip(photos, captions, strict=True) if p.references]
-    led: list[Attended] = []
-    if dataset.instances and known:
-        led = attend_to_references(model, [photo for photo, _ in known], cache, readout)
-    losses = losses_under_uniform(model, photos, captions, cache) if by_word else []
-    on_phrases = phrase_grounding(model, annotated, cache, readout) if annotated else None
-    scores: dict[str, Any] = {
-        "split": split,
-        "images": len(known or photos),
-        "beam": beam,
-        "readout": readout,
-        "learnt_left_out": sum(photo.learnt for photo in photos),
-    }
-    if distributed.is_main():
-        predictions = [
-            {"image_id": p.example.id, "caption": c.text}
-            for p, c in zip(photos, captions, strict=True)
-        ]
-        files.write_json(file := stem.with_name(f"{stem.name}-predictions.json"), predictions)
-        log.info("Predictions: %s", file)
-        if bare := sum(not photo.example.captions for photo in photos):
-            log.warning(
-                "%d of %d images have no references, so they are not scored.", bare, len(photos)
-            )
-        boxes = _boxes(dataset, photos)
-        if known:
-            scores |= _score(boxes, known, led, stem, per_image, meteor)
-        if on_phrases:
-            scores["phrase_grounding"] = on_phrases
-        if by_word:
-            table = stem.with_name(f"{stem.name}-words.csv")
-            save_word_table(table, photos, captions, losses, boxes)
-            log.info("Table by word: %s", table)
-        scores |= movement([caption.attention for caption in captions])
-        scores["distinct"] = 100 * len({caption.text for caption in captions}) / len(captions)
-        write_record(stem.with_name(f"{stem.name}-scores.json"), scores | {"model": model_hash})
-    return Assessment(distributed.from_main(scores), captions)
-
-
-def _boxes(dataset: Dataset, photos: Sequence[Photo]) -> Boxes | None:
-    try:
-        return Boxes(dataset.instances, [photo.example.id for photo in photos])
-    except CaptioningError as error:
-        log.warning("Grounding is left out: %s", error)
-        return None
-
-
-def _score(
-    boxes: Boxes | None,
-    known: Sequence[tuple[Photo, Caption]],
-    led: list[Attended],
-    stem: Path,
-    per_image: str | Path | None,
-    meteor: bool,
-) -> dict[str, Any]:
-    texts = [photo.example.captions for photo, _ in known]
-    references = prepare_references(texts, known[0][1].tokenizer)
-    corpus, tallies = all_scores([caption.scored_words for _, caption in known], references, meteor)
-    if per_image:
-        results = [(photo.example.id, caption.text) for photo, caption in known]
-        save_per_image(per_image, results, tallies)
-    details = [
-        {
-            "image_id": photo.example.id,
-            "name": Path(photo.example.name).name,
-            "path": str(photo.path),
-            "references": photo.example.captions,
-            "words": caption.words,
-            "tally": tally.tolist(),
-            "attention": [
-                (255 * m / (m.max() or 1)).round().astype(int).tolist() for m in caption.attention
-            ],
-            "picture_share": None
-            if caption.picture_share is None
-            else caption.picture_share.tolist(),
-        }
-        for (photo, caption), tally in zip(known, tallies, strict=True)
-    ]
-    write_record(stem.with_name(f"{stem.name}-details.json"), {"images": details}, indent=None)
-    if not boxes:
-        return corpus
-    written = [Attended(p.example.id, c.words, c.distribution, c.boxes) for p, c in known]
-    return corpus | _against_boxes(boxes, written, led, references, tallies)
-
-
-def _against_boxes(
-    boxes: Boxes,
-    written: list[Attended],
-    led: list[Attended],
-    references: metrics.References,
-    tallies: np.ndarray,
-) -> dict[str, Any]:
-    def measure(rows: list[int]) -> dict[str, Any]:
-        images = [written[row].image for row in rows]
-        words = [written[row].words for row in rows]
-        chosen = set(images)
-        kinds = {
-            "generated": [written[row] for row in rows],
-            "references": [caption for caption in led if caption.image in chosen],
-        }
-        return hallucination(boxes, images, words, [references.words[row] for row in rows]) | {
-            "grounding": {k: grounding(boxes, c) | swap_test(boxes, c) for k, c in kinds.items()}
-        }
-
-    counts = {
-        row: boxes.count(c.image) for row, c in enumerate(written) if c.image in boxes.objects
-    }
-    if not counts:
-        return {}
-    result = measure(list(counts))
-    if max(counts.values()) > MAX_OBJECTS:
-        del result["objects_right"]  # nobody names every object in a photograph
-        return result
-    groups = {n: [row for row in counts if counts[row] == n] for n in sorted(set(counts.values()))}
-    result["by_objects"] = {
-        str(n): {"images": len(rows), **metrics.summarise(tallies[rows]), **measure(rows)}
-        for n, rows in groups.items()
-    }
-    return result

@@ -8,9 +8,10 @@ import numpy as np
 from scipy.special import entr
 
 from captioning.data.screening import Photo
-from captioning.evaluation.grounding import Boxes, cover, given_looking
+from captioning.evaluation.grounding import Attended, Boxes, without_sentinel
 from captioning.inference.caption import Caption
 from captioning.system import files
+from captioning.system.console import log
 from captioning.viz.tables import Table
 
 COLUMNS = ("log_prob", "entropy", "mass_in_box", "faithfulness")
@@ -30,6 +31,7 @@ def save_arrays(path: Path, photos: Sequence[Photo], captions: Sequence[Caption]
     arrays |= {"image_ids": ids, "lengths": lengths, "boxes": np.array(captions[0].boxes)}
     with files.atomic(path) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    log.info("Arrays: %s", path)
 
 
 def save_word_table(
@@ -37,22 +39,22 @@ def save_word_table(
     photos: Sequence[Photo],
     captions: Sequence[Caption],
     losses: Sequence[np.ndarray],
-    boxes: Boxes | None,
+    boxes: Boxes,
 ) -> None:
     """Each word's count and means, the commonest first. `losses` are its faithfulness."""
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for photo, caption, lost in zip(photos, captions, losses, strict=True):
-        maps = given_looking(caption.distribution)
+        maps = without_sentinel(caption.distribution)
         for n, word in enumerate(caption.words):
             found[word]["log_prob"].append(caption.word_log_probs[n])
             found[word]["entropy"].append(entr(maps[n]).sum())
             found[word]["faithfulness"].append(lost[n])
-        for n, category in boxes.names.find(caption.words) if boxes else ():
-            if boxes and (own := boxes.objects.get(photo.example.id, {}).get(category)):
-                share = cover(own, maps.shape[1], maps.shape[2], caption.boxes)[0]
-                found[caption.words[n]]["mass_in_box"].append((maps[n] * share).sum())
+        for boxed in boxes.words_in(Attended(photo.example.id, caption.words, maps, caption.boxes)):
+            mass = (boxed.alpha * boxed.share).sum()
+            found[caption.words[boxed.position]]["mass_in_box"].append(mass)
     table = Table(["word", "count", *COLUMNS], [])
     for word, values in sorted(found.items(), key=lambda x: (-len(x[1]["log_prob"]), x[0])):
         means = (f"{np.mean(values[name]):.4f}" if values[name] else "" for name in COLUMNS)
         table.rows.append([word, str(len(values["log_prob"])), *means])
     files.write_text(path, table.csv())
+    log.info("Table by word: %s", path)

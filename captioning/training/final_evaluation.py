@@ -9,7 +9,7 @@ from captioning.data.dataset import Dataset
 from captioning.data.screening import Photo
 from captioning.evaluation import statistics
 from captioning.evaluation.metrics import METRICS
-from captioning.evaluation.splits import assess, without_learnt
+from captioning.evaluation.splits import Evaluation, without_learnt
 from captioning.inference.captioner import Captioner
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record, write_record
@@ -33,12 +33,13 @@ def finish(
     if parent and not model.settings.keep_copies:
         test = without_learnt(parent, test)
 
-    def tested(model: Captioner, name: str) -> Any:
+    def tested(model: Captioner, name: str) -> Evaluation:
         stem, decoding = run.evaluations / name, model.decoding(None, None)
-        return assess(model, dataset, test, trainer.cache, stem, "test", *decoding)
+        return Evaluation(model, dataset, test, trainer.cache, stem, "test", *decoding)
 
     trainer.take_best()
-    scores, captions = tested(model, "test")
+    after = tested(model, "test")
+    scores, captions = after.scores(), after.captions
     summary = {
         "train_images": len(splits["train"]),
         "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
@@ -57,7 +58,7 @@ def finish(
     if parent and model.settings.init and "cider" in scores:
         parent.settings = replace(parent.settings, no_repeat=model.settings.no_repeat)  # as epoch 0
         before = tested(parent, "start")
-        summary["start"] = {"test": before.scores}
+        summary["start"] = {"test": before.scores()}
         summary["start"]["examples"] = [
             {"image": photo.path.name, "reference": photo.example.captions[0]}
             | {"before": old.text, "after": new.text}

@@ -4,8 +4,8 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from captioning.system.console import as_markdown
 
@@ -48,6 +48,14 @@ class Table(NamedTuple):
                     fields.append(_no_formula(field))
             writer.writerow(fields)
         return out.getvalue()
+
+
+def figure_text(figure: float | Mapping[str, Any] | None, digits: int = 1, sign: str = "") -> str:
+    """A number, or a `mean` with any `margin`."""
+    if not isinstance(figure, Mapping):
+        return "n/a" if figure is None else f"{figure:{sign}z,.{digits}f}"
+    margin = "" if figure["margin"] is None else f" ± {figure['margin']:.{digits}f}"
+    return figure_text(figure["mean"], digits, sign) + margin
 
 
 def csv_line(fields: list[str]) -> str:

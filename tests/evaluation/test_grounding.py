@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from captioning.data.dataset import BoxFile
+from captioning.encoders.tiles import grid_boxes
 from captioning.evaluation.grounding import (
     Attended,
     Boxes,
@@ -13,6 +14,10 @@ from captioning.evaluation.grounding import (
 )
 from captioning.evaluation.object_words import SYNONYMS, ObjectWords
 from captioning.runs.folder import Run
+
+
+def attended(words, maps):
+    return Attended(1, words, maps, grid_boxes(*maps.shape[1:]))
 
 
 @pytest.fixture
@@ -34,20 +39,24 @@ def boxes(write_json):
 def test_mass_peak_and_their_chance_levels(boxes):
     maps = np.zeros((4, 9))
     maps[1, [2, 4]], maps[3, [2, 6]] = (0.6, 0.4), (0.2, 0.8)
-    found = grounding(boxes, [Attended(1, ["man", "puppies", "cat", "dog"], maps.reshape(4, 3, 3))])
+    found = grounding(boxes, [attended(["man", "puppies", "cat", "dog"], maps.reshape(4, 3, 3))])
     assert found == pytest.approx(
         {"words": 2, "mass": 0.4, "peak": 0.5, "uniform": 1 / 9, "centre": 0}
     )
 
 
 def test_uniform_attention_scores_its_chance_level(boxes):
-    found = grounding(boxes, [Attended(1, ["dog"], np.full((1, 3, 3), 1 / 9))])
+    found = grounding(boxes, [attended(["dog"], np.full((1, 3, 3), 1 / 9))])
     assert found["mass"] == pytest.approx(1 / 9) == found["peak"]
 
 
 def test_chair(boxes):
     captions = [["a", "man", "and", "a", "dog"], ["hot", "dogs", "and", "a", "cat"]]
-    found = hallucination(boxes, [1, 1], captions, [[["a", "dog"]], [["a", "kitten"]]])
+    found = hallucination(
+        boxes,
+        [Attended(1, words, None, None) for words in captions],
+        [[["a", "dog"]], [["a", "kitten"]]],
+    )
     assert found == {"chair_i": 25, "chair_s": 50, "objects_right": 50}
 
 
@@ -66,14 +75,14 @@ def test_scenes_are_broken_down_by_their_number_of_objects(runs):
 def test_a_grid_that_is_not_square(boxes):
     maps = np.zeros((1, 3, 6))
     maps[0, 0, 3:5] = 0.3, 0.7
-    found = grounding(boxes, [Attended(1, ["dog"], maps)])
+    found = grounding(boxes, [attended(["dog"], maps)])
     assert (found["mass"], found["peak"]) == (pytest.approx(0.7), 1)
 
 
 def test_the_swap_test(boxes):
     on_dog, elsewhere = np.eye(9)[[2, 6]].reshape(2, 3, 3)
     right, swapped, stuck = (
-        Attended(1, ["man", "dog", "cat", "puppy"], np.stack([*maps, elsewhere, elsewhere]))
+        attended(["man", "dog", "cat", "puppy"], np.stack([*maps, elsewhere, elsewhere]))
         for maps in ((elsewhere, on_dog), (on_dog, elsewhere), (on_dog, on_dog))
     )
     assert [swap_test(boxes, [c])["swap"] for c in (right, swapped, stuck)] == [1, 0, 0.5]
@@ -90,7 +99,7 @@ def test_movement():
 
 def test_overlapping_cells_are_scored_by_their_own_boxes():
     cells = np.array([[(0, 0, 0.6, 1), (0.4, 0, 1, 1)]])
-    share, centre_inside = cover([(0, 0, 0.6, 1)], 1, 2, cells)
+    share, centre_inside = cover([(0, 0, 0.6, 1)], cells)
     assert share[0] == pytest.approx([1, 1 / 3]) and centre_inside.tolist() == [[True, False]]
 
 
