@@ -31,8 +31,9 @@ class Backbone(nn.Module):
 
     def preprocess(self, images: Tensor) -> Tensor:
         """From RGB between 0 and 1, (B, 3, S, S), to what `forward` takes."""
-        mean, deviation = (images.new_tensor(x)[:, None, None] for x in (self.mean, self.deviation))
-        return (images - mean) / deviation
+        from torchvision.transforms.v2.functional import normalize
+
+        return normalize(images, list(self.mean), list(self.deviation))
 
     def summarise(self, images: Tensor) -> Tensor:
         """One vector (B, D) for each preprocessed picture. Under --tiles, it is a tile's cell."""
@@ -68,15 +69,22 @@ def fetch_weights(repository: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
-        raise unreachable(repository, error) from error
+        raise download_error(repository, error) from error
 
 
-def unreachable(repository: str, error: Exception) -> CaptioningError:
+def download_error(repository: str, error: Exception) -> CaptioningError:
     cause = hub.cause_of(error)
     return CaptioningError(
         f"The pretrained weights of {repository} could not be fetched from huggingface.co "
         f"({cause}). Check the connection, or get them another way and pass the file with "
         "--encoder-weights."
+    )
+
+
+def misfit_error(file: Path, encoder: str, cause: str) -> CaptioningError:
+    return CaptioningError(
+        f"{file} does not fit {encoder} ({cause}). Give --encoder the name of the network that "
+        "these weights are from."
     )
 
 
@@ -106,13 +114,11 @@ def assign_weights(network: nn.Module, found: Mapping[str, Tensor], origin: Path
     """Fill `network`, which may be on the meta device. Returns the names that it had no use for."""
     state = {}
     for key, blank in network.state_dict().items():
-        if key.endswith("num_batches_tracked"):  # older files lack this unused counter
+        if key.endswith("num_batches_tracked"):  # some files lack this unused counter
             state[key] = torch.tensor(0)
         elif key in found and getattr(found[key], "shape", None) == blank.shape:
             state[key] = found[key].to(blank.dtype)
         else:
-            raise CaptioningError(
-                f"{origin} does not fit the encoder: see its {key}. {WEIGHTS_REMEDY}"
-            )
+            raise misfit_error(origin, "the encoder", f"see its {key}")
     network.load_state_dict(state, assign=True)
     return [key for key in found if key not in state]

@@ -39,6 +39,10 @@ class Encodes(Protocol):
     def encode(self, pixels: np.ndarray) -> np.ndarray: ...
 
 
+def _checksum(array: np.ndarray) -> str:
+    return f"{zlib.crc32(array.data):08x}"
+
+
 class FeatureCache:
     def __init__(self, root: Path, encoder: Encodes) -> None:
         self._folders = [root / "features" / f"{n}-v{PREPROCESSING}" for n in encoder.cache_names]
@@ -71,7 +75,8 @@ class FeatureCache:
         if missing := sum(key not in self for key in pictures):
             size = missing * self._row_bytes
             files.require_space(self.folder, size, f"The features of {missing:,} images")
-            log.info("Encoding %s images, once, into %s", f"{missing:,}", self.folder)
+            count, disk = f"{missing:,}", files.in_units(size)
+            log.info("Encoding %s images, once. They need %s in %s", count, disk, self.folder)
         # The second round has work only on machines that do not share the cache's disk.
         for share in (distributed.share, distributed.local_share):
             self._encode({key: pictures[key] for key in share(list(pictures)) if key not in self})
@@ -100,7 +105,7 @@ class FeatureCache:
     def _save(self, grids: Mapping[str, np.ndarray]) -> None:
         array = np.array(list(grids.values()), np.float16)
         name = hashlib.sha256("".join(grids).encode()).hexdigest()[:32]
-        shard = self.folder / f"{name}-{zlib.crc32(array.data):08x}.npy"
+        shard = self.folder / f"{name}-{_checksum(array)}.npy"
         with files.atomic(shard) as temporary:
             np.save(temporary, array)
         files.write_json(shard.with_suffix(".json"), list(grids))
@@ -111,12 +116,7 @@ class FeatureCache:
         self._scan()
         while shards := {self._places[key][0] for key in keys if key in self} - self._intact:
             for shard in shards:
-                array, checksum = np.load(shard, mmap_mode="r"), shard.stem.partition("-")[2]
-                if checksum:
-                    intact = f"{zlib.crc32(array.data):08x}" == checksum
-                else:  # an earlier release wrote it
-                    intact = all(grid.view(np.uint16).any() for grid in array)
-                if intact:
+                if shard.stem.endswith(_checksum(np.load(shard, mmap_mode="r"))):
                     self._intact.add(shard)
                 else:
                     log.warning("%s is damaged, so its images are encoded again.", shard)

@@ -1,7 +1,6 @@
 """The frozen encoder, from pixels to a grid of annotation vectors."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -53,9 +52,9 @@ class Encoder(nn.Module):
         self.tiles = tiles
         if tiles:
             self.size, self.batch_size = tiles.picture_size, self.batch_size // 4
-        file = Path(weights) if weights else None
-        backbone = networks.build(name, size, file)
-        self.spare_weights = backbone.load(file)  # a sign that they are a deeper network's
+        backbone, self.spare_weights = networks.build(
+            name, size, Path(weights) if weights else None
+        )
         self.digest = _digest(backbone)
         self.backbone = self._frozen(backbone)
         self.eval()
@@ -95,12 +94,14 @@ class Encoder(nn.Module):
         source, licence = self.backbone.source, self.backbone.licence
         if not licence:
             return f"The encoder is {self.name}. Add the terms of its weights here.\n"
-        notice = f"The encoder is {self.name}, converted from huggingface.co/{source} or from "
-        notice += (
-            f"weights derived from those. That page has its authors and its licence: {licence}."
+        notice = (
+            f"The encoder is {self.name}, converted from huggingface.co/{source} or from weights "
+            f"derived from those. That page has its authors and its licence: {licence}.\n"
         )
-        text = Path(__file__).with_name("licences") / f"{licence}.txt"
-        return notice + (f"\n\n{text.read_text(encoding='utf-8')}" if text.exists() else "\n")
+        for name in (str(source).rpartition("/")[2], licence):  # the first has its copyright line
+            if (text := Path(__file__).with_name("licences") / f"{name}.txt").exists():
+                return f"{notice}\n{text.read_text(encoding='utf-8')}"
+        return notice
 
     @property
     def cache_names(self) -> list[str]:
@@ -159,8 +160,6 @@ class Encoder(nn.Module):
 
     def _frozen(self, backbone: Backbone) -> Backbone:
         backbone.eval().requires_grad_(False)
-        if isinstance(backbone, networks.Trunk):
-            _fold_batch_norms(backbone)
         bf16 = self.precision == "bf16"
         for layer in backbone.modules():
             if bf16 and type(layer) in (nn.Conv2d, nn.Linear):  # or autocast would, for every batch
@@ -209,15 +208,6 @@ def _windows(length: int, side: int) -> Tensor:
         start, end = i * length // side, -(-(i + 1) * length // side)
         row[start:end] = 1 / (end - start)
     return torch.from_numpy(weights)
-
-
-def _fold_batch_norms(network: nn.Module) -> None:
-    """A frozen batch norm is an affine map, which the convolution before it can take over."""
-    for block in list(network.modules()):
-        for (first, conv), (second, norm) in itertools.pairwise(list(block.named_children())):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(block, first, nn.utils.fuse_conv_bn_eval(conv, norm))
-                setattr(block, second, nn.Identity())
 
 
 def _digest(backbone: Backbone) -> str:

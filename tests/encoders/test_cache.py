@@ -94,16 +94,11 @@ def test_a_half_written_or_damaged_shard_is_encoded_again(tmp_path, monkeypatch)
     assert fill(tmp_path, photos) == 4
 
 
-@pytest.mark.parametrize("earlier_release", [False, True])
-def test_a_zeroed_shard_is_noticed_and_encoded_again(tmp_path, monkeypatch, earlier_release):
+def test_a_zeroed_shard_is_noticed_and_encoded_again(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_IMAGES", 2)
     fill(tmp_path, photos := pictures(tmp_path, 6))
-    if earlier_release:  # whose names have no checksum
-        for path in list(tmp_path.glob("features/*/*")):
-            path.rename(path.with_stem(path.stem.partition("-")[0]))
-        assert fill(tmp_path, photos) == 0
-    shard, lost = min(tmp_path.glob("features/*/*.npy")), 96 if earlier_release else 4
-    shard.write_bytes(shard.read_bytes()[:-lost] + bytes(lost))
+    shard = min(tmp_path.glob("features/*/*.npy"))
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
     assert [fill(tmp_path, photos) for _ in range(2)] == [2, 0]
 
 

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from torchvision.transforms.functional import normalize
 
 from captioning import CaptioningError
 from captioning.encoders import networks
@@ -37,7 +38,7 @@ def test_a_training_scripts_checkpoint_is_unwrapped(tmp_path, prefix):
 
 def test_a_head_of_several_layers_is_no_sign_of_a_larger_network(tmp_path):
     saved("levit_128s", file := tmp_path / "levit.pth")
-    assert not networks.build("levit_128s", 224, file).load(file)
+    assert not networks.build("levit_128s", 224, file)[1]
 
 
 @pytest.mark.parametrize(
@@ -71,12 +72,31 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
     assert list(encoder.backbone.mean) == [0.1] * 3
 
 
-def test_clips_resnets_take_any_size(tmp_path):
-    assert Encoder("resnet50_clip", 96, saved("resnet50_clip", tmp_path / "a.pth"), CPU).shape == (
-        3,
-        3,
-        2048,
+@torch.no_grad()
+def test_clips_resnet_loads_from_its_trunk_alone_and_takes_any_size(tmp_path):
+    network = timm.create_model("resnet50_clip.openai", zero_init_last=False).half().float().eval()
+    weights = {key: tensor.half() for key, tensor in network.state_dict().items()}
+    safetensors.torch.save_file(weights, whole := tmp_path / "whole.safetensors")
+    trunk = {k: x for k, x in weights.items() if not k.startswith("head") and "batches" not in k}
+    safetensors.torch.save_file(trunk, part := tmp_path / "trunk.safetensors")
+
+    images = torch.rand(1, 3, 64, 64)
+    prepared = normalize(images, timm.data.OPENAI_CLIP_MEAN, timm.data.OPENAI_CLIP_STD)
+    expected = network.forward_features(prepared).permute(0, 2, 3, 1)
+    ours = Encoder("clip-resnet50", 64, str(part), CPU)
+    for encoder in (ours, Encoder("resnet50_clip.openai", 64, str(whole), CPU)):
+        torch.testing.assert_close(encoder(images), expected, rtol=1e-3, atol=1e-3)
+        assert "Copyright (c) 2021 OpenAI" in encoder.licence_notice()
+    odd = Encoder("clip-resnet50", 100, str(whole), CPU)
+    assert odd.shape == (4, 4, 2048) and odd.digest == ours.digest
+
+
+def test_a_file_without_the_batch_norms_statistics_is_refused(tmp_path):
+    torch.save(
+        dict(timm.create_model("test_resnet").named_parameters()), file := tmp_path / "a.pth"
     )
+    with pytest.raises(CaptioningError, match=r"no .*running_mean\). Give --encoder the name"):
+        Encoder("test_resnet", 64, str(file), CPU)
 
 
 def test_another_tools_name_for_a_timm_model_is_explained():
