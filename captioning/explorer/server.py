@@ -1,5 +1,6 @@
 """The page's routes, and whom they answer."""
 
+import importlib.util
 import ipaddress
 import logging
 import re
@@ -15,12 +16,12 @@ from flask import request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import BaseWSGIServer, make_server, select_address_family
 
-from captioning.explorer.session import MAPS, SIDE, PhotoExpired, Query, Session
-from captioning.inference.caption import Caption
+from captioning.data.images import SUFFIXES
+from captioning.explorer.session import READOUTS, SIDE, PhotoExpired, Query, Session, readouts_of
 from captioning.runs.models import DEMO_FOLDER
 from captioning.system.errors import CaptioningError
 from captioning.viz import figures, html
-from captioning.viz.overlays import Drawing
+from captioning.viz.overlays import ATTRIBUTIONS
 
 PORT = 8765
 MAX_UPLOAD, MAX_QUERY = 40_000_000, 100_000  # bytes
@@ -59,9 +60,21 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
 
     @app.get("/")
     def page() -> str:
-        content = {"models": session.models, "kinds": KINDS, "photos": PHOTOS, "maps": MAPS}
+        unreadable = set() if importlib.util.find_spec("pillow_heif") else {".heic", ".heif"}
         return flask.render_template(
-            "index.html", look=html.LOOK, limit=MAX_UPLOAD, refusal=TOO_LARGE, **content
+            "index.html",
+            models=session.models,
+            kinds=KINDS,
+            readouts=READOUTS,
+            readouts_of=readouts_of,
+            methods=ATTRIBUTIONS,
+            photos=PHOTOS,
+            look=html.LOOK,
+            upload={
+                "accept": sorted(SUFFIXES - unreadable),
+                "limit": MAX_UPLOAD,
+                "error": TOO_LARGE,
+            },
         )
 
     @app.get("/<name>")
@@ -80,20 +93,28 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
     def captions() -> list[dict[str, Any]]:
         query = _query()
         with session.lock:
-            return [
-                {"name": name, "tiles": bool(session.models[name].encoder.tiles)} | _as_json(*found)
-                for name, found in session.answer(query).items()
-            ]
+            return [answer.as_json() for answer in session.answer(query)]
+
+    @app.post("/attribute/<job>")
+    def attribute(job: str) -> list[dict[str, Any]]:
+        query = _query()
+        with session.lock:
+            for answer in (answers := session.answer(query)):
+                session.attribute(answer, job)
+            return [answer.as_json() for answer in answers]
+
+    @app.post("/cancel/<job>")
+    def cancel(job: str) -> str:
+        session.cancelled.append(job)
+        return ""
 
     @app.post("/figure.<kind>")
     def saved_figure(kind: str) -> flask.Response:
         query = _query()
         with session.lock:  # also for matplotlib, whose settings are global
-            results = session.answer(query).items()
-            rows = [(f"{name}: {caption.text}", drawing) for name, (caption, drawing) in results]
-            return flask.Response(
-                figures.render_figure(rows, kind), mimetype="application/octet-stream"
-            )
+            rows = [row for answer in session.answer(query) for row in answer.figure_rows()]
+            content = figures.render_figure(rows, kind)
+        return flask.Response(content, mimetype="application/octet-stream")
 
     return app
 
@@ -112,23 +133,6 @@ def _query() -> Query:
         return Query(**request.get_json())
     except (TypeError, RecursionError):
         flask.abort(400, f"Send a JSON object, with any of: {', '.join(Query.__annotations__)}.")
-
-
-def _as_json(caption: Caption, drawing: Drawing) -> dict[str, Any]:
-    """The page takes a map as a flat list of cells."""
-    rows, columns, _ = drawing.boxes.shape
-    facts = ("text", "confidence", "unfamiliar", "forced", "moved")
-    return {
-        **caption.details(),
-        **{fact: getattr(caption, fact) for fact in facts},
-        "picture_share": drawing.picture_share,
-        "grid": [rows, columns],
-        "maps": drawing.weights.reshape(-1, rows * columns).tolist(),
-        "visible": None if drawing.visible is None else drawing.visible.ravel().tolist(),
-        "hard": drawing.hard,
-        "peaks": drawing.peaks,
-        "movable": caption.reads_one_cell,
-    }
 
 
 def checked_origin(address: str) -> str:

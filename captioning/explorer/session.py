@@ -1,13 +1,15 @@
-"""The models behind the page, and the photographs that they have encoded."""
+"""The models behind the page, the photographs that they have encoded, and their attributions."""
 
+import contextlib
 import hashlib
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from captioning.data.images import load_image
@@ -15,29 +17,36 @@ from captioning.encoders.tiles import Box
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import Captioner
 from captioning.inference.request import Request, Steering
+from captioning.model.generate import _forbid_repeats
 from captioning.system.devices import seeded
 from captioning.system.errors import CaptioningError
 from captioning.viz import maps
+from captioning.viz.figures import Row
 from captioning.viz.overlays import ATTRIBUTIONS, Drawing
 
 KEPT = 8  # photographs, in memory alone
 SIDE = 720  # of a photograph as it is shown
 MAX_MOVES = 30  # for a model; each is a search
-MAPS = {
-    "attention": "where the model looked before it chose the word",
-    **{method: quantity for method, (quantity, _) in ATTRIBUTIONS.items()},
+READOUTS = {
+    "argmax": "the likeliest cell",
+    "sample": "a cell drawn at random",
+    "expected": "a blend of the cells",
 }
-Move = Sequence[int]  # a word's place in the caption, and the cell that it is made to read
 
 
 class PhotoExpired(CaptioningError):
     """The page answers this by sending the photograph again."""
 
 
+class Cancelled(Exception):
+    """Ends an attribution that the page no longer wants."""
+
+
 class Upload(NamedTuple):
     content: bytes
     shown: Image.Image
     features: dict[str, np.ndarray]  # by encoder, since models may share one
+    attributions: dict[Hashable, dict[int, np.ndarray]]  # by caption and method, then by word
 
     def features_for(self, model: Captioner, region: Box | None) -> np.ndarray:
         def encode() -> np.ndarray:
@@ -53,20 +62,27 @@ class Upload(NamedTuple):
 
 @dataclass(frozen=True)
 class Query:
-    """What the page asks for, as it came in JSON. `Steering` checks the text and the region."""
+    """What the page asks for, as it came in JSON. The mappings are by the model's name."""
 
     photo: str  # the key that `Session.add` gave
     text: str | None = None
     whole: bool = False
     region: Any = None
-    moves: Mapping[str, Sequence[Move]] = field(default_factory=dict)  # by model, in order
+    readouts: Mapping[str, str] = field(default_factory=dict)
+    moves: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # [word, cell] pairs
+    words: Mapping[str, Sequence[int]] = field(default_factory=dict)  # to attribute or to draw
+    method: str = ""  # of attribution
     map: str = "attention"
     style: maps.Style = "heat"
 
     def __post_init__(self) -> None:
-        if self.map not in list(MAPS):
-            raise CaptioningError(f"There is no such map. Choose from: {', '.join(MAPS)}.")
-        if not isinstance(self.moves, dict) or not all(map(_are_moves, self.moves.values())):
+        if self.method not in ("", *ATTRIBUTIONS):
+            raise CaptioningError(f"Choose the method from: {', '.join(ATTRIBUTIONS)}.")
+        if not all(isinstance(x, dict) for x in (self.readouts, self.moves, self.words)):
+            raise CaptioningError("Give readouts, moves and words by the model's name.")
+        if not all(isinstance(words, list) for words in self.words.values()):
+            raise CaptioningError("Give a model's words as a list of their positions.")
+        if not all(map(_are_moves, self.moves.values())):
             raise CaptioningError(f"Give a model's moves as up to {MAX_MOVES} [word, cell] pairs.")
 
 
@@ -75,75 +91,116 @@ def _are_moves(moves: Any) -> bool:
     return is_short_list and all([type(n) for n in move] == [int, int] for move in moves)
 
 
-Answer = dict[str, tuple[Caption, Drawing]]  # by model
+def readouts_of(model: Captioner) -> list[str]:
+    """Those that the page may choose from, the model's own first."""
+    others = READOUTS if model.settings.attention == "hard" else ()
+    return list(dict.fromkeys([model.settings.readout, *others]))
 
 
-class Session:
-    """Hold `lock` while calling it. One request at a time is enough to use all the cores."""
+class Answer:
+    """One model's caption for a query, and the attributions of its words."""
 
-    def __init__(self, models: Mapping[str, Captioner]) -> None:
-        self.models = models
-        self.lock = threading.Lock()
-        self._uploads: OrderedDict[str, Upload] = OrderedDict()
-        self._last: tuple[Query, Answer] | None = None
+    def __init__(self, name: str, model: Captioner, upload: Upload, query: Query) -> None:
+        self.name, self.model, self.upload, self.query = name, model, upload, query
+        self.readout = query.readouts.get(name, model.settings.readout)
+        if self.readout not in (offered := readouts_of(model)):
+            raise CaptioningError(f"Choose the read-out of {name} from: {', '.join(offered)}.")
+        given = Steering.of(
+            model.vocabulary, model.settings.max_words, query.text, query.region, bool(query.whole)
+        )
+        self.region, features = given.region, upload.features_for(model, given.region)
 
-    def add(self, content: bytes) -> tuple[str, Image.Image]:
-        """Returns the photograph's key, and it as a viewer shows it."""
-        key = hashlib.sha256(content).hexdigest()
-        if key not in self._uploads:
-            shown = maps.fit(load_image(content, SIDE), SIDE)
-            self._uploads[key] = Upload(content, shown, {})
-            if len(self._uploads) > KEPT:
-                self._uploads.popitem(last=False)
-        return key, self._uploads[key].shown
+        def search(steering: Steering) -> Caption:
+            decoding = model.decoding(1 if given.whole else None, self.readout)
+            with seeded(0, model.encoder.device):  # so that sampled cells are the same again
+                return model.describe(
+                    features, [upload.shown], Request(*decoding, steering=steering)
+                )[0]
 
-    def answer(self, query: Query) -> Answer:
-        """The last answer is kept, so that saving its figure need not attribute the words again."""
-        if (key := str(query.photo)) not in self._uploads:
-            raise PhotoExpired("That photograph is no longer here. Choose it again.")
-        self._uploads.move_to_end(key)
-        if not self._last or replace(self._last[0], style=query.style) != query:
-            upload = self._uploads[key]
-            self._last = (
-                query,
-                {
-                    name: _answer(model, upload, query, query.moves.get(name, ()))
-                    for name, model in self.models.items()
-                },
+        caption, moves = search(given), query.moves.get(name, ())
+        for word, cell in moves:
+            caption = search(_with_move(given, caption, word, cell))
+        self.caption = replace(caption, forced=len(given.words), moved=[word for word, _ in moves])
+        self.chosen = [n for n in range(len(caption.words)) if n in query.words.get(name, ())]
+
+    def attributions(self, method: str) -> dict[int, np.ndarray]:
+        """Those made so far, by the word's position."""
+        cells = self.caption.unrepeatable_maps
+        held = None if cells is None else cells.tobytes()
+        key = self.name, self.region, self.readout, self.caption.text, held, method
+        return self.upload.attributions.setdefault(key, {})
+
+    def attribute(self) -> None:
+        """Attributes the chosen words, unless that is done."""
+        caption, method, made = (
+            self.caption,
+            self.query.method,
+            self.attributions(self.query.method),
+        )
+        if wanted := [n for n in self.chosen if n not in made]:
+            found = self.model.attribute(
+                self.upload.content,
+                caption.text,
+                method,  # type: ignore[arg-type]
+                readout=self.readout,
+                region=self.region,
+                attention=caption.unrepeatable_maps,
             )
+            made.update({n: found[n] for n in wanted})
+
+    def as_json(self) -> dict[str, Any]:
+        facts = ("text", "readout", "confidence", "unfamiliar", "forced", "moved")
+        drawing, attributions = self.caption.drawing(), {}
+        for method in ATTRIBUTIONS:
+            if made := self.attributions(method):
+                drawn = drawing.attributed(method, np.stack(list(made.values())))
+                pairs = zip(drawn.weights.tolist(), drawn.peaks, strict=True)
+                attributions[method] = dict(zip(made, pairs, strict=True))
         return {
-            name: (caption, replace(drawing, style=query.style))
-            for name, (caption, drawing) in self._last[1].items()
+            **self.caption.details(),
+            **{fact: getattr(self.caption, fact) for fact in facts},
+            "name": self.name,
+            "tiles": bool(self.model.encoder.tiles),
+            "visible": None if drawing.visible is None else drawing.visible.tolist(),
+            "hard": drawing.hard,
+            "movable": self.caption.reads_one_cell,
+            "banned": self._banned(),
+            "attributions": attributions,
         }
 
+    def _banned(self) -> list[list[str]]:
+        """For each word, those that the ban on repeats ruled out in its place."""
+        vocabulary, size = self.model.vocabulary, self.model.settings.no_repeat
+        tokens = torch.tensor(vocabulary.ids(self.caption.words))
+        log_probs = torch.zeros(len(tokens), len(vocabulary))
+        for n, row in enumerate(log_probs if size else ()):
+            _forbid_repeats(row, tokens[:n], size)
+        return [vocabulary.decode(row.isinf().nonzero()[:, 0].tolist()) for row in log_probs]
 
-def _answer(
-    model: Captioner, upload: Upload, query: Query, moves: Sequence[Move]
-) -> tuple[Caption, Drawing]:
-    given = Steering.of(
-        model.vocabulary, model.settings.max_words, query.text, query.region, bool(query.whole)
+    def figure_rows(self) -> list[Row]:
+        """The chosen words, or else all, and under them those that have been attributed."""
+        caption, query = self.caption, self.query
+        drawing = caption.drawing(
+            "attention" if caption.posterior is None else query.map, query.style
+        )
+        own = self.readout == self.model.settings.readout
+        name = self.name if own else f"{self.name} ({self.readout})"
+        words, made = self.chosen or range(len(caption.words)), self.attributions(query.method)
+        rows = [(f"{name}: {caption.text}", _only(drawing, words))]
+        if done := [n for n in words if n in made]:
+            found = _only(drawing, done).attributed(query.method, np.stack([made[n] for n in done]))
+            rows.append((f"{name}, by {query.method}", found))
+        return rows
+
+
+def _only(drawing: Drawing, words: Sequence[int]) -> Drawing:
+    return replace(
+        drawing,
+        words=[drawing.words[n] for n in words],
+        weights=drawing.weights[list(words)],
+        picture_share=drawing.picture_share and [drawing.picture_share[n] for n in words],
+        marks={new: drawing.marks.get(n, "") for new, n in enumerate(words)},
     )
-    features = upload.features_for(model, given.region)
-
-    def search(steering: Steering) -> Caption:
-        request = Request(*model.decoding(1 if given.whole else None, None), steering=steering)
-        with seeded(0, model.encoder.device):  # so that sampled cells are the same again
-            return model.describe(features, [upload.shown], request)[0]
-
-    caption = search(given)
-    for word, cell in moves:
-        caption = search(_with_move(given, caption, word, cell))
-    caption = replace(caption, forced=len(given.words), moved=[word for word, _ in moves])
-    if query.map == "attention":
-        return caption, caption.drawing()
-    found = model.attribute(
-        upload.content,
-        caption.text,
-        query.map,  # type: ignore[arg-type]
-        region=given.region,
-        attention=caption.unrepeatable_maps,
-    )
-    return caption, caption.drawing().attributed(query.map, found)
 
 
 def _with_move(given: Steering, caption: Caption, word: int, cell: int) -> Steering:
@@ -158,3 +215,38 @@ def _with_move(given: Steering, caption: Caption, word: int, cell: int) -> Steer
     weights[word] = 0
     weights[word].flat[cell] = 1
     return replace(given, words=caption.words[: max(word, len(given.words))], maps=weights)
+
+
+class Session:
+    """Hold `lock` while calling it. One request at a time is enough to use all the cores."""
+
+    def __init__(self, models: Mapping[str, Captioner]) -> None:
+        self.models = models
+        self.lock = threading.Lock()
+        self.cancelled: deque[str] = deque(maxlen=100)  # jobs; add one without holding the lock
+        self._uploads: OrderedDict[str, Upload] = OrderedDict()
+
+    def add(self, content: bytes) -> tuple[str, Image.Image]:
+        """Returns the photograph's key, and it as a viewer shows it."""
+        key = hashlib.sha256(content).hexdigest()
+        if key not in self._uploads:
+            self._uploads[key] = Upload(content, maps.fit(load_image(content, SIDE), SIDE), {}, {})
+            if len(self._uploads) > KEPT:
+                self._uploads.popitem(last=False)
+        return key, self._uploads[key].shown
+
+    def answer(self, query: Query) -> list[Answer]:
+        if (key := str(query.photo)) not in self._uploads:
+            raise PhotoExpired("That photograph is no longer here. Choose it again.")
+        self._uploads.move_to_end(key)
+        return [Answer(*named, self._uploads[key], query) for named in self.models.items()]
+
+    def attribute(self, answer: Answer, job: str) -> None:
+        """Gives up before the next pass through the encoder, once `job` is cancelled."""
+
+        def check(*_: object) -> None:
+            if job in self.cancelled:
+                raise Cancelled
+
+        with answer.model.encoder.register_forward_pre_hook(check), contextlib.suppress(Cancelled):
+            answer.attribute()

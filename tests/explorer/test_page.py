@@ -1,5 +1,6 @@
 """The explorer in a real browser."""
 
+import importlib.util
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -63,12 +64,13 @@ def shared_tab(browser, address):
 def tab(shared_tab, photo):
     """On `photo`, which clears all steering and forcing."""
     shared_tab.mouse.move(0, 0)
+    shared_tab.select_option("#method", "")
     shared_tab.set_input_files("#file", photo)
-    settled(shared_tab)
+    captions(shared_tab)
     return shared_tab
 
 
-def settled(tab):
+def captions(tab):
     """Each model's words, once no request is running."""
     tab.wait_for_selector("#models[aria-busy=false]")
     return [line.split() for line in tab.locator(".words").all_inner_texts()]
@@ -79,7 +81,7 @@ def words_of(models, photo, **steering):
 
 
 def place(panel, x, y):
-    box = panel.locator(".photo").bounding_box()
+    box = panel.locator(".attention .photo").bounding_box()
     return box["x"] + x * box["width"], box["y"] + y * box["height"]
 
 
@@ -88,32 +90,48 @@ def click_cell(panel, cell):
     panel.page.mouse.click(*place(panel, (column + 0.5) / 3, (row + 0.5) / 3))
 
 
+def drag(panel, start, end):
+    panel.page.mouse.move(*place(panel, *start))
+    panel.page.mouse.down()
+    panel.page.mouse.move(*place(panel, *end))
+    panel.page.mouse.up()
+    return captions(panel.page)
+
+
+def edges(tab):
+    return [float(side.input_value()) for side in tab.locator("#steer input").all()]
+
+
+def focused(tab):
+    return tab.locator(":focus").inner_text()
+
+
 def lit(panel):
-    return panel.locator(".photo canvas").evaluate(LIT)
+    return panel.locator(".attention canvas").evaluate(LIT)
 
 
 def force(tab, text, button="#continue"):
     tab.fill("#text", text)
     tab.click(button)
-    return settled(tab)
+    return captions(tab)
 
 
 def steer(tab, **edges):
     for side, value in edges.items():
         tab.fill(f"[name={side}]", str(value))
     tab.press("[name=left]", "Enter")
-    return settled(tab)
+    return captions(tab)
 
 
 def saved_text(tab):
     with tab.expect_download() as download:
         tab.click("[data-figure=svg]")
-    settled(tab)
+    captions(tab)
     return [x.text for x in ElementTree.parse(download.value.path()).iterfind(".//{*}text")]
 
 
 def assert_the_first_screen_explains(tab):
-    for part in ("#introduction", "#hint", ".photo", ".words"):
+    for part in ("#introduction", "#hint", ".attention .photo", ".words"):
         boxes = [found.bounding_box() for found in tab.locator(part).all()]
         assert boxes and all(
             0 <= box["y"] < box["y"] + box["height"] <= tab.viewport_size["height"] for box in boxes
@@ -123,13 +141,13 @@ def assert_the_first_screen_explains(tab):
 
 def test_the_first_screen_of_a_laptop(tab, models, photo):
     assert_the_first_screen_explains(tab)
-    assert settled(tab) == words_of(models, photo)
+    assert captions(tab) == words_of(models, photo)
     assert list(models)[1] in tab.locator("article h2").last.inner_text()
 
 
 def test_a_dark_phone_by_touch_and_keyboard(browser, address):
     with visit(browser, address, viewport=PHONE, color_scheme="dark", has_touch=True) as tab:
-        settled(tab)
+        captions(tab)
         assert_the_first_screen_explains(tab)
         assert brightness(tab, "backgroundColor") < 50 < 200 < brightness(tab, "color")
         hard = tab.locator("article").last
@@ -138,15 +156,28 @@ def test_a_dark_phone_by_touch_and_keyboard(browser, address):
             assert np.sum(lit(hard)) == cells_lit
         tab.focus("#text")
         tab.keyboard.type("a red\n")
-        assert [words[:2] for words in settled(tab)] == [["a", "red"]] * 2
+        assert [words[:2] for words in captions(tab)] == [["a", "red"]] * 2
         tab.locator(".photo").first.focus()
         for key in ("ArrowRight", "ArrowRight", "ArrowDown", "Enter"):
             tab.keyboard.press(key)
-        settled(tab)
-        sides = [side.input_value() for side in tab.locator("#steer input").all()]
-        assert sides == ["33.3", "33.3", "66.7", "66.7"]
+        captions(tab)
+        assert edges(tab) == [33.3, 33.3, 66.7, 66.7]
         tab.keyboard.press("Tab")
         assert tab.locator(".detail").first.inner_text().startswith("a has")
+
+        finger = tab.context.new_cdp_session(tab)
+        for kind, at in (
+            ("Start", (0.1, 0.2)),
+            ("Move", (0.3, 0.5)),
+            ("Move", (0.5, 0.9)),
+            ("End", ()),
+        ):
+            points = [dict(zip("xy", place(hard, *at), strict=True))] if at else []
+            finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        captions(tab)
+        assert edges(tab) == pytest.approx([10, 20, 50, 90], abs=1)
+        tab.select_option("#method", "integrated-gradients")
+        assert not tab.evaluate(OVERFLOWING, "main *")
 
 
 def test_a_word_shows_its_map_until_the_pointer_leaves(tab, models, photo):
@@ -182,13 +213,33 @@ def test_a_cell_lists_every_word_that_looked_there(tab):
 def test_steering_draws_the_cells_that_were_kept(tab, models, photo):
     assert not tab.is_visible("#caveat")
     soft = tab.locator("article").first
-    tab.mouse.move(*place(soft, 0.68, 0.02))  # this misses the centre of its cell
-    tab.mouse.down()
-    tab.mouse.move(*place(soft, 0.76, 0.1))
-    tab.mouse.up()
-    assert settled(tab) == words_of(models, photo, region=(0.68, 0.02, 0.76, 0.1))
+    found = drag(soft, (0.68, 0.02), (0.76, 0.1))  # this misses the centre of its cell
+    assert found == words_of(models, photo, region=(0.68, 0.02, 0.76, 0.1))
     assert lit(soft) == [[0, 0, 1], [0, 0, 0], [0, 0, 0]]
     assert "1 of 9 cells" in soft.inner_text() and "Do not trust" in tab.inner_text("#caveat")
+
+
+def test_a_drag_with_no_width_is_still_a_region(tab):
+    drag(soft := tab.locator("article").first, (0.5, 0.1), (0.5, 0.9))
+    assert lit(soft) == [[0, 1, 0]] * 3
+
+
+def test_a_saved_figure_has_the_chosen_words(tab):
+    words, _ = force(tab, "a red star and a blue cross", "#explain")
+
+    def drawn():
+        return [text for text in saved_text(tab) if text in words]
+
+    buttons = tab.locator("article").first.locator(".words button")
+    buttons.nth(4).click()
+    buttons.nth(2).click(modifiers=["Shift"])
+    tab.check("#several")
+    buttons.nth(6).click()
+    buttons.nth(6).click()
+    tab.uncheck("#several")
+    assert "“a”, “star”." in tab.inner_text("#save") and drawn() == ["star", "a"] * 2
+    tab.keyboard.press("Escape")
+    assert "all words" in tab.inner_text("#save") and not tab.locator(".chosen").count()
 
 
 def test_a_saved_figure_tells_of_steering_and_forcing(tab):
@@ -220,21 +271,21 @@ def test_the_last_action_wins(tab, session, models, photo):
         tab.fill("#text", "two blue")
         tab.click("#continue")
         tab.fill("#text", "a draft")
-    assert settled(tab) == words_of(models, other, prefix="two blue")
+    assert captions(tab) == words_of(models, other, prefix="two blue")
     assert tab.input_value("#text") == "a draft"
     assert tab.evaluate("state.photo.file.name") == other.name
 
 
 def test_moving_a_cell_writes_the_caption_afresh_from_that_word(tab, models, photo):
     soft, hard = tab.locator("article").all()
-    model, before = list(models.values())[1], settled(tab)
+    model, before = list(models.values())[1], captions(tab)
     own = model.caption(photo)
     assert not soft.locator(".move").is_visible()
     hard.locator(".move").click()
     hard.locator(".words button").nth(1).click()
     for cell in {0, 8} - {own.attention[1].argmax()}:
         click_cell(hard, cell)
-        unmoved, words = settled(tab)
+        unmoved, words = captions(tab)
         weights = np.stack([own.attention[0], np.eye(9)[cell].reshape(3, 3)])
         expected = model.explain(photo, " ".join(words[:2]), attention=weights)
         assert unmoved == before[0] and words[0] == own.words[0]
@@ -245,22 +296,150 @@ def test_moving_a_cell_writes_the_caption_afresh_from_that_word(tab, models, pho
         assert hard.locator(".moved").count() == 1 and not hard.locator(".forced").count()
     assert saved_text(tab).count("moved") == 1
     hard.locator(".undo").click()
-    assert settled(tab) == before
+    assert captions(tab) == before
     steer(tab, right=33)
     click_cell(hard, 8)
-    settled(tab)
+    captions(tab)
     assert "Steering hides that cell" in hard.inner_text()
 
 
+def script(model, monkeypatch, chances):
+    """The model's words get the probabilities `chances(position, previous word, cell)`."""
+    step, words = model.decoder.step, model.vocabulary.words
+
+    def scripted(memory, state, previous, position, readout):
+        state, logits, attention = step(memory, state, previous, position, readout)
+        logits = torch.full_like(logits, -30)
+        for n, token in enumerate(previous[0]):
+            cell = attention.weights[0, n].argmax()
+            for word, chance in chances(position[0, n], words[token], cell).items():
+                logits[0, n, words.index(word)] = np.log(chance)
+        return state, logits, attention
+
+    monkeypatch.setattr(model.decoder, "step", scripted)
+
+
+def test_a_move_lands_on_the_word_that_is_shown_for_another_models_word(tab, models, monkeypatch):
+    def hard_words(n, _, cell):
+        return {["a", "green" if cell == 8 else "red", "star", "red", "<end>"][min(n, 4)]: 1}
+
+    soft_model, hard_model = models.values()
+    script(soft_model, monkeypatch, lambda n, *_: {["a", "blue", "red", "<end>"][min(n, 3)]: 1})
+    script(hard_model, monkeypatch, hard_words)
+    assert force(tab, "")[1] == ["a", "red", "star", "red"]
+    soft, hard = tab.locator("article").all()
+    hard.locator(".move").click()
+    soft.locator(".words button").nth(2).click()
+    for cell in (8, 7):  # after the first move, the soft model's word is only later in the caption
+        click_cell(hard, cell)
+        assert captions(tab)[1][1] == ("green" if cell == 8 else "red")
+        assert hard.locator(".words button:nth-child(2).moved.current").count() == 1
+    tab.keyboard.press("Escape")
+    assert not tab.is_visible("#moving")
+
+
+def test_the_page_says_why_a_likelier_word_was_not_written(tab, models, monkeypatch):
+    def chances(n, previous, _):
+        third = {"star": 1} if previous == "blue" else {}  # after red, any word is as likely
+        table = [{"a": 1}, {"red": 0.6, "blue": 0.4}, third, {"a": 1}, {"blue": 0.7, "green": 0.3}]
+        return table[n] if n < 5 else {"<end>": 1}
+
+    def about(word):
+        soft.locator(".words button").nth(word).hover()
+        return soft.locator(".detail p").inner_text()
+
+    script(model := models["soft"], monkeypatch, chances)
+    monkeypatch.setattr(model, "settings", replace(model.settings, no_repeat=2, beam=3))
+    soft = tab.locator("article").first
+    assert force(tab, "a")[0] == ["a", "blue", "star", "a", "green"]
+    assert "You gave it" in about(0) and "likelier" not in about(2)
+    assert "beam search" in about(1) and "“red”" in about(1) and "ban" not in about(1)
+    assert "ban on repeats ruled out the likelier “blue”" in about(4) and "beam" not in about(4)
+
+
+def test_the_map_can_be_the_posterior(tab, models, photo):
+    hard, expected = tab.locator("article").last, list(models.values())[1].caption(photo)
+    tab.select_option("#map", "posterior")
+    hard.locator(".words button").nth(1).click()
+    assert f"peak is {expected.posterior[1].max():.0%}" in hard.inner_text()
+    assert hard.locator(".attention .grey + figcaption").inner_text() == "posterior"
+    assert "the map after the word" in " ".join(saved_text(tab))
+    tab.select_option("#map", "attention")
+
+
+def test_each_term_is_explained_in_sight(tab):
+    notes = " ".join(tab.locator(".note:visible").all_inner_texts())
+    assert all(
+        line in notes for line in ("The posterior is", "To steer is", "An attribution shows")
+    )
+
+
+def test_the_focus_stays_after_an_action(tab, session):
+    hard = tab.locator("article").last
+    with session.lock:  # so that the words are replaced while one has the focus
+        tab.fill("#text", "a blue")
+        tab.press("#text", "Enter")
+        hard.locator(".words button").nth(1).focus()
+    captions(tab)
+    assert focused(tab) == "blue"
+    hard.locator(".move").press("Enter")
+    for key in ("ArrowRight", "Enter"):
+        hard.locator(".attention .photo").press(key)
+    captions(tab)
+    assert hard.locator(".photo:focus").count() == 1
+    hard.locator(".undo").press("Enter")
+    captions(tab)
+    assert focused(tab) == "Move a word's cell"
+
+
+@contextmanager
+def passes_through(encoder, wait=lambda: None):
+    """Yields a list that grows with each batch that is encoded."""
+    passes = []
+    with encoder.register_forward_hook(lambda *_: passes.append(wait())):
+        yield passes
+
+
 @pytest.mark.parametrize("method", ["gradient", "occlusion", "integrated-gradients"])
-def test_the_map_can_be_an_attribution(tab, models, photo, method):
+def test_an_attribution_is_shown_beside_the_attention_and_kept(tab, models, photo, method):
+    hard, model = tab.locator("article").last, list(models.values())[1]
     force(tab, "red", "#explain")
-    tab.select_option("#map", method)
-    settled(tab)
-    (hard := tab.locator("article").last).locator(".words button").hover()
-    expected = list(models.values())[1].attribute(photo, "red", method).clip(min=0).ravel()
-    assert tab.evaluate("panels[1].result.maps[0]") == pytest.approx(expected / expected.sum())
-    assert f"peak is {expected.max():.2g}" in hard.inner_text() and hard.locator(".grey").count()
+    tab.select_option("#method", method)
+    hard.locator(".words button").click()
+    hard.locator(".attribute").click()
+    captions(tab)
+    expected = model.attribute(photo, "red", method)[0].clip(min=0)
+    drawn, _ = tab.evaluate(f"panels[1].result.attributions['{method}'][0]")
+    assert drawn == pytest.approx(expected / expected.sum())
+    assert f"peak {expected.max():.2g}" in hard.inner_text()
+    assert hard.locator(".attribution .grey").is_visible() and np.sum(lit(hard)) == 1
+    with passes_through(model.encoder) as passes:
+        force(tab, "blue", "#explain")
+        force(tab, "red", "#explain")
+        hard.locator(".words button").click()
+        assert hard.locator(".attribution .grey").is_visible()
+        if method == "gradient":
+            hard.locator(".attribute").click()
+            assert saved_text(tab).count(f"peak {expected.max():.2g}") == 1
+    assert not passes
+
+
+def test_an_attribution_starts_only_on_request_and_is_cancelled_on_the_server(tab, session, models):
+    soft, started, go_on = tab.locator("article").first, threading.Event(), threading.Event()
+    with passes_through(models["soft"].encoder, lambda: started.set() or go_on.wait(60)) as passes:
+        soft.locator(".words button").first.click()
+        for _ in range(3):
+            tab.press("#method", "ArrowDown")
+        captions(tab)
+        assert tab.input_value("#method") == "integrated-gradients" and not started.is_set()
+        soft.locator(".attribute").press("Enter")
+        assert started.wait(60) and focused(tab) == "Cancel"
+        with tab.expect_response("**/cancel/*"):
+            tab.keyboard.press("Enter")
+        go_on.set()
+        captions(tab)
+    assert len(passes) == 1 and not session.lock.locked()
+    assert "not made yet" in soft.inner_text() and focused(tab) == "Attribute the word"
 
 
 def hand_over(tab, event, target, content, text=""):
@@ -275,17 +454,42 @@ def hand_over(tab, event, target, content, text=""):
     return tab.locator(target).evaluate(script, [event, list(content), text])
 
 
-def test_a_heic_file_opens_or_the_message_names_the_extra(tab):
-    before = settled(tab)
+def test_a_refused_file_loses_nothing_and_its_message_goes(tab):
+    before = force(tab, "a blue")
+    tab.fill("#text", "a draft")
+    tab.fill("[name=left]", "120")
+    tab.press("[name=left]", "Enter")
     hand_over(tab, "drop", "h1", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(50))
-    assert settled(tab) == before and "[heic]" in tab.inner_text("#photos .error")
+    assert captions(tab) == before and "[heic]" in tab.inner_text("#photos .error")
     hand_over(tab, "drop", "h1", b"some text")
-    assert settled(tab) == before and "not an image" in tab.inner_text("#photos .error")
+    assert captions(tab) == before and "not an image" in tab.inner_text("#photos .error")
+    assert tab.input_value("#text") == "a draft" and edges(tab)[0] == 120
+    tab.click("#continue")
+    captions(tab)
+    assert tab.locator(".error:visible").all_inner_texts() == [
+        "Give each edge as a number from 0 to 100."
+    ]
+    tab.fill("[name=left]", "20")
+    assert not tab.locator(".error:visible").count()
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_heic_is_offered_only_where_it_can_be_read(tab, monkeypatch, installed):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: installed if name == "pillow_heif" else find(name, *rest),
+    )
+    tab.reload()
+    captions(tab)
+    offered = tab.get_attribute("#file", "accept").split(",")
+    assert ".jpg" in offered and "image/*" not in offered and (".heic" in offered) == installed
 
 
 def test_pasted_text_does_not_replace_the_photograph(tab, photo):
     def shown():
-        settled(tab)
+        captions(tab)
         return tab.locator(".photo img").first.get_attribute("src")
 
     before, other = shown(), photo.with_stem("0001").read_bytes()
@@ -298,7 +502,7 @@ def test_pasted_text_does_not_replace_the_photograph(tab, photo):
 def test_a_sliver_is_captioned_and_saved(tab, models, tmp_path):
     picture(sliver := tmp_path / "sliver.png", size=(5000, 3))
     tab.set_input_files("#file", sliver)
-    assert settled(tab) == words_of(models, sliver)
+    assert captions(tab) == words_of(models, sliver)
     assert tab.locator(".photo").first.bounding_box()["height"] > 30
     assert "photograph" in saved_text(tab)
 
@@ -313,15 +517,15 @@ def test_a_stopped_server_is_noticed_and_a_reload_loses_nothing(browser, models,
         before = force(tab, "a blue")
         tab.select_option("#style", "spotlight")
         tab.reload()
-        assert settled(tab) == before
+        assert captions(tab) == before
     tab.wait_for_selector("#offline:visible")  # with nothing pressed
     assert force(tab, "a red") == before
     with serving(Session(models), urlsplit(address).port):
         tab.wait_for_selector(".words:has-text('a red') .forced:text('red')")
-        settled(tab)
+        captions(tab)
         assert not tab.is_visible("#offline")
         tab.reload()
-        assert [words[:2] for words in settled(tab)] == [["a", "red"]] * 2
+        assert [words[:2] for words in captions(tab)] == [["a", "red"]] * 2
         values = [tab.input_value(field) for field in ("#text", "[name=right]", "#style")]
         assert values == ["a red", "50", "spotlight"]
         visiting.__exit__(None, None, None)
@@ -344,7 +548,7 @@ def test_through_an_https_proxy_that_was_named(browser, address, origin):
     with browser.new_page() as tab:
         tab.route(f"{outside}**", forward)
         tab.goto(outside)
-        assert all(settled(tab)) == (origin == GATEWAY)
+        assert all(captions(tab)) == (origin == GATEWAY)
         assert (f"--origin {origin}" in tab.inner_text("#photos")) == (origin != GATEWAY)
 
 

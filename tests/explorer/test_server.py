@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import signal
 import socket
 import threading
@@ -41,10 +40,15 @@ def test_it_refuses_strangers_and_bad_input(client, models, photo, monkeypatch):
     )
     assert client.post("/captions", json={"photo": old}).status_code == 410
     fields = [{"text": 5}, {"region": {"a": 1}}, {"region": [0, 0, 10**400, 1]}, {"other": 1}]
-    fields += [{name: odd} for name in ("map", "style", "moves") for odd in ("x", [[]], 5)]
+    names = ("map", "style", "method", "moves", "readouts", "words")
+    fields += [{name: odd} for name in names for odd in ("x", [[]], 5)]
+    fields += [{name: {"soft": odd}} for name in ("readouts", "words") for odd in ("sample", {}, 5)]
     fields += [{"moves": {n: [x]}} for n in models for x in (5, [0], [0, "a"], [99, 0], [0, -1])]
     for odd in ([], None, *({"photo": new} | field for field in fields)):
-        assert client.post("/captions", json=odd).status_code in (400, 415), odd
+        assert client.post("/figure.svg", json=odd).status_code in (400, 415), odd
+    assert (
+        client.post("/attribute/1", json={"photo": new, "words": {"soft": [0]}}).status_code == 400
+    )
     for body in (b"{", b"\xff", b"[" * 50_000):
         assert client.post("/captions", data=body, mimetype="application/json").status_code == 400
     assert client.post("/figure.jpg", json={"photo": new}).status_code == 400
@@ -75,10 +79,10 @@ def test_the_command_serves_refuses_and_stops_during_a_request(runs, cli, photo)
 
     def keep_it_busy(key):
         with contextlib.suppress(requests.RequestException):
-            while post("captions", json={"photo": key, "text": "a " * next(lengths)}).ok:
+            while post("captions", json={"photo": key, "text": "a " * 180}).ok:
                 busy.set()
 
-    busy, lengths = threading.Event(), itertools.cycle(range(180, 190))  # no answer is reused
+    busy = threading.Event()
     with launch("explore", runs / "soft", "--port", 0) as process:
         try:
             address = process.stdout.readline().strip()

@@ -2,40 +2,33 @@
 
 const sides = $$("#steer input");
 
-// Shows those parts of a state that it is given.
-function fillControls({ text, region, map }) {
-  if (text !== undefined) {
+// Shows those parts of a state that it is given, unless the user has typed there since `askedAt`.
+function fillFields({ text, region }, askedAt) {
+  const untouched = (form) => !($(form).dataset.editedAt > askedAt);
+  if (text !== undefined && untouched("#force")) {
     $("#text").value = text;
-    $("#text-error").textContent = "";
+    clearErrors("#force");
   }
-  if (region !== undefined) {
+  if (region !== undefined && untouched("#steer")) {
     (region ?? [0, 0, 1, 1]).forEach((share, n) => { sides[n].value = Math.round(1000 * share) / 10; });
-    $("#region-error").textContent = "";
+    clearErrors("#steer");
   }
-  if (map !== undefined) {
-    $("#map").value = map;
-    $("#meaning").textContent = `It shows ${$("#map").selectedOptions[0].dataset.meaning}.`;
-  }
+}
+
+for (const form of $$("form")) {
+  form.addEventListener("input", () => {
+    form.dataset.editedAt = performance.now();
+    clearErrors(`#${form.id}`);
+  });
 }
 
 // Steering
 
-function setPicking(on) {
-  $("#picking").ariaPressed = on;
-  document.body.classList.toggle("picking", on);
-}
+const SHORTEST_DRAG = 10; // pixels; a shorter one is a click
+const THINNEST = 0.01; // of a dragged region, as a share of the photograph
 
-function steerTo(region) {
-  setPicking(false);
-  change($("#steer"), { region, moves: {} });
-}
+const steerTo = (region) => change($("#steer"), { region, moves: {} });
 
-$("#picking").addEventListener("click", () => {
-  const on = $("#picking").ariaPressed !== "true";
-  setPicking(on);
-  tell(on ? "Drag over the photograph." : "");
-  if (on) panels[0].frame.scrollIntoView({ block: "nearest" });
-});
 $("#whole").addEventListener("click", () => steerTo(null));
 $("#steer").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -55,19 +48,27 @@ function followPointer(panel) {
     const box = frame.getBoundingClientRect(), within = (share) => Math.min(Math.max(share, 0), 1);
     return [within((event.clientX - box.left) / box.width), within((event.clientY - box.top) / box.height)];
   };
-  const between = ([a, b], [c, d]) => [Math.min(a, c), Math.min(b, d), Math.max(a, c), Math.max(b, d)];
+  const span = (a, b) => {
+    const low = Math.min(a, b, 1 - THINNEST);
+    return [low, Math.max(a, b, low + THINNEST)];
+  };
+  const regionTo = (event) => {
+    const [x, y] = placeOf(event), [left, right] = span(start.place[0], x), [top, bottom] = span(start.place[1], y);
+    return [left, top, right, bottom];
+  };
   frame.addEventListener("pointerdown", (event) => {
     if (!panel.result || event.button) return;
-    start = placeOf(event);
+    start = { place: placeOf(event), x: event.pageX, y: event.pageY };
     frame.setPointerCapture(event.pointerId);
   });
-  frame.addEventListener("pointermove", (event) => start && show(panel, between(start, placeOf(event))));
+  frame.addEventListener("pointermove", (event) => start && show(panel, regionTo(event)));
   frame.addEventListener("pointercancel", () => { start = null; show(panel); });
   frame.addEventListener("pointerup", (event) => {
     if (!start) return;
-    const [left, top, right, bottom] = between(start, placeOf(event)), cell = cellAt(panel, placeOf(event));
+    const region = regionTo(event), cell = cellAt(panel, placeOf(event));
+    const dragged = Math.hypot(event.pageX - start.x, event.pageY - start.y) >= SHORTEST_DRAG;
     start = null;
-    if (right - left > 0.03 && bottom - top > 0.03) steerTo([left, top, right, bottom]);
+    if (dragged) steerTo(region);
     else if (moving === panel) moveCell(panel, cell);
     else { setMoving(null); choose({ panel, cell }); }
   });
@@ -90,16 +91,27 @@ function followKeys(panel) {
     cursor = cursor === null ? chosenIn(panel).cell ?? 0 : row * columns + column;
     if (moving === panel) return show(panel, panel.result.boxes[cursor]);
     setMoving(null);
-    clicked = { panel, cell: cursor };
+    clicked = [{ panel, cell: cursor }];
     point(null);
   });
 }
 
+function toggleAttributing(panel) {
+  if (panel.job) return cancelAttribution(panel);
+  const { word } = chosenIn(panel);
+  if (word === undefined) complain(panel.root, "Click a word first.");
+  else attribute(panel, word, $("#method").value);
+}
+
 for (const panel of panels) {
+  const { root, name } = panel, unmoved = () => ({ moves: { ...state.moves, [name]: [] } });
   followPointer(panel);
   followKeys(panel);
-  $(".move", panel.root).addEventListener("click", () => toggleMoving(panel));
-  $(".undo", panel.root).addEventListener("click", () => change(panel.root, { moves: { ...state.moves, [panel.name]: [] } }));
+  $(".attribute", root).addEventListener("click", () => toggleAttributing(panel));
+  $(".move", root).addEventListener("click", () => toggleMoving(panel));
+  $(".undo", root).addEventListener("click", () => change(root, unmoved()));
+  $(".readout", root).addEventListener("change", ({ target }) =>
+    change(root, { readouts: { ...state.readouts, [name]: target.value }, ...unmoved() }));
 }
 addEventListener("resize", showAll);
 addEventListener("keydown", (event) => {
@@ -136,23 +148,31 @@ addEventListener("paste", ({ target, clipboardData }) => {
   if (!isText) take(clipboardData.files);
 });
 
-// The map, and the saved figure
+// The maps, and the saved figure
 
-function setStyle(style) {
-  sessionStorage.style = $("#style").value = style;
+const viewFields = $$("#map, #style, #method");
+const viewValues = () => Object.fromEntries(viewFields.map(({ id, value }) => [id, value]));
+
+// None of these choices asks the server for anything.
+function showView() {
+  const { style, method } = viewValues();
+  sessionStorage.view = JSON.stringify(viewValues());
   $("#scale").hidden = style !== "heat";
+  $("#meaning").textContent = $("#method").selectedOptions[0].dataset.meaning ?? "";
+  $$(".attribution, .attribute").forEach((part) => { part.hidden = !method; });
+  if (!method) panels.forEach(cancelAttribution);
   showAll();
 }
 
-$("#map").addEventListener("change", ({ target }) => change($("#view"), { map: target.value }, "Working out the maps. On a CPU this can take a minute…"));
-$("#style").addEventListener("change", ({ target }) => setStyle(target.value));
+for (const field of viewFields) field.addEventListener("change", showView);
 $("#play").addEventListener("click", togglePlaying);
 
 for (const button of $$("[data-figure]")) {
   button.addEventListener("click", () => enqueue($("#save"), "Drawing the figure…", async () => {
     if (!state.photo) throw new Error("Choose a photograph first.");
     const name = `figure.${button.dataset.figure}`;
-    const href = URL.createObjectURL(await (await ask(name, { ...state, style: $("#style").value })).blob());
+    const words = Object.fromEntries(panels.map((panel) => [panel.name, clickedWordsIn(panel)]));
+    const href = URL.createObjectURL(await (await ask(name, { ...state, ...viewValues(), words })).blob());
     element("a", { href, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
     return `Saved ${name} to your downloads.`;
@@ -161,8 +181,9 @@ for (const button of $$("[data-figure]")) {
 
 // Starting, from where this tab left off if it can
 
-setStyle(sessionStorage.style ?? "heat");
-fillControls(state);
-const saved = JSON.parse(sessionStorage.state ?? "null");
+const savedView = JSON.parse(sessionStorage.view ?? "{}"), saved = JSON.parse(sessionStorage.state ?? "null");
+for (const field of viewFields) field.value = savedView[field.id] ?? field.value;
+showView();
+fillFields(saved ?? state, 0);
 if (saved) change($("#photos"), saved);
 else lookAt({ name: "photographer.jpg" });

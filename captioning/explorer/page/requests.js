@@ -2,9 +2,9 @@
 // last one wins. One that fails changes nothing.
 
 // `photo` is { name } for a bundled one or { file } for the user's; the server adds `key` and
-// `picture`. `moves` has, for each model, the [word, cell] pairs that the user chose.
+// `picture`. For each model, `readouts` has the user's choice and `moves` [word, cell] pairs.
 const UNSTEERED = { text: "", whole: false, region: null, moves: {} };
-let state = { photo: null, map: "attention", ...UNSTEERED }; // of the captions on the page
+let state = { photo: null, readouts: {}, ...UNSTEERED }; // of the captions on the page
 let queue = Promise.resolve();
 let waiting = 0; // actions in the queue
 const interrupted = []; // actions that found the server gone, to be tried when it is back
@@ -54,11 +54,12 @@ async function ask(route, wanted) {
 
 // Runs `work` after the earlier actions. An error is shown in `place`, the part of the page that asked.
 function enqueue(place, doing, work) {
+  clearErrors(":not(form)"); // a form's error is true until its fields change
   retry();
   waiting++;
   $("#models").ariaBusy = true;
   queue = queue.then(async () => {
-    $$(".error", place).forEach((message) => { message.textContent = ""; });
+    $(".error", place).textContent = "";
     tell(doing);
     try {
       tell(await work() ?? "");
@@ -81,28 +82,60 @@ function complain(place, text) {
   message.scrollIntoView({ block: "nearest" });
 }
 
-// Captions the photograph again with `changes` to the state. The controls show them at once.
+function clearErrors(places) {
+  $$(`${places} > .error`).forEach((message) => { message.textContent = ""; });
+}
+
+async function fetchResults(route, wanted) {
+  if (!wanted.photo) throw new Error("Choose a photograph first.");
+  const results = await (await ask(route, wanted)).json();
+  const names = (list) => String(list.map(({ name }) => name));
+  if (names(results) === names(panels)) return showResults(results, wanted);
+  location.reload(); // the server was restarted with other models
+}
+
+// Captions the photograph again with `changes` to the state. The fields follow once that succeeds.
 function change(place, changes, doing = "Captioning…") {
-  changes = { map: "attention", ...changes }; // an attribution is slow, so each must be asked for
-  fillControls(changes);
+  const askedAt = performance.now();
+  panels.forEach(cancelAttribution);
   if (place.closest("#controls")) panels[0].frame.scrollIntoView({ block: "nearest" }); // on a phone
   enqueue(place, doing, async () => {
     const wanted = { ...state, ...changes };
-    if (!wanted.photo) throw new Error("Choose a photograph first.");
-    try {
-      const results = await (await ask("captions", wanted)).json();
-      const names = (list) => String(list.map(({ name }) => name));
-      if (names(results) !== names(panels)) return location.reload(); // restarted with other models
-      await showResults(results, wanted);
-    } catch (error) {
-      // A field that was typed in keeps its text, to be mended. Any other goes back.
-      if (!place.matches("form") && waiting === 1 && !(error instanceof Offline)) fillControls(state);
-      throw error;
-    }
+    await fetchResults("captions", wanted);
+    fillFields(changes, askedAt);
     state = wanted;
     sessionStorage.state = JSON.stringify({ ...state, photo: { ...state.photo, file: null } });
   });
 }
+
+// Attributions are slow, so each is for one word and can be cancelled. The server keeps them.
+
+function setJob(panel, job) {
+  panel.job = job;
+  const button = $(".attribute", panel.root);
+  button.textContent = job ? "Cancel" : "Attribute the word";
+  button.classList.toggle("running", Boolean(job));
+}
+
+function attribute(panel, word, method) {
+  const job = String(Math.random()), words = { [panel.name]: [word] };
+  setJob(panel, job);
+  enqueue(panel.root, `Attributing “${panel.result.words[word]}” by ${method}…`, async () => {
+    if (panel.job !== job) return; // it was cancelled while it waited
+    try {
+      await fetchResults(`attribute/${job}`, { ...state, method, words });
+    } finally {
+      if (panel.job === job) setJob(panel, null);
+    }
+  });
+}
+
+function cancelAttribution(panel) {
+  if (panel.job) navigator.sendBeacon(`cancel/${panel.job}`);
+  setJob(panel, null);
+}
+
+addEventListener("pagehide", () => panels.forEach(cancelAttribution));
 
 setInterval(async () => {
   if (document.hidden || waiting) return;
