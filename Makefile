@@ -51,7 +51,7 @@ lint: install-dev
 	$(BIN)/lint-imports
 
 bench: install-dev
-	@exec $(BIN)/python -m experiments.bench $(ARGS)
+	@exec $(BIN)/python -m benchmarks.bench $(ARGS)
 
 # One that is too old is made again if it is ours, and left alone if the user named it.
 environment:

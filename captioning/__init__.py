@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from captioning.system.errors import CaptioningError
     from captioning.training.pipeline import resume, train
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Caption",
     "Captioner",

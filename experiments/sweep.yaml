@@ -1,7 +1,7 @@
 # wandb sweep experiments/sweep.yaml, then start the agent that it prints.
 method: bayes
 metric:
-  name: val_cider
+  name: val/cider
   goal: maximize
 command: [captioning, train, hard, "${args}"]
 parameters:

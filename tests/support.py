@@ -19,7 +19,7 @@ from captioning.model import build_decoder
 from captioning.model.generate import beam_search
 from captioning.model.teacher_forcing import pad
 from captioning.training.batches import Batch
-from captioning.training.defaults import Amount, resolve
+from captioning.training.planning import resolve
 
 DECODERS = ["votes", "xu"]
 EXAMPLES = [
@@ -57,8 +57,10 @@ def launch(*arguments, **options):
 
 def small_model(attention="soft", words=9, side=2, **settings):
     """Settings, and its decoder in double precision with no dropout."""
-    plain = {"hidden_size": 8, "dropout": 0.0, "cell_dropout": 0.0, "anneal": 0.0, "focus": 0.0}
-    config = resolve(Config(attention, **(plain | settings)), Amount(100, 500))
+    width = settings.get("hidden_size", 8)
+    plain = {"hidden_size": width, "embedding_size": width, "attention_size": width // 2}
+    plain |= {"dropout": 0.0, "cell_dropout": 0.0, "anneal": 0.0, "precision": "fp32"}
+    config = resolve(Config(attention, **(plain | settings)))
     return config, build_decoder(config, words, Grid(side, side, 6, root)).double()
 
 

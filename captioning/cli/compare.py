@@ -47,7 +47,7 @@ class CompareFlags:
 
 
 def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
-    from captioning.training.planning import label_of
+    from captioning.training.planning import label_of, unused_in
 
     arms = {}
     for text in texts:
@@ -63,7 +63,8 @@ def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
             )
         kind, *own = words if words[0] in KINDS else ["soft", *words]
         config = config_from([kind, *common, *own])
-        if (name := named[1] if named else label_of(config_from([kind, *own]), config)) in arms:
+        alone = config_from([kind, *own]).without(*unused_in(config))
+        if (name := named[1] if named else label_of(alone)) in arms:
             raise CaptioningError(f'Two arms are called {name}. Name one, as in "mine={kind} ...".')
         arms[name] = config
     return arms

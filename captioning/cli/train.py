@@ -9,36 +9,25 @@ from typing import Any
 from tyro.conf import Positional
 
 from captioning.cli.flags import parse
-from captioning.config.options import Config, PresetName
+from captioning.cli.help import train_help
+from captioning.config.options import Config
 from captioning.config.settings import Attention, WandbMode
 from captioning.system.console import quoted, say, waiting
 
 
 @dataclass(frozen=True)
 class TrainFlags(Config):
-    """Train a captioner, score it on the test split, and draw its attention.
-
-    A setting left at None is chosen to suit the data. The same line again continues the run.
-    """
-
-    attention: Positional[Attention] = "soft"
-    """soft: a weighted mean. hard: one cell. none and random: the two controls."""
-    preset: PresetName = "default"
-    """paper: the set-up of Xu et al. best: the strongest known. faithful: hard attention on
-    tiles, where a word depends on its cell's box alone. Other flags go on top."""
+    attention: Positional[Attention | None] = None
 
 
 def config_from(arguments: Sequence[str]) -> Config:
-    usual = Config.from_preset(parse(TrainFlags, "train", arguments).preset).attention
-    asked = parse(TrainFlags, "train", arguments, default=TrainFlags(usual))
-    encoder = {k: v for k in ("encoder", "encoder_weights") if (v := getattr(asked, k))}
-    preset = TrainFlags(**asdict(Config.from_preset(asked.preset, asked.attention, **encoder)))
-    settings = asdict(parse(TrainFlags, "train", arguments, default=preset))
-    del settings["preset"]
-    return Config(**settings)
+    return Config(**asdict(parse(TrainFlags, "train", arguments)))
 
 
 def run_train(arguments: Sequence[str]) -> None:
+    if asked := {"-h", "--help", "--help-all"} & set(arguments):
+        print(train_help(everything="--help-all" in asked), end="")
+        return
     config = config_from(arguments)
     with waiting("Starting PyTorch"):
         from captioning.training.pipeline import train
@@ -53,8 +42,9 @@ def show(summary: Mapping[str, Any]) -> None:
 
     if os.environ.get("RANK", "0") == "0":
         run = quoted(summary["run"])
-        plugged_in = any(map(is_plugin, Run(Path(summary["run"])).settings().parts))
-        trust = " --trust" if plugged_in else ""
+        settings = Run(Path(summary["run"])).settings()
+        trust = " --trust" if any(map(is_plugin, settings.parts)) else ""
+        say(f"Model: {settings.description}")
         say("\n".join([evaluation(summary["test"]), *_stage(summary), *_fine_tuning(summary)]))
         if copies := summary.get("copies_left_out"):
             say(f"Left out of training and validation, as copies of held-out images: {copies:,}")

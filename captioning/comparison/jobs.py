@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.runs import naming
 from captioning.runs.folder import Run
-from captioning.runs.formats import FORMAT_VERSION, with_released_defaults, with_released_tiles
 from captioning.system.errors import CaptioningError
 from captioning.training import planning
 
@@ -36,7 +35,7 @@ class Job(NamedTuple):
 def plan(
     arms: Mapping[str, Config], seeds: Iterable[int], sizes: Sequence[int], out: Path
 ) -> list[Job]:
-    """All arms of a seed come before the next seed."""
+    """All arms of a seed come before the next seed. Every run has the largest one's recipe."""
     if len(seeds := list(dict.fromkeys(itertools.islice(seeds, MAX_SEEDS + 1)))) > MAX_SEEDS:
         raise CaptioningError(
             f"--seeds asks for more than the limit of {MAX_SEEDS} seeds. One number is how many "
@@ -44,35 +43,31 @@ def plan(
         )
     if not seeds or not arms:
         raise CaptioningError("There is nothing to train. Give --seeds 1 or more, and an arm.")
-    arms = _tidied(arms)
+    arms = _normalised(arms)
     wholes = _training_images(arms, sizes)
+    counts = [
+        (name, size or arm.train_images or wholes[name])
+        for size in sorted(set(sizes)) or [0]
+        for name, arm in arms.items()
+    ]
+    largest = max(count for _, count in counts)
     jobs: dict[Path, Job] = {}
-    for seed in seeds:
-        for size in sorted(set(sizes)) or [0]:
-            for name, arm in arms.items():
-                count = (
-                    None if (size or arm.train_images) == wholes[name] else size or arm.train_images
+    for seed, (name, count) in itertools.product(seeds, counts):
+        config = arms[name].replace(
+            seed=(arms[name].seed or 0) + seed,
+            train_images=None if count == wholes[name] else count,
+            recipe_images=arms[name].recipe_images or (None if count == largest else largest),
+            out=None,
+        )
+        folder = planning.default_folder(config, out)
+        if same := jobs.get(folder):  # some settings, such as paths, name no folder
+            if planning.resolve(same.config.without("out")) == planning.resolve(config):
+                raise CaptioningError(
+                    f"The arms {name} and {same.arm} are the same. Leave one out."
                 )
-                config = replace(arm, seed=arm.seed + seed, train_images=count, out=None)
-                folder = out / naming.default_folder(config).name
-                if same := jobs.get(folder):  # some settings, such as paths, name no folder
-                    if replace(same.config, out=None) == config:
-                        raise CaptioningError(
-                            f"The arms {name} and {same.arm} are the same. Leave one out."
-                        )
-                    folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
-                jobs[folder] = Job(name, replace(config, out=str(folder)), Run(folder))
-    oldest = min(job.run.version for job in jobs.values())  # all arms must share their defaults
-    old = {
-        (arm, c.train_images): run for arm, c, run in jobs.values() if run.version < FORMAT_VERSION
-    }
-    planned = []
-    for name, config, run in jobs.values():
-        if sibling := old.get((name, config.train_images)):
-            config = with_released_tiles(config, sibling.version, sibling.settings())
-        images = config.train_images or wholes[name]
-        planned.append(Job(name, with_released_defaults(config, oldest, images), run))
-    return planned
+            folder = folder.with_name(f"{folder.name}-{naming.safe(name)}")
+        jobs[folder] = Job(name, config.replace(out=folder), Run(folder))
+    return list(jobs.values())
 
 
 def what_is_left(jobs: Sequence[Job]) -> str:
@@ -92,19 +87,19 @@ def what_is_left(jobs: Sequence[Job]) -> str:
     return f"{text}: about {minutes} min of training steps in all, going by the finished ones."
 
 
-def _tidied(arms: Mapping[str, Config]) -> dict[str, Config]:
+def _normalised(arms: Mapping[str, Config]) -> dict[str, Config]:
     """A flag for all arms is worth a warning only if none of them uses it."""
-    unused = {name: planning.unused_in(arm) for name, arm in arms.items()}
-    tidy = {}
-    for name, arm in arms.items():
-        used_by_another = {
-            setting
-            for setting in unused[name]
-            for other, config in arms.items()
-            if setting not in unused[other] and getattr(config, setting) == getattr(arm, setting)
-        }
-        tidy[name] = planning.tidied(arm, quiet=used_by_another)
-    return tidy
+    used = {
+        item
+        for arm in arms.values()
+        for item in arm.without(*planning.unused_in(arm)).typed.items()
+    }
+    return {
+        name: planning.normalised(
+            arm, quiet={k for k, value in arm.typed.items() if (k, value) in used}
+        )
+        for name, arm in arms.items()
+    }
 
 
 def _training_images(arms: Mapping[str, Config], sizes: Sequence[int]) -> dict[str, int]:
@@ -112,7 +107,7 @@ def _training_images(arms: Mapping[str, Config], sizes: Sequence[int]) -> dict[s
     load = functools.cache(load_dataset)
     wholes, tests = {}, {}
     for name, arm in arms.items():
-        dataset = load(Source(**{f.name: getattr(arm, f.name) for f in fields(Source)}))
+        dataset = load(Source(**{k: x for k, x in arm.typed.items() if k in vars(Source())}))
         wholes[name] = len(dataset.split("train"))
         replace(dataset).keep("train", max(sizes, default=0), "--sizes")  # which refuses too many
         tests[name] = {str(example.id): example.captions for example in dataset.split("test")}

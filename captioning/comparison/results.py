@@ -1,5 +1,6 @@
 """Finished runs, read and sorted into arms."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from captioning.config.settings import Settings
+from captioning.config.settings import TABLE, Settings
 from captioning.evaluation import statistics
 from captioning.evaluation.splits import evaluate
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record
-from captioning.runs.naming import safe
+from captioning.runs.naming import UNNAMED, safe, word_for
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
-from captioning.training.defaults import Amount
-from captioning.training.planning import arm_of
 
 ORDER = ("soft", "hard", "none", "random")
+NOT_OF_AN_ARM = {*UNNAMED, "seed", "train_images", "precision", "keep_copies", "init"}
 
 
 @dataclass(eq=False)
@@ -66,7 +66,6 @@ def read_results(
 ) -> list[FinishedRun]:
     """`names` may give a folder's arm; otherwise its settings do. `readouts` add more arms."""
     results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
-    newest = max((Run.open(folder).version for folder in folders), default=0)
     for folder in dict.fromkeys(Path(folder).as_posix() for folder in folders):
         if not (run := Run.open(folder)).finished:
             log.warning(
@@ -77,7 +76,7 @@ def read_results(
             raise CaptioningError(
                 f"{folder} has no test scores, as its test images have no captions."
             )
-        arm = names.get(folder) or _arm(run, newest)
+        arm = names.get(folder) or run.provenance()["arm"]
         results.append(FinishedRun(run, arm, run.settings(), summary, _details(run, "test")))
     if not results:
         raise CaptioningError(
@@ -113,18 +112,19 @@ def _details(run: Run, name: str) -> list[dict[str, Any]]:
 
 
 def _tell_apart(results: Sequence[FinishedRun]) -> None:
-    """A label leaves out the encoder's weights and the tokenizer, until runs differ in them."""
-    for arm in {result.arm for result in results}:
-        alike = [result for result in results if result.arm == arm]
+    """Runs with one label but other settings, as when a default has changed, get longer labels."""
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.arm, result.size].append(result)
+    for alike in groups.values():
+        first, *others = (result.settings for result in alike)
+        differing = {name for other in others for name in first.differences(other)}
+        named = [name for name in TABLE if name in differing - NOT_OF_AN_ARM]
         digests = [_weights(result) for result in alike]
-        stems = [Path(result.settings.encoder_weights or "published").stem for result in alike]
-        named = len({*zip(stems, digests, strict=True)}) == len({*stems}) == len({*digests})
-        by_spaces = [result.settings.tokenizer in ("segmented", "spaces") for result in alike]
-        for result, digest, stem, spaced in zip(alike, digests, stems, by_spaces, strict=True):
-            if len({*digests}) > 1:
-                result.arm += f"-{stem if named else digest[:6]}-weights"
-            if spaced and not all(by_spaces):
-                result.arm += f"-{result.settings.tokenizer}"
+        for result, digest in zip(alike, digests, strict=True):
+            words = [word_for(name, getattr(result.settings, name)) for name in named]
+            words += [f"weights-{digest[:6] or 'published'}"] if len({*digests}) > 1 else []
+            result.arm = "-".join([result.arm, *words])
 
 
 def _weights(result: FinishedRun) -> str:
@@ -160,23 +160,6 @@ def _link_parents(results: Sequence[FinishedRun]) -> None:
                 child.parent, parent.images = parent, _details(child.run, "start")
                 parent.summary = parent.summary | {"test": child.summary["start"]["test"]}
                 parent.evaluation = "start"
-
-
-def _arm(run: Run, version: int) -> str:
-    """Its label, which names what departs from the defaults of format `version`.
-
-    An older run's is worked out anew, without knowing how many images it had to skip.
-    """
-    if run.version == version and "arm" in run.provenance():
-        return run.provenance()["arm"]
-    settings, summary = run.settings(), run.summary()
-    images, captions = summary["train_images"], summary["train_captions"]
-    most = images // 3 + 1  # with more bad photographs than that, it would not have trained
-    listed = range(images, images + most + 1, min(settings.batch_size, most))
-    amounts = [Amount(count, captions * count // images) for count in listed[:40]]
-    return min(
-        (arm_of(settings, amount, settings.precision, version) for amount in amounts), key=len
-    )
 
 
 def _check_comparable(results: Sequence[FinishedRun]) -> None:

@@ -23,6 +23,7 @@ from captioning.system.console import log, reporting
 from captioning.system.devices import choose_device
 from captioning.system.errors import CaptioningError
 from captioning.training.pipeline import encode, train
+from captioning.training.planning import resolve
 from captioning.training.tracking import WandbRun
 
 
@@ -34,7 +35,8 @@ class Stopped(Exception):
 
 
 def page_of(jobs: Sequence[Job]) -> Path:
-    return jobs[0].run.folder.with_name(f"{naming.source_name(jobs[0].config)}-compare.html")
+    data = naming.source_name(resolve(jobs[0].config))
+    return jobs[0].run.folder.with_name(f"{data}-compare.html")
 
 
 def compare(
@@ -62,7 +64,9 @@ def compare(
             raise Stopped(_conclude(done, page, baseline), cause) from cause
         raise
     study = _conclude(jobs, page, baseline)
-    wandb_run = WandbRun(jobs[0].config.wandb, page.parent, name=page.stem, job_type="summary")
+    wandb_run = WandbRun(
+        resolve(jobs[0].config).wandb, page.parent, name=page.stem, job_type="summary"
+    )
     wandb_run.log_table("scores", *findings.scores_table(study, plain=False))
     wandb_run.close()
     return study
@@ -88,7 +92,9 @@ MOST = 4  # unless asked for: each needs a gigabyte or two
 def how_many(jobs: Sequence[Job], asked: int | None) -> int:
     if "WORLD_SIZE" in os.environ:  # torchrun has already shared the cores out
         return 1
-    on_cpu = all(choose_device(name).type == "cpu" for name in {job.config.device for job in jobs})
+    on_cpu = all(
+        choose_device(name).type == "cpu" for name in {resolve(job.config).device for job in jobs}
+    )
     return min(asked or (min(torch.get_num_threads(), MOST) if on_cpu else 1), len(jobs))
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import regex
 
@@ -54,8 +54,6 @@ SAMPLE = 2000  # captions, by which a data set is judged
 
 def tokenize(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
     """As it is scored: in lower case and, except under `spaces`, without punctuation."""
-    if tokenizer == "v1":
-        return [word for chunk in caption.split() for word in _words(chunk, True)]
     if tokenizer == "spaces":
         return unicodedata.normalize("NFC", unmarked(caption).lower()).split()
     by_character = tokenizer == "characters"
@@ -130,12 +128,11 @@ def has_short_runs(captions: Iterable[str]) -> bool:
     return sum(map(len, runs)) <= longest * len(runs)
 
 
-def seldom_repeated(captions: Iterable[str], tokenizer: Tokenizer) -> int:
-    """The fewest words, from 2, in a phrase that at most a tenth of `captions` say twice.
+def seldom_repeated(texts: Sequence[list[str]]) -> int:
+    """The fewest words, from 2, in a phrase that at most a tenth of the `texts` say twice.
 
     It is 0 if they often repeat even long phrases.
     """
-    texts = [tokenize_with_stops(caption, tokenizer) for caption in captions]
 
     def repeats(words: list[str], size: int) -> bool:
         phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
@@ -148,7 +145,7 @@ def seldom_repeated(captions: Iterable[str], tokenizer: Tokenizer) -> int:
 def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:
     """Say what will be done to these captions, where it is more than one would assume."""
     sample = list(itertools.islice(captions, SAMPLE))
-    if tokenizer != "v1" and any(unmarked(caption) != caption for caption in sample):
+    if any(unmarked(caption) != caption for caption in sample):
         log.info("Markers such as startseq and <end> are not words, and are left out.")
     if tokenizer == "spaces":
         log.info("Tokenizer: spaces, so words are as given, and punctuation counts.")
@@ -167,12 +164,13 @@ def _split(chunk: str, by_character: bool) -> tuple[str, ...]:
     chunk = _FULL_WIDTH.sub(" ", chunk.replace("&amp;", "&"))
     words, start = [], 0
     for symbol in _SYMBOL.finditer(chunk):
-        words += [*_words(chunk[start : symbol.start()], by_character), symbol["word"].lower()]
+        words += treebank_words(chunk[start : symbol.start()], by_character)
+        words.append(symbol["word"].lower())
         start = symbol.end()
-    return (*words, *_words(chunk[start:], by_character))
+    return (*words, *treebank_words(chunk[start:], by_character))
 
 
-def _words(chunk: str, by_character: bool) -> list[str]:
+def treebank_words(chunk: str, by_character: bool) -> list[str]:
     bare = chunk.lower().rstrip(".,")
     if not bare or (bare.isascii() and bare.isalnum() and bare not in _FUSED):
         return [bare] if bare else []  # nltk would leave it whole

@@ -1,7 +1,7 @@
 """Words as ids, and the four tokens that are not words."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from captioning.config.settings import Tokenizer
 from captioning.data.tokenizers import STOPS, tokenize_with_stops
@@ -23,9 +23,8 @@ class Vocabulary:
         min_count: int,
         limit: int,
         tokenizer: Tokenizer = "characters",
-        split: Callable[[str, Tokenizer], list[str]] = tokenize_with_stops,
     ) -> "Vocabulary":
-        counts = Counter(word for caption in captions for word in split(caption, tokenizer))
+        counts = Counter(word for text in captions for word in tokenize_with_stops(text, tokenizer))
         ranked = sorted(counts, key=lambda word: (-counts[word], word))
         kept = [word for word in ranked if counts[word] >= min_count]
         if not kept:

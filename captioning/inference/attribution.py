@@ -16,7 +16,7 @@ from torch import Tensor
 from captioning.config.settings import whole_number
 from captioning.data.vocabulary import START
 from captioning.encoders.tiles import pixel_spans
-from captioning.model.attention.readouts import Argmax, Expected, Forced, Readout
+from captioning.model.attention.readouts import Argmax, Expected, GivenMaps, Readout
 from captioning.system import devices
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -75,7 +75,7 @@ class Probe:
 
     def holding(self, weights: Tensor) -> "Probe":
         """Reads `weights`, (B or 1, T, L), wherever its attention would go."""
-        return replace(self, readout=Forced(weights, self.readout))
+        return replace(self, readout=GivenMaps(weights, self.readout))
 
     def on_features(self, features: Tensor, first: Tensor | None = None) -> Words:
         """From (B, rows, columns, D). The first state is made from `first`, if that is given."""
@@ -83,13 +83,13 @@ class Probe:
         tokens = torch.tensor([START, *self.tokens], device=device).expand(len(features), -1)
         steps = []
         with devices.autocast(device, self.model.encoder.precision):
-            memory = decoder.prepare(features, self.visible)
+            memory = decoder.prepare_for(self.readout, features, self.visible)
             origin = memory if first is None else decoder.prepare(first, self.visible)
             state = decoder.start(origin, 1)
             for t, word in enumerate(tokens[:, :-1].split(1, dim=1)):
                 position = torch.full_like(word, t)
                 state, logits, attention = decoder.step(memory, state, word, position, self.readout)
-                log_prob = logits.log_softmax(-1, dtype=decoder.dtype)[..., self.tokens[t]]
+                log_prob = logits.log_softmax(-1, dtype=memory.mean.dtype)[..., self.tokens[t]]
                 steps.append((log_prob, attention.weights, attention.log_alpha.exp()))
         return Words(*(torch.cat(column, dim=1) for column in zip(*steps, strict=True)))
 
@@ -176,7 +176,7 @@ class Probe:
         if not (own.weights.amax(-1) == 1).all() or isinstance(self.readout, Expected):
             return self, self
         held = self.holding(own.weights)
-        chosen_by = self.readout.otherwise if isinstance(self.readout, Forced) else self.readout
+        chosen_by = self.readout.otherwise if isinstance(self.readout, GivenMaps) else self.readout
         return (self if isinstance(chosen_by, Argmax) else held), held
 
 

@@ -137,7 +137,8 @@ class Caption:
         marks = dict.fromkeys(range(self.forced), "forced") | dict.fromkeys(self.moved, "moved")
         marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
         notes = [
-            self.forced and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
+            self.forced
+            and f"GivenMaps: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
             self.unknown and f"Unknown to the model: {', '.join(self.unknown)}.",
             self.moved and "Moved: the cell was chosen for the model.",
             self.unfamiliar and "Warning: this picture is unlike those that it was trained on.",

@@ -14,8 +14,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from captioning.config.settings import PrecisionName, whole_number
-from captioning.config.settings import Settings
+from captioning.config.settings import PrecisionName, Settings, whole_number
 from captioning.data import copies
 from captioning.data.images import (
     Picture,
@@ -34,7 +33,7 @@ from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
 from captioning.inference import attribution, novelty
 from captioning.inference.caption import Caption
 from captioning.inference.request import Request, Steering, describe
-from captioning.model import build_decoder
+from captioning.model import build_decoder, has_marginal
 from captioning.model.attention.readouts import find_readout
 from captioning.runs import formats, models
 from captioning.runs.models import read_model
@@ -182,7 +181,7 @@ class Captioner:
     ) -> Request:
         beam, readout = self.decoding(beam, readout)
         top = whole_number("top", top)
-        no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat)
+        no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat, 0)
         if top > beam:
             log.warning(
                 "--top %d widens the beam from %d to %d, which may change the best caption.",
@@ -232,7 +231,12 @@ class Captioner:
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
         """The caller's choices, checked, or else the model's own."""
         beam = self.settings.beam if beam is None else whole_number("beam", beam)
-        find_readout(readout := readout or self.settings.readout)
+        readout = readout or self.settings.readout
+        if find_readout(readout).mixes_words and not has_marginal(self.settings):
+            raise CaptioningError(
+                f"--readout {readout} is for hard attention under the votes decoder, and this "
+                f"model is {self.settings.attention} under {self.settings.decoder}. Leave it out."
+            )
         return beam, readout
 
     @contextmanager
@@ -345,8 +349,7 @@ def load(
     place = devices.choose_device(device)
     precision = precision or ("auto" if settings.precision == "bf16" else "fp32")
     encoder = build_encoder(settings, place, devices.choose_precision(precision, place))
-    lasting = formats.has_lasting_digest(header["format_version"], settings.encoder)
-    if lasting and encoder.digest != header.get("encoder"):
+    if header.get("encoder", "") not in (None, encoder.digest):  # None: it was not recorded
         raise CaptioningError(
             f"{path} was trained on other {settings.encoder} weights than these. Give the file "
             "that it was trained with as --encoder-weights."
@@ -355,11 +358,10 @@ def load(
         vocabulary = Vocabulary(header["words"], settings.tokenizer)
         model = Captioner(settings, vocabulary, encoder)
         model.seen = set(tensors["seen"].tolist())
-        model.fingerprints = {bytes(row.numpy()) for row in tensors.get("fingerprints", ())}
+        model.fingerprints = {bytes(row.numpy()) for row in tensors["fingerprints"]}
         model.take_weights(tensors)
         model.novelty_detectors = novelty.from_tensors(tensors)
-        model.spellings = dict(header.get("spellings", {}))
-        model.ancestors = list(header.get("ancestors", ()))
+        model.spellings, model.ancestors = dict(header["spellings"]), list(header["ancestors"])
     except (KeyError, TypeError, RuntimeError) as error:
         remedy = "Copy the file again."
         if any(map(plugins.is_plugin, settings.parts)):

@@ -24,14 +24,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from captioning.data import images, tokenizers
 from captioning.data.vocabulary import START
 from captioning.inference.captioner import Captioner
 from captioning.model.attention.readouts import find_readout
-from captioning.model.votes import Votes
 from captioning.system.console import log, waiting
 from captioning.system.errors import CaptioningError
 
@@ -70,10 +68,8 @@ def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
 
 def _decoder_graphs(model: Captioner, cells: Tensor) -> dict[str, bytes]:
     decoder, readout = copy.deepcopy(model.decoder).eval(), find_readout(model.settings.readout)
-    if isinstance(decoder, Votes) and type(decoder).recur is Votes.recur:
-        decoder.lstm = _OneStep(decoder.lstm)  # type: ignore[assignment]
     word, grid = torch.tensor([[START]]), model.encoder.shape[:2]
-    memory = decoder.prepare(cells)
+    memory = decoder.prepare_for(readout, cells)
     states = [decoder.start(memory, 1)]
     for position in torch.arange(3).view(3, 1, 1):
         states.append(decoder.step(memory, states[-1], word, position, readout)[0])
@@ -86,7 +82,7 @@ def _decoder_graphs(model: Captioner, cells: Tensor) -> dict[str, bytes]:
     ]
 
     def start(cells: Tensor) -> list[Tensor]:
-        own = decoder.prepare(cells)
+        own = decoder.prepare_for(readout, cells)
         return [x.clone() for x in _tensors((own, decoder.start(own, 1)))]
 
     def step(word: Tensor, position: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -111,19 +107,6 @@ def _tensors(tree: Any) -> list[Tensor]:
 def _with_tensors(tree: Any, tensors: Sequence[Tensor]) -> Any:
     (leaves, structure), new = tree_flatten(tree), iter(tensors)
     return structure.unflatten([next(new) if isinstance(x, Tensor) else x for x in leaves])
-
-
-class _OneStep(nn.Module):
-    """An `nn.LSTM` on sequences of one word. torch cannot export it on a `PackedSequence`."""
-
-    def __init__(self, lstm: nn.LSTM) -> None:
-        super().__init__()
-        self.cell = nn.LSTMCell(lstm.input_size, lstm.hidden_size)
-        self.cell.load_state_dict({k.removesuffix("_l0"): x for k, x in lstm.state_dict().items()})
-
-    def forward(self, words: PackedSequence, first: Sequence[Tensor]) -> Any:
-        hidden, cell_state = self.cell(words.data, (first[0][0], first[1][0]))
-        return words._replace(data=hidden), (hidden[None], cell_state[None])
 
 
 class _Function(nn.Module):

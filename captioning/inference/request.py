@@ -14,7 +14,7 @@ from captioning.data.dataset import MAX_CAPTION_CHARACTERS
 from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.tiles import Box, areas, overlaps
 from captioning.inference.caption import Caption
-from captioning.model.attention.readouts import Forced, Readout, find_readout
+from captioning.model.attention.readouts import GivenMaps, Readout, find_readout
 from captioning.model.decoder import Decoder
 from captioning.model.generate import beam_search, penalised_log_prob
 from captioning.model.votes import Votes
@@ -81,7 +81,9 @@ class Steering:
         """The named read-out, for the words that have no map of their own."""
         if self.maps is None or not len(self.maps):
             return find_readout(name)
-        return Forced(torch.tensor(self.maps, device=device).flatten(1)[None], find_readout(name))
+        return GivenMaps(
+            torch.tensor(self.maps, device=device).flatten(1)[None], find_readout(name)
+        )
 
     def visible(self, boxes: np.ndarray) -> Tensor | None:
         """(L,): the cells whose `boxes` the region covers at least half as well as any."""
@@ -191,7 +193,7 @@ def _posterior(
     decoder: Decoder, cells: Tensor, tokens: Tensor, visible: Tensor | None
 ) -> Tensor | None:
     """A few images at a time, as each needs a row of logits for every cell."""
-    if not (isinstance(decoder, Votes) and decoder.scores_every_cell()):
+    if not isinstance(decoder, Votes) or decoder.has_own_step():
         return None
     parts = zip(cells.split(8), tokens.split(8), strict=True)
     return torch.cat([decoder.cell_log_probs(*part, 0, visible).posterior.cpu() for part in parts])

@@ -14,5 +14,10 @@ def find_decoder(name: str) -> type[Decoder]:
     return plugins.find("--decoder", name, DECODERS, Decoder)
 
 
+def has_marginal(settings: DecoderSettings) -> bool:
+    """Whether the model can be decoded by the read-out of that name."""
+    return settings.attention == "hard" and issubclass(find_decoder(settings.decoder), Votes)
+
+
 def build_decoder(settings: DecoderSettings, words: int, grid: Grid) -> Decoder:
     return find_decoder(settings.decoder)(settings, words, grid)

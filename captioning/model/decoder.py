@@ -1,4 +1,4 @@
-"""The decoder interface, and the attention that every decoder shares.
+"""The decoder interface, and the layers that every decoder shares.
 
     memory                   = prepare(features)          once for each image
     state                    = start(memory, N)
@@ -9,6 +9,8 @@ the state as an opaque tree of tensors. Tensors are (B, N, ...), for N captions 
 images, so an image's cells are never copied.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +21,11 @@ from captioning.config.settings import DecoderSettings
 from captioning.encoders.encoder import Grid
 from captioning.model.attention.readouts import Expected, Readout
 from captioning.model.attention.scores import MASKED, IntraAttention, Sizes, Uniform, find_score
+from captioning.model.attention.sentinel import Sentinel
 from captioning.model.attention.windows import find_window
-from captioning.model.layers import Cells, Dropout, shared_dropout
-from captioning.model.teacher_forcing import Packing, Trace, teacher_force
+from captioning.model.teacher_forcing import Trace, teacher_force
 from captioning.system.devices import for_products
+from captioning.system.errors import CaptioningError
 
 
 class Memory(NamedTuple):
@@ -33,6 +36,7 @@ class Memory(NamedTuple):
     mean: Tensor  # (B, 1, D), of the visible cells; zeros under --blind-start
     mask: Tensor | None  # (B, L), the visible cells, unless all are
     extra: Any = None  # a subclass's own: any tree of (B, ...) tensors
+    votes: Any = None  # (B, L, V), each cell's distribution over the words, for the marginal
 
 
 class AttentionOutput(NamedTuple):
@@ -50,24 +54,10 @@ class LstmState(NamedTuple):
     cell_state: Tensor  # (B, N, H)
 
 
-class Sentinel(nn.Module):
-    """The choice to look nowhere (Lu et al. 2017): one more logit, and a learnt cell to read."""
-
-    def __init__(self, query_size: int, inner: int, width: int) -> None:
-        super().__init__()
-        self.score = nn.Sequential(nn.Linear(query_size, inner), nn.Tanh(), nn.Linear(inner, 1))
-        self.cell = nn.Parameter(torch.zeros(width))
-
-    def forward(self, query: Tensor, logits: Tensor) -> Tensor:
-        """(B, N, L) -> (B, N, L + 1)."""
-        # It starts low and moves slowly. Otherwise it wins before the cells have been learnt, and
-        # they then get no gradient.
-        nowhere = 0.1 * self.score(query) - 2
-        return torch.cat([logits, nowhere.to(logits.dtype)], dim=-1)
-
-
 class Decoder(nn.Module):
     """A subclass writes `step`, and `start` too unless its state is an LSTM's."""
+
+    output: nn.Module  # L_o, from the deep output to the words' logits
 
     def __init__(self, settings: DecoderSettings, words: int, grid: Grid) -> None:
         super().__init__()
@@ -78,7 +68,7 @@ class Decoder(nn.Module):
         score = Uniform if control else find_score(settings.score)
         window = find_window("global" if control else settings.window)
 
-        self.cells: nn.Module = Dropout(settings.cell_dropout)
+        self.cells: nn.Module = nn.Dropout(settings.cell_dropout)
         if settings.project_cells:
             self.cells = Cells(grid, hidden, settings.cell_dropout, score.cell_gain)
         self.intra: IntraAttention | None = None
@@ -95,22 +85,11 @@ class Decoder(nn.Module):
         self.sentinel: Sentinel | None = None
         if settings.sentinel and not control:
             self.sentinel = Sentinel(hidden, sizes.inner, width)
-        self.dropout = Dropout(settings.dropout)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The weights' type. States and softmaxes keep it when products are in bf16."""
-        return self.initial.weight.dtype
-
-    @classmethod
-    def scores_every_cell(cls) -> bool:
-        """Whether one pass gives p(word | cell) for all cells, which `vimco` and `exact` need."""
-        return False
+        self.dropout = SharedDropout(settings.dropout)
 
     def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
         """From the encoder's (B, ..., depth). Only the `visible` cells, (L,) or (B, L), count."""
-        projected = isinstance(self.cells, Cells)  # which converts half precision piece by piece
-        cells = self.cells(features.flatten(1, -2).to(features.dtype if projected else self.dtype))
+        cells = self.cells(features.flatten(1, -2).to(self.initial.weight.dtype))
         mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
             cells = self.intra(cells, mask)
@@ -126,9 +105,17 @@ class Decoder(nn.Module):
         # Cast once here, or autocast would make a copy for every word.
         return Memory(for_products(values), self.score.keys(cells), mean, mask)
 
+    def prepare_for(
+        self, readout: Readout, features: Tensor, visible: Tensor | None = None
+    ) -> Memory:
+        """`prepare`, and whatever else `step` needs under that read-out."""
+        if readout.mixes_words:
+            raise CaptioningError("--readout marginal needs --decoder votes. Choose another.")
+        return self.prepare(features, visible)
+
     def start(self, memory: Memory, captions: int) -> Any:
         """The state before the first word. Here, ``h, c = tanh(W layer_norm(mean cell))``."""
-        first = self.initial(F.layer_norm(memory.mean, (self.width,))).to(self.dtype).tanh()
+        first = self.initial(F.layer_norm(memory.mean, (self.width,))).type_as(memory.mean).tanh()
         return LstmState(*first.expand(-1, captions, -1).chunk(2, dim=-1))
 
     def step(
@@ -138,7 +125,19 @@ class Decoder(nn.Module):
 
         `position` (B, N) counts words from 0. Every tensor in the state is (B, N, ...).
         """
+        state, deep_output, attention = self.advance(memory, state, word, position, readout)
+        return state, self.output(deep_output), attention
+
+    def advance(
+        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
+    ) -> tuple[Any, Tensor, AttentionOutput]:
+        """`step` up to the output layer, which teacher forcing can then run once for all words."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+    @classmethod
+    def has_own_step(cls) -> bool:
+        """If so, nothing is assumed of the decoder, and every word goes through that `step`."""
+        return cls.step is not Decoder.step
 
     def embed(self, word: Tensor) -> Tensor:
         return self.dropout(self.embedding(word))
@@ -146,6 +145,17 @@ class Decoder(nn.Module):
     def query(self, hidden: Tensor, embedding: Tensor) -> Tensor:
         """``h + W e``: the state, and the previous word."""
         return hidden + self.word_query(embedding) if self.word_query else hidden
+
+    def distribution(
+        self, memory: Memory, query: Tensor, position: Tensor, bias: Tensor | float = 0
+    ) -> Tensor:
+        """``log alpha = log_softmax(score + window + bias)``, (B, N, L)."""
+        logits = self.score(query, memory.keys) + self.window(query, position) + bias
+        if memory.mask is not None:
+            logits = logits.where(memory.mask[:, None], MASKED)
+        if self.sentinel:
+            logits = self.sentinel(query, logits)
+        return logits.log_softmax(-1, dtype=memory.mean.dtype)
 
     def attend(
         self,
@@ -155,13 +165,8 @@ class Decoder(nn.Module):
         readout: Readout,
         bias: Tensor | float = 0,
     ) -> AttentionOutput:
-        """``alpha = softmax(score + window + bias)``, and what `readout` takes from it."""
-        logits = self.score(query, memory.keys) + self.window(query, position) + bias
-        if memory.mask is not None:
-            logits = logits.where(memory.mask[:, None], MASKED)
-        if self.sentinel:
-            logits = self.sentinel(query, logits)
-        log_alpha = logits.log_softmax(-1, dtype=self.dtype)
+        """The attention distribution, and what `readout` takes from it."""
+        log_alpha = self.distribution(memory, query, position, bias)
         pick = readout(log_alpha, position)
         context, gate = pick.read(memory.values), torch.ones_like(pick.log_prob)
         return AttentionOutput(context, log_alpha, pick.weights, pick.log_prob, gate)
@@ -178,14 +183,72 @@ class Decoder(nn.Module):
 
         Each caption is run `copies` times, in adjacent slots, under one dropout mask.
         """
-        packing = Packing(tokens.cpu(), features.device, copies)
-        memory = self.prepare(features, visible)
-        with shared_dropout(self, copies):
-            return teacher_force(self, memory, packing, readout or Expected())
+        readout, tokens = readout or Expected(), tokens.repeat_interleave(copies, dim=1)
+        memory = self.prepare_for(readout, features, visible)
+        state = self.start(memory, tokens.shape[1])
+        with self.dropout.shared(copies):
+            if self.has_own_step() or readout.mixes_words:
+                return teacher_force(self.step, nn.Identity(), memory, state, tokens, readout)
+            return teacher_force(self.advance, self.output, memory, state, tokens, readout)
 
 
-def initialise_words(embedding: nn.Embedding, output: nn.Linear) -> None:
-    """The scales at which the built-in decoders' word vectors learn fastest."""
-    nn.init.normal_(embedding.weight, std=0.5)
-    bound = 2 * output.in_features**-0.5
-    nn.init.uniform_(output.weight, -bound, bound)
+class Cells(nn.Module):
+    """Normalises the encoder's features, projects them, and adds each cell's position."""
+
+    places: Tensor
+
+    def __init__(self, grid: Grid, width: int, dropout: float, gain: float) -> None:
+        super().__init__()
+        self.normalise = grid.normalise
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Linear(grid.depth, width)
+        self.norm = nn.LayerNorm(width)
+        self.place = nn.Linear(2, width, bias=False)
+        lines = (torch.linspace(-1, 1, side) for side in (grid.rows, grid.columns))
+        self.register_buffer("places", torch.cartesian_prod(*lines))  # (L, 2)
+        self.norm.weight.data *= gain
+        self.place.weight.data *= gain
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, L, D) -> (B, L, width)."""
+        x = self.dropout(self.normalise(features))
+        # Without centring, the part that all cells share dominates the updates and slows learning.
+        x = self.project(x - x.mean(-1, keepdim=True))
+        return self.norm(x.type_as(features)) + self.place(self.places)
+
+
+class SharedDropout(nn.Dropout):
+    """Can give a caption's runs one mask, so that their rewards differ by their cells alone."""
+
+    copies = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, N, ...)."""
+        if self.copies == 1 or x.shape[1] % self.copies:
+            return super().forward(x)
+        mask = super().forward(torch.ones_like(x[:, :: self.copies]))
+        return x * mask.repeat_interleave(self.copies, dim=1)
+
+    @contextmanager
+    def shared(self, copies: int) -> Iterator[None]:
+        self.copies = copies
+        try:
+            yield
+        finally:
+            self.copies = 1
+
+
+@torch.no_grad()
+def initialise(decoder: Any, lstm_inputs: Sequence[int]) -> None:
+    """The first weights with which the built-in decoders learn fastest.
+
+    Each input of the LSTM is scaled as a linear layer of its own, and one bias of two is kept.
+    """
+    w_ih, w_hh, b_ih, b_hh = decoder.lstm.parameters()
+    blocks = (*w_ih.split(list(lstm_inputs), dim=1), w_hh, b_ih)
+    for block, fan_in in zip(blocks, (*lstm_inputs, w_hh.shape[1], lstm_inputs[0]), strict=True):
+        block.uniform_(-(fan_in**-0.5), fan_in**-0.5)
+    b_ih.chunk(4)[1].add_(1.5)  # the forget gate starts open, so that the first state lasts
+    b_hh.requires_grad_(False).zero_()
+    decoder.embedding.weight.mul_(0.5)
+    decoder.output.weight.mul_(2)

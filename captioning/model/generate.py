@@ -28,7 +28,7 @@ def sample_captions(
     decoder: Decoder, features: Tensor, readout: Readout, count: int, max_words: int
 ) -> Trace:
     """`count` independent captions of each image, of any tokens but padding. It has gradients."""
-    memory = decoder.prepare(features)
+    memory = decoder.prepare_for(readout, features)
     state = decoder.start(memory, count)
     token = torch.full((len(features), count), START, device=features.device)
     going = torch.ones_like(token, dtype=torch.bool)
@@ -36,7 +36,7 @@ def sample_captions(
     for t in range(max_words + 1):  # the last is for the end token
         position = torch.full_like(token, t)
         state, logits, attention = decoder.step(memory, state, token, position, readout)
-        log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
+        log_probs = logits.log_softmax(-1, dtype=memory.mean.dtype)
         token = (draw(log_probs[..., PAD + 1 :], 1)[..., 0] + PAD + 1).where(going, PAD)
         log_prob = log_probs.gather(-1, token[..., None])[..., 0]
         steps.append(Trace(token, going, log_prob, log_probs.mean(-1), *attention[1:]))
@@ -65,11 +65,11 @@ def beam_search(
     for which no distinct caption exists have an empty mask. With `no_repeat`, no phrase of that
     many words comes twice. Every caption starts with `prefix`, and sees the `visible` cells alone.
     """
-    memory = decoder.prepare(features, visible)
+    memory = decoder.prepare_for(readout, features, visible)
     state = decoder.start(memory, 1)
     images = torch.arange(len(features), device=features.device)  # those still in the batch
     token = torch.full_like(images, START)[:, None]
-    total = torch.full((len(images), beam), -math.inf, dtype=decoder.dtype, device=images.device)
+    total = memory.mean.new_full((len(images), beam), -math.inf)
     total[:, 0] = 0  # there is one empty caption to go on from; the other slots are vacant
     so_far: Hypotheses | None = None
     finished: list[tuple[Tensor, Hypotheses]] = []
@@ -77,7 +77,7 @@ def beam_search(
     for t in range(max_words + 1):  # the last is for the end token
         position = torch.full_like(token, t)
         state, logits, attention = decoder.step(memory, state, token, position, readout)
-        log_probs = logits.log_softmax(-1, dtype=decoder.dtype)
+        log_probs = logits.log_softmax(-1, dtype=memory.mean.dtype)
         details = log_probs.mean(-1), *attention[1:]
         likeliest = _likeliest(log_probs, alternatives)
         if t < len(prefix):

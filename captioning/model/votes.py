@@ -6,11 +6,9 @@
     u_i         = L_o tanh(L_a a_i)                 what cell i suggests
     p(word)     = softmax(g + read(alpha, u))
 
-What was read is not fed back, so a choice of cell affects one word alone. This departs from
-Xu et al. As L_o is linear, the cells are read before it, and it runs once on the sum.
-
-With a sentinel, looking nowhere reads one learnt vote. Lu et al. read the LSTM's memory there,
-which g already does.
+What was read is not fed back, so a choice of cell affects one word alone, and all the words of a
+known caption can attend at once. This departs from Xu et al. As L_o is linear, the cells are read
+before it, and it runs once on the sum.
 """
 
 from contextlib import nullcontext
@@ -18,17 +16,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn import functional as F
 
 from captioning.config.settings import DecoderSettings
-from captioning.data.vocabulary import PAD
+from captioning.data.vocabulary import PAD, START
 from captioning.encoders.encoder import Grid
-from captioning.model.attention import readouts
-from captioning.model.attention.readouts import Expected, Readout
-from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise_words
-from captioning.model.layers import Linear, initialise_lstm, linear, shared_dropout
-from captioning.model.teacher_forcing import Packing, Trace, target_log_probs
+from captioning.model.attention.readouts import Expected, Readout, draw, draw_shared
+from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise
+from captioning.model.teacher_forcing import Trace, word_log_probs
 from captioning.system.devices import full_precision, has_bf16
+
+TINY = 1e-30  # a probability that stands for zero
 
 
 class CellLogProbs(NamedTuple):
@@ -55,51 +53,65 @@ class CellLogProbs(NamedTuple):
 
 
 class Votes(Decoder):
+    output: nn.Linear
+
     def __init__(self, settings: DecoderSettings, words: int, grid: Grid) -> None:
         super().__init__(settings, words, grid)
         hidden, embedding = settings.hidden_size, settings.embedding_size
-        self.lstm = nn.LSTM(embedding, hidden, device="meta").to_empty(device="cpu")
-        initialise_lstm(self.lstm, (embedding,))
-        self.deep_word = Linear(embedding, embedding) if settings.project_word else nn.Identity()
-        self.deep_state = Linear(hidden, embedding)
-        self.deep_cell = Linear(self.width, embedding)
-        self.output = Linear(embedding, words)
-        initialise_words(self.embedding, self.output)
+        self.lstm = nn.LSTM(embedding, hidden, batch_first=True)
+        self.deep_word = nn.Linear(embedding, embedding) if settings.project_word else nn.Identity()
+        self.deep_state = nn.Linear(hidden, embedding)
+        self.deep_cell = nn.Linear(self.width, embedding)
+        self.output = nn.Linear(embedding, words)
+        initialise(self, (embedding,))
 
     def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
         memory = super().prepare(features, visible)
         return memory._replace(values=self.dropout(self.deep_cell(memory.values).tanh()))
 
+    def prepare_for(
+        self, readout: Readout, features: Tensor, visible: Tensor | None = None
+    ) -> Memory:
+        memory = self.prepare(features, visible)
+        if not readout.mixes_words:
+            return memory
+        return memory._replace(votes=F.linear(memory.values, self.output.weight).softmax(-1))
+
+    def read_words(self, words: Tensor, state: LstmState) -> tuple[Tensor, Tensor, LstmState]:
+        """From `words` (B, N, T) to the queries (B, N, T, H), and g before L_o (B, N, T, E)."""
+        e = self.embed(words)
+        first = tuple(x.flatten(0, 1)[None].contiguous() for x in state)
+        self.lstm.train(self.training or torch.is_grad_enabled())  # cuDNN's backward needs it
+        # Under autocast, cuDNN would take fp16, and oneDNN fails unless the processor has bf16.
+        with nullcontext() if e.is_cpu and has_bf16(e.device) else full_precision(e):
+            h, last = self.lstm(e.flatten(0, 1), first)
+        h = h.unflatten(0, words.shape[:2])
+        suggested = self.dropout((self.deep_word(e) + self.deep_state(h)).tanh())
+        state = LstmState(*(x.view(state.hidden.shape).type_as(e) for x in last))
+        return self.query(h, e), suggested, state
+
     def step(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        e = self.embed(word)
-        one_word_each = PackedSequence(e.flatten(0, 1), torch.tensor([word.numel()]))
-        _, state = self.recur(one_word_each, state)
-        attention = self.attend(memory, self.query(state.hidden, e), position, readout)
-        return state, self.output(self.suggest(e, state.hidden) + attention.context), attention
-
-    def recur(self, words: PackedSequence, state: LstmState) -> tuple[PackedSequence, LstmState]:
-        """Advance the LSTM over the words of B x N captions."""
-        self.lstm.train(self.training or torch.is_grad_enabled())  # cuDNN's backward needs it
-        first = tuple(x.flatten(0, 1)[None].contiguous() for x in state)
-        # On a GPU the LSTM stays in fp32. oneDNN's fails in bf16 on processors that lack it.
-        in_bf16 = words.data.is_cpu and has_bf16(words.data.device)
-        with nullcontext() if in_bf16 else full_precision(words.data):
-            hidden, last = self.lstm(words, first)
-        return hidden, LstmState(*(x.view(state.hidden.shape).to(self.dtype) for x in last))
-
-    def suggest(self, e: Tensor, hidden: Tensor) -> Tensor:
-        """The sentence's own vote, before L_o."""
-        return self.dropout((self.deep_word(e) + self.deep_state(hidden)).tanh())
-
-    # What follows computes whole captions at once, and is tested against the loop over `step`.
-
-    _original_step = step
+        """For the marginal: with g and u as distributions, ``p(word | i) = g u_i / (g . u_i)``."""
+        if not readout.mixes_words:
+            return super().step(memory, state, word, position, readout)
+        query, suggested, state = self.read_words(word[..., None], state)
+        attention = self.attend(memory, query[:, :, 0], position, readout)
+        g, u = self.output(suggested[:, :, 0]).softmax(-1), memory.votes  # (B, N, V), (B, L, V)
+        marginal = g * ((attention.weights / (g @ u.mT).clamp(min=TINY)) @ u)
+        return state, marginal.type_as(memory.mean).clamp(min=TINY).log(), attention
 
     @classmethod
-    def scores_every_cell(cls) -> bool:
-        return cls.step is cls._original_step
+    def has_own_step(cls) -> bool:
+        return cls.step is not Votes.step
+
+    def advance(
+        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
+    ) -> tuple[Any, Tensor, AttentionOutput]:
+        query, suggested, state = self.read_words(word[..., None], state)
+        attention = self.attend(memory, query[:, :, 0], position, readout)
+        return state, suggested[:, :, 0] + attention.context, attention
 
     def forward(
         self,
@@ -109,12 +121,17 @@ class Votes(Decoder):
         copies: int = 1,
         visible: Tensor | None = None,
     ) -> Trace:
-        if self.step != self._original_step:
+        """Equals the loop over `step`, with all words at once."""
+        readout = readout or Expected()
+        if self.has_own_step() or readout.mixes_words or copies > 1:
             return super().forward(features, tokens, readout, copies, visible)
-        packing = Packing(tokens.cpu(), features.device, copies)
-        _, suggested, attention = self._all_words(features, packing, readout, copies, visible)
-        logits = self.output(suggested + attention.context)
-        return packing.trace(*target_log_probs(logits, packing.targets), *attention[1:])
+        memory, words = self.prepare(features, visible), Words(tokens, features.device)
+        query, suggested, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
+        attention = self.attend(memory, words.take(query), words.position, readout)
+        deep = words.take(suggested) + attention.context  # (B, M, E)
+        log_probs = word_log_probs(self.output, deep, words.targets, words.mask)
+        columns = (*log_probs, *attention[1:])
+        return Trace(words.tokens, words.tokens != PAD, *map(words.put, columns))
 
     def cell_log_probs(
         self,
@@ -124,76 +141,54 @@ class Votes(Decoder):
         visible: Tensor | None = None,
         shared_draws: bool = False,
     ) -> CellLogProbs:
-        """p(word | cell) for every word and cell, and `draws` cells drawn for each word.
+        """p(word | cell) for every word and cell, and `draws` cells drawn for each word."""
+        memory, words = self.prepare(features, visible), Words(tokens, features.device)
+        query, suggested, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
+        log_alpha = self.distribution(memory, words.take(query), words.position)  # (B, M, L)
+        drawn = (draw_shared if shared_draws else draw)(log_alpha, draws)
+        g, u = self.output(words.take(suggested)), F.linear(memory.values, self.output.weight)
+        columns = (*pair_log_probs(g, u, words.targets), log_alpha, drawn)
+        return CellLogProbs(words.tokens, words.tokens != PAD, *map(words.put, columns))
 
-        Each cell costs a row of the output layer. With `shared_draws`, an image's words share
-        their random numbers and so draw fewer different cells, and only those need be computed.
-        """
-        packing = Packing(tokens.cpu(), features.device)
-        votes, suggested, attention = self._all_words(features, packing, None, 1, visible)
-        needed = torch.ones_like(votes[..., 0], dtype=torch.bool)  # (B, L)
-        if shared_draws:
-            drawn = readouts.draw_shared(attention.log_alpha, draws, packing.images, len(votes))
-            needed = ~needed
-            needed[packing.images[:, None], drawn] = True
-        else:
-            drawn = readouts.draw(attention.log_alpha, draws)
 
-        if features.is_cpu:
-            tables = self._image_by_image(suggested, votes, needed, packing)
-        else:  # a GPU is faster with all cells in a few large operations
-            g, u = self.output(packing.by_image(suggested)), linear(votes, self.output.weight)
-            by_image = pair_log_probs(g, u, packing.by_image(packing.targets))
-            tables = [packing.from_images(table) for table in by_image]
-        columns = map(packing.padded, (*tables, attention.log_alpha, drawn))
-        return CellLogProbs(packing.tokens, packing.tokens != PAD, *columns)
+class Words:
+    """The words of `tokens` (B, N, T), with each image's in one row (B, M) and the padding last."""
 
-    def _all_words(
-        self,
-        features: Tensor,
-        packing: Packing,
-        readout: Readout | None,
-        copies: int,
-        visible: Tensor | None,
-    ) -> tuple[Tensor, Tensor, AttentionOutput]:
-        """The cells' votes (B, L, E), and as rows, the sentence's votes and the attention."""
-        with shared_dropout(self, copies):
-            e = packing.real(self.embed(packing.previous))
-        own = self.prepare(features, visible)
-        memory = packing.spread(own)
-        state = self.start(memory, packing.slots.shape[1])
-        hidden = packing.through(lambda words: self.recur(words, state)[0], e).to(self.dtype)
-        query, position = map(packing.by_image, (self.query(hidden, e), packing.positions))
-        attention = self.attend(memory, query, position, readout or Expected())
-        with shared_dropout(self, copies):
-            suggested = self.suggest(e, hidden)
-        return own.values, suggested, AttentionOutput(*map(packing.from_images, attention))
+    def __init__(self, tokens: Tensor, device: torch.device) -> None:
+        real, order = (tokens != PAD).cpu().flatten(1).sort(dim=1, descending=True, stable=True)
+        most = int(real.sum(1).max())
+        self.mask, self.order = real[:, :most], order[:, :most].to(device)
+        self.tokens = tokens.to(device)
+        self.images = torch.arange(len(tokens), device=device)[:, None]
+        self.previous = F.pad(self.tokens, (1, -1), value=START)
+        self.targets, self.position = self.take(self.tokens), self.order % tokens.shape[2]
 
-    def _image_by_image(
-        self, suggested: Tensor, votes: Tensor, needed: Tensor, packing: Packing
-    ) -> list[Tensor]:
-        """`pair_log_probs` as rows (R, L), for the `needed` cells alone. The others get zero."""
-        order = packing.images.argsort(stable=True)
-        words = packing.images.bincount(minlength=len(votes)).tolist()
-        g = self.output(suggested[order]).split(words)
-        u = linear(votes[needed], self.output.weight).split(needed.sum(1).tolist())
-        tables = []
-        for *parts, cells in zip(g, u, packing.targets[order].split(words), needed, strict=True):
-            table = torch.stack(pair_log_probs(*parts))
-            blank = table.new_zeros(*table.shape[:2], len(cells))
-            tables.append(blank.index_copy(2, cells.nonzero()[:, 0], table))
-        return list(torch.cat(tables, dim=1)[:, order.argsort()])
+    def take(self, x: Tensor) -> Tensor:
+        """(B, N, T, ...) -> (B, M, ...)."""
+        return x.flatten(1, 2)[self.images, self.order]
+
+    def put(self, x: Tensor) -> Tensor:
+        """(B, M, ...) -> (B, N, T, ...), with zeros for the padding."""
+        real = (self.targets != PAD).view(*x.shape[:2], *[1] * (x.ndim - 2))
+        whole = x.new_zeros(len(x), self.tokens[0].numel(), *x.shape[2:])
+        whole[self.images, self.order] = x * real
+        return whole.unflatten(1, self.tokens.shape[1:])
+
+
+def tries_every_cell(decoder: type[Decoder]) -> bool:
+    """Whether `cell_log_probs` describes that decoder."""
+    return issubclass(decoder, Votes) and not decoder.has_own_step()
 
 
 def pair_log_probs(g: Tensor, u: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """`target_log_probs` of the logits ``g_m + u_l``, for every m and l, without forming them.
+    """`word_log_probs` of the logits ``g_m + u_l``, for every m and l, without forming them.
 
     (..., M, V), (..., L, V), (..., M) -> (..., M, L). The normalisers are ``exp(g) @ exp(u).T``.
     """
     dtype = torch.promote_types(g.dtype, torch.float32)
-    with full_precision(g):
-        g, u = g.log_softmax(-1, dtype=dtype), u.log_softmax(-1, dtype=dtype)
-        log_z = (g.exp() @ u.exp().mT).clamp(min=1e-30).log()
+    g, u = (x - x.detach().amax(-1, keepdim=True) for x in (g, u))
+    log_z = (g.exp() @ u.exp().mT).to(dtype).clamp(min=TINY).log()
     of_cells = u.take_along_dim(targets[..., None, :], dim=-1).mT
-    target = g.gather(-1, targets[..., None]) + of_cells
-    return target - log_z, g.mean(-1)[..., None] + u.mean(-1)[..., None, :] - log_z
+    target = g.gather(-1, targets[..., None]).to(dtype) + of_cells
+    mean = (g.sum(-1)[..., None].to(dtype) + u.sum(-1)[..., None, :]) / g.shape[-1]
+    return target - log_z, mean - log_z

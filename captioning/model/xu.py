@@ -1,11 +1,12 @@
-"""The paper's decoder (Xu et al. 2015, section 3.1): attend, then feed what was read to the LSTM.
+"""The decoder of Xu et al. (2015), with the numbers of their equations.
 
-    alpha    = softmax_i score(h + W e, a_i)
-    z        = sigmoid(f_beta(h)) * read(alpha, a)
-    h, c     = LSTM([e, z], h, c)
-    p(word)  = softmax(L_o tanh(L_e e + L_h h + L_z z))
+    alpha    = softmax_i f_att(a_i, h)                      (4, 5)
+    z        = phi(a, alpha)                                (6): one cell (9), or the mean (13)
+    z        = sigmoid(f_beta(h)) z                         section 4.2.1
+    h, c     = LSTM([E y, z], h, c)                         (1, 2, 3)
+    p(word)  = softmax(L_o tanh(E y + L_h h + L_z z))       (7)
 
-With a sentinel, looking nowhere reads ``W_s (sigmoid(W [e, h]) * tanh(c))`` (Lu et al. 2017).
+Unless --no-project-word is given, E y also joins the query, and is projected in (7).
 """
 
 from typing import Any
@@ -15,80 +16,42 @@ from torch import Tensor, nn
 
 from captioning.config.settings import DecoderSettings
 from captioning.encoders.encoder import Grid
-from captioning.model.attention.readouts import Expected, Readout
-from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise_words
-from captioning.model.layers import Linear, initialise_lstm, shared_dropout
-from captioning.model.teacher_forcing import Packing, Trace, leading, target_log_probs
+from captioning.model.attention.readouts import Readout
+from captioning.model.attention.sentinel import Recall
+from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise
 
 
 class Xu(Decoder):
+    output: nn.Linear
+
     def __init__(self, settings: DecoderSettings, words: int, grid: Grid) -> None:
         super().__init__(settings, words, grid)
         hidden, embedding = settings.hidden_size, settings.embedding_size
-        self.gate = nn.Linear(hidden, 1)
-        self.lstm = nn.utils.skip_init(nn.LSTMCell, embedding + self.width, hidden)
-        initialise_lstm(self.lstm, (embedding, self.width))
-        self.deep_word = Linear(embedding, embedding) if settings.project_word else nn.Identity()
-        self.deep_state = Linear(hidden + self.width, embedding)
-        self.output = Linear(embedding, words)
-        initialise_words(self.embedding, self.output)
+        self.gate = nn.Linear(hidden, 1)  # f_beta
+        self.lstm = nn.LSTMCell(embedding + self.width, hidden)
+        self.deep_word = nn.Linear(embedding, embedding) if settings.project_word else nn.Identity()
+        self.deep_state = nn.Linear(hidden + self.width, embedding)  # L_h and L_z
+        self.output = nn.Linear(embedding, words)  # L_o
+        self.recall = Recall(embedding, hidden, self.width) if self.sentinel else None
+        initialise(self, (embedding, self.width))
         nn.init.ones_(self.gate.bias)  # mostly open, so that the image counts from the first step
-        if self.sentinel:
-            self.sentinel_gate = nn.Linear(embedding + hidden, hidden)
-            self.sentinel_value = nn.Linear(hidden, self.width, bias=False)
 
-    def step(
+    def advance(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        e = self.embed(word)
-        state, attention = self.recur(memory, state, e, position, readout)
-        return state, self.predict(e, state.hidden, attention.context), attention
+        h, c = state  # (B, N, H)
+        e = self.embed(word)  # (B, N, E)
 
-    def recur(
-        self, memory: Memory, state: LstmState, e: Tensor, position: Tensor, readout: Readout
-    ) -> tuple[LstmState, AttentionOutput]:
-        """Attend, and advance the LSTM."""
-        h, c = state
-        attention = self.attend(memory, self.query(h, e), position, readout)
-        z = attention.context
-        if self.sentinel:
-            remembered = self.sentinel_gate(torch.cat([e, h], dim=-1)).sigmoid() * c.tanh()
-            z = z + attention.weights[..., -1:] * self.sentinel_value(remembered)
-        gate = self.gate(h).sigmoid().to(self.dtype)
-        z = gate * z
+        attention = self.attend(memory, self.query(h, e), position, readout)  # (4, 5, 6)
+        z = attention.context  # (B, N, D)
+        if self.recall:
+            z = z + self.recall(e, h, c, attention.weights)
+        beta = self.gate(h).sigmoid().type_as(e)
+        z = beta * z
+
         rows = self.lstm(torch.cat([e, z], -1).flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))
-        state = LstmState(*(x.view(h.shape).to(self.dtype) for x in rows))
-        return state, attention._replace(context=z, gate=gate[..., 0])
+        h, c = (x.unflatten(0, word.shape).type_as(e) for x in rows)  # (1, 2, 3)
 
-    def predict(self, e: Tensor, hidden: Tensor, context: Tensor) -> Tensor:
-        """The next word's logits, by the paper's deep output layer."""
-        mixed = self.deep_word(e) + self.deep_state(torch.cat([hidden, context], dim=-1))
-        return self.output(self.dropout(mixed.tanh()))
-
-    _original_step = step
-
-    def forward(
-        self,
-        features: Tensor,
-        tokens: Tensor,
-        readout: Readout | None = None,
-        copies: int = 1,
-        visible: Tensor | None = None,
-    ) -> Trace:
-        """Equals the loop over `step`, but runs the output layer once, after it."""
-        if self.step != self._original_step:
-            return super().forward(features, tokens, readout, copies, visible)
-        packing = Packing(tokens.cpu(), features.device, copies)
-        with shared_dropout(self, copies):
-            embedded = self.embed(packing.previous)
-        memory = packing.spread(self.prepare(features, visible))
-        state, steps = self.start(memory, packing.slots.shape[1]), []
-        for t, e in enumerate(packing.split(embedded)):
-            memory, state = leading(memory, len(e)), leading(state, *e.shape[:2])
-            position = packing.tokens.new_full(e.shape[:2], t)
-            state, attention = self.recur(memory, state, e, position, readout or Expected())
-            steps.append((state.hidden, *attention))
-        hidden, context, *details = map(packing.join, zip(*steps, strict=True))
-        with shared_dropout(self, copies):
-            logits = self.predict(packing.real(embedded), hidden, context)
-        return packing.trace(*target_log_probs(logits, packing.targets), *details)
+        deep = self.deep_word(e) + self.deep_state(torch.cat([h, z], -1))  # (7), before L_o
+        attention = attention._replace(context=z, gate=beta[..., 0])
+        return LstmState(h, c), self.dropout(deep.tanh()), attention

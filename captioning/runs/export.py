@@ -38,9 +38,7 @@ def export(
             "The model needs its encoder's weights, %s. Copy them into %s.",
             *(settings.encoder_weights, folder),
         )
-    ancestors = header.get("ancestors", [])
-    if settings.init and not ancestors:  # an earlier release kept only the name
-        ancestors = [models.Origin(name=models.public_name(settings.init), data=[], credit=None)]
+    ancestors = header["ancestors"]
     own = models.origin(str(folder), settings)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("captioning.runs", "."), trim_blocks=True, autoescape=False
@@ -71,5 +69,4 @@ def _own_summary(file: Path) -> dict[str, Any]:
     if not (run := Run(file.parent)).finished:
         return {}
     summary = run.summary()
-    made = summary.get("model") or (run.model_file.exists() and files.content_hash(run.model_file))
-    return summary if made == files.content_hash(file) else {}
+    return summary if summary["model"] == files.content_hash(file) else {}

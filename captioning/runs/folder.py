@@ -16,7 +16,8 @@ from filelock import FileLock, Timeout
 
 from captioning import __version__
 from captioning.config.settings import Settings
-from captioning.runs.formats import FORMAT_VERSION, parse_settings, read_record, write_record
+from captioning.runs import migrations
+from captioning.runs.formats import parse_settings, read_record, read_tensors, write_record
 from captioning.system import distributed, files
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -74,23 +75,25 @@ class Run:
     def finished(self) -> bool:
         return self.summary_file.exists()
 
-    @property
-    def version(self) -> int:
-        """The format that it was begun in, or today's if it has not begun."""
-        begun = self.config_file.exists()
-        return read_record(self.config_file)["format_version"] if begun else FORMAT_VERSION
-
     def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
         write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})
 
     def amend(self, changes: Mapping[str, Any]) -> None:
         """Change some settings, such as where the data is. The file keeps its format version."""
-        record = read_record(self.config_file)
+        record = files.read_json(self.config_file)
         record["config"] |= changes
         write_record(self.config_file, record)
 
     def settings(self) -> Settings:
         return parse_settings(read_record(self.config_file), self.config_file)
+
+    def words(self, captions: Iterable[str]) -> list[str]:
+        """The vocabulary of its weights, if it has any. `captions` are its training captions."""
+        for file, kind in ((self.model_file, "model"), (self.checkpoint_file, "checkpoint")):
+            if file.exists():
+                words = read_tensors(file, kind)[1].get("words")
+                return words or migrations.rebuild_words(self.config_file, captions)
+        return []
 
     def provenance(self) -> dict[str, Any]:
         return read_record(self.config_file)["provenance"]

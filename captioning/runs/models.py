@@ -18,13 +18,17 @@ from torch import Tensor
 
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
-from captioning.runs.formats import COCO_CREDIT, parse_settings, read_tensors, serialise
+from captioning.runs.formats import parse_settings, read_tensors, serialise
 from captioning.system import files, hub
 from captioning.system.errors import CaptioningError
 
 FILE = "model.safetensors"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 DEMOS = ("demo-soft", "demo-hard")
+COCO_CREDIT = (
+    "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
+    "licence."
+)
 
 
 def is_path(model: str | Path) -> bool:

@@ -1,30 +1,20 @@
-"""A run's default folder: the data, the kind of attention, and what is not a default."""
+"""A run's default folder: the data, the kind of attention, and the settings that were given."""
 
 import hashlib
 import re
-from dataclasses import asdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import ADAMW, OPERATIONAL, PRESETS, USUAL, Config, PresetName, Source
+from captioning.config.settings import OPERATIONAL, Source
 
 BY_VALUE = {
-    *("score", "window", "readout", "estimator", "encoder", "decoder"),
-    *("optimizer", "schedule", "precision"),
+    *("preset", "score", "window", "readout", "estimator", "encoder", "decoder"),
+    *("optimizer", "schedule", "precision", "tokenizer"),
 }
-UNNAMED = OPERATIONAL | {
-    *("data", "more_data", "val_images", "test_images"),
-    "images",
-    "encoder_weights",
-    "image_column",
-    "caption_column",
-    "split_column",
-    "caption_separator",
-    "delimiter",
-    "encoding",
-    "tokenizer",
-    "credit",
-}
+# Paths, and how to read them. A hash tells runs apart that differ in these alone.
+UNNAMED = {*vars(Source()), "encoder_weights", "credit"} - {"keep_copies"} - OPERATIONAL
+COMMON_STEMS = ("captions", "metadata", "annotations", "data", "results", "model")
 LONGEST = 120
 
 
@@ -33,15 +23,7 @@ def data_name(data: str) -> str:
     path = Path(data).resolve()
     if not path.is_file():
         return safe(path.name)
-    common = path.stem.lower() in (
-        "captions",
-        "metadata",
-        "annotations",
-        "data",
-        "results",
-        "model",
-    )
-    return safe(path.parent.name if common else path.stem)
+    return safe(path.parent.name if path.stem.lower() in COMMON_STEMS else path.stem)
 
 
 def source_name(source: Source) -> str:
@@ -49,52 +31,37 @@ def source_name(source: Source) -> str:
     names = [data_name(data) for data in (source.data, *source.more_data)]
     sizes = {"val": source.val_images, "test": source.test_images}
     name = "+".join(names) + "".join(f"-{split}{n}" for split, n in sizes.items() if n)
-    return _shortened(name) if source.more_data else name
+    return shortened(name) if source.more_data else name
 
 
-def settings_name(config: Config, usual: dict[str, Any] = USUAL) -> str:
-    """Such as hard-dot-seed1, counted from the preset that is nearest."""
-    nearest = min(PRESETS, key=lambda preset: len(_departures(config, preset, usual)))
-    departures = _departures(config, nearest, usual)
-    words = [_word(name, value) for name, value in departures.items() if value is not None]
-    words.sort(key=lambda word: word.startswith("seed"))
-    preset = [] if nearest == "default" else [nearest]
-    return _shortened(safe("-".join([config.attention, *preset, *words])))
+def settings_name(attention: str, given: Mapping[str, Any]) -> str:
+    """Such as hard-dot-seed1."""
+    names = [name for name in given if name not in {"attention", *UNNAMED, *OPERATIONAL}]
+    names.sort(key=lambda name: (name == "seed", name == "precision"))
+    return shortened(safe("-".join([attention, *(word_for(name, given[name]) for name in names)])))
 
 
-def _shortened(name: str) -> str:
-    if len(name) <= LONGEST:
-        return name
-    return f"{name[: LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-
-def default_folder(config: Config) -> Path:
-    """AdamW's settings are left out of it, since released commands find their folders so."""
-    return Path("runs", f"{source_name(config)}-{settings_name(config, USUAL | ADAMW)}")
-
-
-def _departures(config: Config, preset: PresetName, usual: dict[str, Any]) -> dict[str, Any]:
-    weights = config.encoder_weights if preset == "faithful" else None  # they choose its encoder
-    ours, theirs = (
-        {k: usual.get(k) if v is None else v for k, v in asdict(side).items()}
-        for side in (config, Config.from_preset(preset, config.attention, encoder_weights=weights))
-    )
-    return {k: v for k, v in ours.items() if k not in UNNAMED and v != theirs[k]}
-
-
-def _word(name: str, value: Any) -> str:
+def word_for(name: str, value: Any) -> str:
     if name in BY_VALUE:
-        return "paper-estimator" if value == "paper" else str(value)
-    if name == "init":
+        return "paper-estimator" if (name, value) == ("estimator", "paper") else str(value)
+    if name == "init" and value:
         return f"from-{data_name(value)}"
-    if name == "reward":
-        return f"reward-{value}"
     name = name.replace("_", "-")
+    if value is None or value is False or value == ():
+        return f"no-{name}"
     if isinstance(value, tuple):
-        return name + "-".join(map(str, value)) if value else f"no-{name}"
-    if isinstance(value, bool):
-        return name if value else f"no-{name}"
-    return f"{name}{value:g}" if isinstance(value, float) else f"{name}{value}"
+        return name + "-".join(map(str, value))
+    if isinstance(value, str):
+        return f"{name}-{value}"
+    return name if value is True else f"{name}{value}".removesuffix(".0")
+
+
+def shortened(name: str, longest: int = LONGEST) -> str:
+    return name if len(name) <= longest else f"{name[: longest - 9]}-{short_hash(name)}"
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(str(value).encode()).hexdigest()[:8]
 
 
 def safe(name: str) -> str:

@@ -89,7 +89,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def autocast(device: torch.device, precision: Precision) -> Iterator[None]:
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
     """Under bf16, matrix products take and give bf16. The weights stay in fp32."""
     enabled = precision == "bf16"
     with without_tf32(), torch.autocast(device.type if enabled else "cpu", torch.bfloat16, enabled):

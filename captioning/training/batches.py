@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captioning.config.settings import BatchSettings
+from captioning.config.settings import Settings
 from captioning.data.dataset import ImageId
 from captioning.data.screening import Photo
-from captioning.data.vocabulary import END, Vocabulary
+from captioning.data.vocabulary import END, PAD, Vocabulary
 from captioning.encoders.cache import FeatureCache
 from captioning.model.teacher_forcing import pad
 from captioning.system import distributed
@@ -33,7 +33,7 @@ class Batches:
         photos: Sequence[Photo],
         cache: FeatureCache,
         vocabulary: Vocabulary,
-        settings: BatchSettings,
+        settings: Settings,
         device: torch.device,
     ) -> None:
         self.cache, self.settings, self.device = cache, settings, device
@@ -74,6 +74,12 @@ class Batches:
             if self._resident is not None:
                 features = self._resident[features]
             yield batch._replace(features=features)
+
+    def first(self, count: int) -> Batch:
+        """The first images with their captions, whatever the step and the rank."""
+        tokens = pad([image[: self.settings.captions_per_image] for image in self.captions[:count]])
+        features = torch.from_numpy(self.cache.read(self.keys[:count])).to(self.device)
+        return Batch(features, tokens, int((tokens != PAD).sum()), self.ids[:count])
 
     def _make(self, step: int, images: np.ndarray) -> Batch:
         """On the CPU. Where the features are on the GPU, it has their rows in their place."""

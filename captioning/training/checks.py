@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from captioning.config.options import Attention, Config
-from captioning.config.settings import Settings
+from captioning.config.settings import Attention, Settings
 from captioning.data.vocabulary import END, PAD, START
 from captioning.encoders import networks
 from captioning.encoders.backbone import Backbone, layer_norm
@@ -28,7 +27,6 @@ from captioning.model.teacher_forcing import pad
 from captioning.system import devices, plugins
 from captioning.system.errors import CaptioningError
 from captioning.training.batches import Batch
-from captioning.training.defaults import Amount, resolve
 from captioning.training.estimators import Estimator
 from captioning.training.objective import Objective
 
@@ -74,7 +72,7 @@ def _check(part: Any, settings: Settings | None = None) -> list[str]:
 
 def _variants(part: Any, settings: Settings | None) -> dict[str, Settings]:
     """The models that `part` is tried in."""
-    tiny = settings or resolve(Config(hidden_size=WIDTH), Amount(1, 1))
+    tiny = settings or Settings(hidden_size=WIDTH, embedding_size=WIDTH, attention_size=WIDTH // 2)
     losses: dict[str, Any] = {"estimator": "reinforce", "samples": 1, "anneal": 0, "focus": 0}
     tiny = replace(tiny, **losses, expected_share=0, readout="expected", dropout=0, cell_dropout=0)
     if issubclass(part, Decoder):

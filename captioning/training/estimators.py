@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.config.settings import EstimatorSettings
+from captioning.config.settings import LossSettings
 from captioning.model.attention.readouts import Pick, Readout, Sample, StraightThrough
 from captioning.model.decoder import Decoder
 from captioning.model.teacher_forcing import Trace
@@ -41,11 +41,9 @@ class Forcing:
 
     def cell_log_probs(self, draws: int = 0, shared_draws: bool = False) -> CellLogProbs:
         """p(word | cell) for every word and cell; with `shared_draws`, for the drawn cells."""
-        if not (isinstance(self.decoder, Votes) and self.decoder.scores_every_cell()):
+        if not isinstance(self.decoder, Votes) or self.decoder.has_own_step():
             raise TypeError("This needs the votes decoder. Set needs_votes on the estimator.")
         return self.decoder.cell_log_probs(self.features, self.tokens, draws, None, shared_draws)
-
-    ballot = cell_log_probs  # its first released name
 
 
 class Estimate(NamedTuple):
@@ -66,11 +64,11 @@ class Estimator(nn.Module):
         "temperature",
         "shared_draws",
     )
-    defaults: ClassVar[dict[str, float]] = {}  # for hard attention's settings that are left open
+    defaults: ClassVar[dict[str, float]] = {}  # its own values for hard attention's settings
     least_samples = 1
     needs_votes = False  # whether it calls `cell_log_probs`
 
-    def __init__(self, settings: EstimatorSettings) -> None:
+    def __init__(self, settings: LossSettings) -> None:
         super().__init__()
         self.settings = settings
 
@@ -118,28 +116,32 @@ class Reinforce(Estimator):
 
 
 class MovingAverage(Reinforce):
-    """The paper's baseline, one number: ``b <- 0.9 b + 0.1 log p(y | s)``."""
+    """The paper's baseline, one number for a word: ``b <- 0.9 b + 0.1 mean_t log p(y_t | s)``.
+
+    As in the authors' code, a caption of T words is held against ``T b``. The constants are the
+    best of those tried on validation data. `--preset paper` has the authors' own.
+    """
 
     defaults: ClassVar = {"reinforce_weight": 0.1, "entropy_weight": 0.002, "expected_share": 0.5}
     baseline: Tensor
 
-    def __init__(self, settings: EstimatorSettings) -> None:
+    def __init__(self, settings: LossSettings) -> None:
         super().__init__(settings)
         self.register_buffer("baseline", torch.zeros(()))
 
     def reward_and_baseline(self, trace: Trace) -> tuple[Tensor, Tensor]:
-        reward = trace.log_prob.sum(-1, keepdim=True)
+        reward, words = trace.log_prob.sum(-1, keepdim=True), trace.mask.sum(-1, keepdim=True)
         before = self.baseline.clone()  # one that had seen this batch would bias the gradient
-        rewards, captions = distributed.total(torch.stack([reward.sum(), trace.mask[..., 0].sum()]))
-        self.baseline.lerp_(rewards / captions, 0.1)
-        return reward, before
+        rewards, count = distributed.total(torch.stack([reward.detach().sum(), words.sum()]))
+        self.baseline.lerp_(rewards / count, 0.1)
+        return reward, words * before
 
 
 class LeaveOneOut(Reinforce):
     """Each run of a caption is held against the mean of its other runs (Kool et al. 2019)."""
 
     uses = (*Reinforce.uses, "discount")
-    defaults: ClassVar = {"samples": 2, "anneal": 0.5}
+    defaults: ClassVar = {"samples": 2}
     least_samples = 2
 
     def reward_and_baseline(self, trace: Trace) -> tuple[Tensor, Tensor]:
@@ -179,7 +181,6 @@ class Exact(Estimator):
     """``log p(word) = log sum_i alpha_i p(word | i)``. Nothing is drawn, so nothing varies."""
 
     uses = ()
-    defaults: ClassVar = {"entropy_weight": 0.0}
     needs_votes = True
 
     def forward(self, forcing: Forcing) -> Estimate:
@@ -197,7 +198,7 @@ class Vimco(Estimator):
     """
 
     uses = ("samples", "reinforce_weight", "shared_draws")
-    defaults: ClassVar = {"samples": 16, "entropy_weight": 0.0, "anneal": 0.5}
+    defaults: ClassVar = {"samples": 16}
     least_samples = 2
     needs_votes = True
 

@@ -40,7 +40,7 @@ def finish(
     trainer.take_best()
     after = tested(model, "test")
     scores, captions = after.scores(), after.captions
-    summary = {
+    summary: dict[str, Any] = {
         "train_images": len(splits["train"]),
         "train_captions": sum(len(photo.example.captions) for photo in splits["train"]),
         "words": len(model.vocabulary),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from captioning.config.settings import PrecisionName
 from captioning.data.screening import Photo
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.decoding import decode
@@ -22,10 +23,10 @@ from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
 from captioning.system import distributed
 from captioning.system.console import log, progress
-from captioning.system.devices import Precision, autocast, seeded, without_tf32
+from captioning.system.devices import autocast, seeded, without_tf32
 from captioning.system.errors import CaptioningError
 from captioning.system.process import held_signals
-from captioning.training import resume
+from captioning.training import diagnostics, resume
 from captioning.training.batches import Batch, Batches
 from captioning.training.objective import Objective
 from captioning.training.optimizers import build_optimizer, learning_rate
@@ -49,7 +50,7 @@ def across_ranks(objective: Objective) -> nn.Module:
 
 
 def backpropagate(
-    module: nn.Module, batch: Batch, done: float, clip: float, precision: Precision = "fp32"
+    module: nn.Module, batch: Batch, done: float, clip: float, precision: PrecisionName = "fp32"
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Leave the clipped gradient of the loss per token. Return this rank's sums, and the norm."""
     module.zero_grad()
@@ -83,12 +84,11 @@ class Trainer:
         self.optimizer = build_optimizer(self.objective, self.settings)
         self.state = resume.restore_checkpoint(run.checkpoint_file, self.objective, self.optimizer)
         self.module = across_ranks(self.objective)
-        self.last_epoch = self.settings.reward_epochs  # of the stage, once one has begun
         settings = self.settings
-        anneals = settings.attention == "hard" and not (settings.reward and settings.init)
-        self.annealed_by = (
-            math.ceil(settings.anneal * settings.epochs) if anneals else 0
-        )  # an epoch
+        reward_alone = settings.reward and settings.init
+        self.last_epoch = settings.reward_epochs if reward_alone else settings.epochs  # of a stage
+        anneals = settings.attention == "hard" and not reward_alone
+        self.annealed_by = math.ceil(settings.anneal * settings.epochs * anneals)  # an epoch
         self.tracker = Tracker(run, self.settings, self.state)
 
     def fit(self) -> None:
@@ -213,7 +213,11 @@ class Trainer:
         if (best or state.best_cider < 0) and distributed.is_main():
             self.model.save(self.run.model_file)
         scores |= movement([caption.attention for caption in captions])
+        scores["loss"] = diagnostics.validation_loss(self.model, self.val, self.cache)
         row = {f"val_{name}": value for name, value in scores.items()}
+        if self.objective.estimator and state.reward_from is None:
+            probe = self.batches.first(diagnostics.IMAGES)
+            row["grad_variance"] = diagnostics.gradient_variance(self.objective, probe)
         self.tracker.log(
             {"step": state.step, "epoch": state.epoch, **row, "seconds": round(state.seconds, 2)}
         )
@@ -225,5 +229,6 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        resume.save_checkpoint(self.run.checkpoint_file, self.objective, self.optimizer, self.state)
+        file, words = self.run.checkpoint_file, self.model.vocabulary.words
+        resume.save_checkpoint(file, self.objective, self.optimizer, self.state, words)
         self.tracker.wandb.commit()

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from captioning.config.settings import LossSettings
+from captioning.config.settings import Settings
 from captioning.model.attention.readouts import find_readout
 from captioning.model.decoder import Decoder
 from captioning.model.teacher_forcing import Trace
@@ -57,7 +57,7 @@ class Loss(NamedTuple):
 
 class Objective(nn.Module):
     def __init__(
-        self, decoder: Decoder, settings: LossSettings, word_loss: WordLoss | None = None
+        self, decoder: Decoder, settings: Settings, word_loss: WordLoss | None = None
     ) -> None:
         super().__init__()
         self.decoder, self.settings = decoder, settings
@@ -69,33 +69,38 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, progress: float = 1.0) -> Loss:
         """`progress` runs from 0 to 1 over the run."""
         settings = self.settings
-        tokens, weights, noted, sampled = self.word_loss.targets(self.decoder, batch)
-        forcing = Forcing(self.decoder, batch.features, tokens)
-        if sampled:  # the cells are part of what was sampled, and earn the caption's weight too
-            trace, choice, logged = Estimate(sampled, sampled.log_pick)
-            sharpening = 0.0
-        elif self.estimator and not self._soft_step(progress):
-            trace, choice, logged = self.estimator(forcing)
-            sharpening = -settings.entropy_weight * (1 - progress if settings.entropy_decay else 1)
+        targets = self.word_loss.targets(self.decoder, batch)
+        forcing = Forcing(self.decoder, batch.features, targets.tokens)
+        if targets.trace:  # the cells were sampled with the words, and earn the same weight
+            estimate = Estimate(targets.trace, targets.trace.log_pick)
+        elif self.estimator and not self._is_soft_step(progress):
+            estimate = self.estimator(forcing)
         else:
-            trace, choice, logged = Estimate(forcing.trace(self.readout))
-            sharpening = 0 if self.estimator else settings.focus
+            estimate = Estimate(forcing.trace(self.readout))
 
-        copies = trace.tokens.shape[1] // tokens.shape[1]
-        weights = weights.repeat_interleave(copies, dim=1)[..., None]
-        terms = {"nll": -trace.log_prob, "entropy": trace.entropy, "gate": trace.gate, **logged}
-        sums = {name: term.sum() for name, term in terms.items()}
+        trace = estimate.trace
+        copies = trace.tokens.shape[1] // targets.tokens.shape[1]
+        weights = targets.weights.repeat_interleave(copies, dim=1)[..., None]
+        sums = {name: term.sum() for name, term in estimate.logged.items()}
+        sums["nll"], sums["gate"] = -trace.log_prob.sum(), trace.gate.sum()
+        sums["entropy"] = -(trace.log_alpha.exp() * trace.log_alpha).sum()
         sums["loss"] = (weights * self.word_loss.cost(trace)).sum()
         if settings.doubly_stochastic:
             sums["penalty"] = _doubly_stochastic_penalty(trace, batch.features.shape[1])
             sums["loss"] = sums["loss"] + settings.doubly_stochastic * sums["penalty"]
-        total = sums["loss"] - (weights * choice).sum()
-        if sharpening:
-            total = total + sharpening * sums["entropy"]
-        means = {name: x.detach() / copies for name, x in sums.items()}
-        return Loss(total / copies, means | dict(noted))
 
-    def _soft_step(self, progress: float) -> bool:
+        total, entropy_cost = sums["loss"], settings.focus
+        if isinstance(estimate.choice, Tensor):
+            sums["reinforce"] = -(weights * estimate.choice).sum()
+            total = total + sums["reinforce"]
+        if self.estimator:
+            entropy_cost = -settings.entropy_weight * (1 - progress * settings.entropy_decay)
+        if entropy_cost:
+            total = total + entropy_cost * sums["entropy"]
+        means = {name: x.detach() / copies for name, x in sums.items()}
+        return Loss(total / copies, means | dict(targets.sums))
+
+    def _is_soft_step(self, progress: float) -> bool:
         """Whether hard attention trains on the expected context this time, on all ranks alike."""
         settings = self.settings
         annealing = max(0, 1 - progress / settings.anneal) if settings.anneal else 0

@@ -29,8 +29,8 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.opt
     """
     hidden = _hidden_matrices(module) if settings.optimizer == "muon" else {}
     others = [p for p in module.parameters() if p not in hidden]
-    decayed = [p for p in others if p.ndim > 1 or settings.decay_everything]
-    spared = [p for p in others if p.ndim <= 1 and not settings.decay_everything]
+    decayed = [p for p in others if p.ndim > 1]
+    spared = [p for p in others if p.ndim <= 1]
     groups = [
         {"params": decayed, "weight_decay": settings.weight_decay},
         {"params": spared, "weight_decay": 0.0},

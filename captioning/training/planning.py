@@ -1,140 +1,141 @@
-"""What a command comes to before any data is read: its folder, and the label of its arm."""
+"""From what the user typed to a run's settings, and to its folder.
 
-import glob
+    the table | the recipe for the data | each part's own | the preset | the parent model | typed
+
+A later layer overrules an earlier one. They are merged once, in `resolve`.
+"""
+
 import os
-from collections.abc import Container, Sequence
-from dataclasses import fields, replace
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from captioning.config.options import Config, flag
-from captioning.config.settings import Settings
-from captioning.data.sources import absolute, is_named
-from captioning.runs import formats, models, naming
+from captioning.config.options import Config
+from captioning.config.settings import ARCHITECTURE, DEFAULTS, Settings, flag
+from captioning.data.sources import absolute
+from captioning.encoders.networks import usual_grid, usual_size
+from captioning.model import find_decoder
+from captioning.model.votes import tries_every_cell
+from captioning.runs import models, naming
 from captioning.runs.folder import Run
+from captioning.system import plugins
 from captioning.system.console import log
-from captioning.system.devices import Precision
 from captioning.system.errors import CaptioningError
-from captioning.training import fine_tuning
-from captioning.training.defaults import (
-    OF_HARD,
-    Amount,
-    refuse_conflicts,
-    resolve,
-    unused_settings,
-)
-from captioning.training.estimators import Estimator
+from captioning.training.conflicts import refuse_conflicts, unused_settings
+from captioning.training.estimators import find_estimator
+from captioning.training.recipe import DataStats, recipe
 
-ANY_AMOUNT = Amount(1, 1)  # which settings are unused does not depend on it
+READOUTS = {"hard": {"readout": "argmax"}, "random": {"readout": "sample"}}
+# Unless it is `votes`, a decoder feeds its cell back, which then bears on the later words.
+RECURRENT_CELLS = {"estimator": "leave-one-out", "discount": 0.5}
+TILES_A_SIDE = 4
+
+
+def resolve(config: Config, data: DataStats | None = None) -> Settings:
+    """Before the `data` is read, the values that depend on it are placeholders."""
+    chosen = DEFAULTS | recipe(data or _placeholder(config))
+    asked = config.preset_settings | _from_parent(config) | config.typed
+    return Settings(**(chosen | _of_parts(chosen | asked, asked) | asked))
+
+
+def chosen_from_data(config: Config, data: DataStats) -> dict[str, Any]:
+    """The part of the recipe that nothing overrules."""
+    asked = config.preset_settings | _from_parent(config) | config.typed
+    return {name: value for name, value in recipe(data).items() if name not in asked}
+
+
+def _placeholder(config: Config) -> DataStats:
+    return DataStats(
+        scenes=config.data in (None, "scenes"), wording="free" if config.init else None
+    )
+
+
+def _of_parts(values: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """What the kind of attention, the encoder, the decoder and the estimator each bring along."""
+    own: dict[str, Any] = dict(READOUTS.get(values["attention"], {}))
+    own["image_size"] = size = asked.get("image_size") or usual_size(values["encoder"])
+    own["grid"] = TILES_A_SIDE if values["tiles"] else usual_grid(values["encoder"], size)
+    if not tries_every_cell(find_decoder(values["decoder"])):
+        own |= RECURRENT_CELLS
+    if values["attention"] == "hard":
+        own |= find_estimator((dict(values) | own | dict(asked))["estimator"]).defaults
+    return own
+
+
+def _from_parent(config: Config) -> dict[str, Any]:
+    """What fine-tuning keeps of the model of --init. A run that has begun has its own copy."""
+    if not config.init:
+        return {}
+    run = Run(Path(config.out or ""))
+    has_weights = run.start_file.exists() or run.checkpoint_file.exists()
+    if config.out and has_weights and run.settings().init == config.init:
+        parent = run.settings()
+    else:
+        parent = models.read_model(config.init)[0]
+    plugins.require_trust(config.init, parent.parts, config.trust)
+    kept = {name: getattr(parent, name) for name in ARCHITECTURE}
+    for name, value in config.typed.items():
+        if kept.get(name, value) != value:
+            raise CaptioningError(
+                f"{config.init} has {flag(name)} {kept[name]}, and fine-tuning keeps a model's "
+                f"architecture. Leave out {flag(name)} {value}."
+            )
+    if parent.tokenizer != DEFAULTS["tokenizer"]:
+        kept["tokenizer"] = parent.tokenizer
+    if not models.is_elided(parent.encoder_weights):
+        kept["encoder_weights"] = parent.encoder_weights
+    return kept
 
 
 def unused_in(config: Config) -> dict[str, str]:
-    """The settings that were given and would do nothing, each with the reason."""
-    whole = fine_tuning.with_parents_architecture(config, Run(folder_of(config)))
-    settings = resolve(whole, ANY_AMOUNT)
-    refuse_conflicts(settings)
-    unused = unused_settings(settings).items()
-    return {name: why for name, why in unused if getattr(config, name) != getattr(Config, name)}
+    """The settings that were typed and would do nothing, each with the reason."""
+    refuse_conflicts(settings := resolve(config))
+    return {name: why for name, why in unused_settings(settings).items() if name in config.typed}
 
 
-def tidied(config: Config, quiet: Container[str] = ()) -> Config:
+def normalised(config: Config, quiet: Container[str] = ()) -> Config:
     """With absolute paths, so that a run works from any folder, and with nothing that is unused.
 
     It warns of each unused setting that is not in `quiet`.
     """
-    names = ["images", "encoder_weights", "cache"]
-    if config.init and models.is_path(config.init):
-        names.append("init")
-    if not is_named(config.data):
-        names.append("data")
-    paths = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    whole: dict[str, Any] = {k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()}
-    whole["more_data"] = tuple(map(absolute, config.more_data))
-    config = replace(config, **whole)
-    config = fine_tuning.without_overruled(config, Run(folder_of(config)))
+    names = ["images", "encoder_weights", "cache", "out"]
+    names += ["init"] if config.init and models.is_path(config.init) else []
+    paths: dict[str, Any] = {
+        k: os.path.expanduser(v) for k, v in config.typed.items() if k in names
+    }
+    paths |= {name: os.path.abspath(path) for name, path in paths.items() if name != "out"}
+    paths["data"] = absolute(config.data or DEFAULTS["data"])
+    config = config.replace(**paths, more_data=tuple(map(absolute, config.more_data or ())))
     for name, reason in (unused := unused_in(config)).items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)
-    usual = resolve(config.opened(["image_size"]), ANY_AMOUNT).image_size
-    return config.opened([*unused, "image_size"] if config.image_size == usual else unused)
+    return config.without(*unused)
 
 
-def moved(
-    config: Config,
-    data: str | Path | None,
-    more_data: Sequence[str | Path],
-    images: str | Path | None,
-) -> Config:
-    """A begun run's `config`, with its data in new places. An old place must still be there."""
-    if data:
-        still_there = config.images and os.path.exists(config.images)
-        config = replace(
-            config, data=absolute(str(data)), images=config.images if still_there else None
-        )
-    if more_data:
-        config = replace(config, more_data=tuple(absolute(str(place)) for place in more_data))
-    for place in (config.data, *config.more_data):
-        if not (is_named(place) or os.path.exists(place) or glob.glob(place, recursive=True)):
-            option = "--data" if place == config.data else "--more-data, with any others in order"
-            raise CaptioningError(
-                f"The run's data, {place}, is no longer there. Give its new place as {option}."
-            )
-    return replace(config, images=os.path.abspath(os.path.expanduser(images))) if images else config
+def label_of(config: Config) -> str:
+    """Such as hard-dot-seed1. It leaves out a setting that would be the same for any data."""
+    from_data, settings = recipe(_placeholder(config)), resolve(config)
+    given: dict[str, Any] = {} if config.preset == "default" else {"preset": config.preset}
+    for name, value in config.typed.items():
+        open_ended = name in from_data and name not in config.preset_settings
+        if open_ended or name in ("init", "out") or resolve(config.without(name)) != settings:
+            given[name] = value
+    if config.recipe_images:
+        given["recipe_images"] = config.recipe_images
+    return naming.settings_name(settings.attention, given)
 
 
-def what_to_lower(config: Config) -> str:
-    """If memory runs out: the settings that were raised the most, or else the batch."""
-    usual = {"samples": 16, "hidden_size": 512, "embedding_size": 512, "attention_size": 256}
-    usual |= {"image_size": 256, "grid": 8, "beam": 3, "batch_size": 16, "captions_per_image": 5}
-    raised = {name: (getattr(config, name) or 0) / value for name, value in usual.items()}
-    names = [name for name in sorted(raised, key=lambda name: -raised[name]) if raised[name] > 1]
-    listed = (
-        f"{flag(name)} {getattr(config, name) or ''}".strip()
-        for name in dict.fromkeys([*names, "batch_size"])
-    )
-    return f"Lower {' or '.join(listed)}, or close other programs."
+def arm_of(config: Config) -> str:
+    """The label that a run shares with its other seeds and sizes."""
+    return label_of(config.without("seed", "train_images", "recipe_images"))
 
 
-def folder_of(config: Config) -> Path:
-    return Path(config.out).expanduser() if config.out else naming.default_folder(config)
-
-
-def begun_earlier(config: Config) -> Config | None:
-    """If these settings lead to a run that an earlier release began, they are read as it did."""
-    unnamed = [k for k, v in formats.UNNAMED_IN_VERSION_1.items() if getattr(config, k) == v]
-    if config.attention != "hard":
-        unnamed += [*OF_HARD, *Estimator.uses]
-    if (run := Run(folder_of(config.opened(unnamed)))).version != 1:
-        run = Run(folder_of(config))
-    if config.image_size == 256 and not (config.encoder or run.config_file.exists()):
-        run = Run(folder_of(config.opened(["image_size"])))  # the default before version 4
-    if run.version == formats.FORMAT_VERSION:
-        return None
-    log.info("%s was begun by an earlier release, whose defaults it keeps.", run.folder)
-    config = formats.with_released_tiles(config, run.version, run.settings())
-    return replace(formats.with_released_defaults(config, run.version), out=str(run.folder))
-
-
-def label_of(own: Config, whole: Config) -> str:
-    """An arm's name, from those of its `own` settings that do something in its `whole` config."""
-    return naming.settings_name(own.opened(unused_in(whole)))
-
-
-def arm_of(
-    settings: Settings, amount: Amount, precision: Precision, version: int = formats.FORMAT_VERSION
-) -> str:
-    """Named by what departs from the defaults for that `amount`, whatever the seed and the size."""
-    unused = unused_settings(settings)
-
-    def same_run(trial: Config) -> bool:
-        found = resolve(
-            formats.with_released_defaults(trial, version, amount.images), amount, precision
-        )
-        return found.differences(settings).keys() <= unused.keys()
-
-    config = settings.as_config()
-    for field in fields(Config):
-        if field.default in (None, "auto"):
-            trial = config.opened([field.name])
-            config = trial if same_run(trial) else config
-    return naming.settings_name(replace(config, seed=0, train_images=None))
+def default_folder(config: Config, root: Path = Path("runs")) -> Path:
+    """Its name ends in a hash if a run that reads other files, or reads them otherwise, has it."""
+    settings = resolve(config)
+    run = Run(root / f"{naming.source_name(settings)}-{label_of(config)}")
+    unnamed = sorted({*naming.UNNAMED, "init"})
+    if run.config_file.exists() and run.settings().differences(settings).keys() & unnamed:
+        digest = naming.short_hash([getattr(settings, name) for name in unnamed])
+        return run.folder.with_name(f"{run.folder.name}-{digest}")
+    return run.folder

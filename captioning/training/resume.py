@@ -1,20 +1,24 @@
 """Checkpoints, and the checks that a resumed run still has its own settings, data and encoder."""
 
+import glob
+import os
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from captioning.config.options import OPERATIONAL, Config, flag
-from captioning.config.settings import Settings
+from captioning.config.settings import Settings, flag
+from captioning.data.sources import absolute, is_named
 from captioning.runs import formats
 from captioning.runs.folder import Run
-from captioning.system import devices, distributed
+from captioning.system import distributed
+from captioning.system.console import quoted
 from captioning.system.errors import CaptioningError
-from captioning.training.defaults import Amount, refuse_conflicts, resolve, unused_settings
+from captioning.training.conflicts import unused_settings
 
 
 @dataclass
@@ -34,14 +38,19 @@ class Progress:
 
 
 def save_checkpoint(
-    path: Path, objective: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress
+    path: Path,
+    objective: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    progress: Progress,
+    words: Sequence[str],
 ) -> None:
     if distributed.is_main():
         tensors = {f"objective.{name}": x for name, x in objective.state_dict().items()}
         for index, parameter in enumerate(objective.parameters()):
             state = optimizer.state.get(parameter, {})
             tensors |= {f"optimizer.{index}.{name}": x for name, x in state.items()}
-        formats.write_tensors(path, "checkpoint", tensors, {"progress": asdict(progress)})
+        header = {"progress": asdict(progress), "words": words}
+        formats.write_tensors(path, "checkpoint", tensors, header)
 
 
 def restore_checkpoint(
@@ -74,51 +83,48 @@ def restore_checkpoint(
     return Progress(**header["progress"])
 
 
-def settled(
-    run: Run, config: Config, amount: Amount, automatic: devices.Precision, moved: bool
-) -> Settings:
-    """A run that has begun keeps its settings, its precision and its tokenizer among them."""
-    begun = distributed.from_main(run.settings() if run.config_file.exists() else None)
-    if begun:
-        config = replace(config, tokenizer=config.tokenizer or begun.tokenizer)
-        version = distributed.from_main(run.version)
-        config = formats.with_released_defaults(config, version, amount.images)
-    settings = resolve(config, amount, begun.precision if begun else automatic)
-    refuse_conflicts(settings)
-    if not begun:
-        return settings
-    begun = replace(begun, **_places(settings)) if moved else begun
-    _refuse_other_settings(run, begun, settings)
-    return replace(begun, **{name: getattr(settings, name) for name in OPERATIONAL - {"trust"}})
-
-
-def _places(settings: Settings) -> dict[str, Any]:
-    return {"data": settings.data, "more_data": settings.more_data, "images": settings.images}
-
-
-def _refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
+def refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
     unused = unused_settings(settings)
     if changes := {k: pair for k, pair in settings.differences(begun).items() if k not in unused}:
         lines = [f"  {flag(name)}: {old} there, {new} now" for name, (new, old) in changes.items()]
         raise CaptioningError(
             f"{run.folder} holds a run with other settings, and nothing was changed:\n"
             + "\n".join(lines)
-            + "\nGive another --out, or continue that run with `captioning resume`, which takes "
-            "--data and --images if they have moved."
+            + f"\nGive another --out, or continue that run: captioning resume {quoted(run.folder)}"
+            "\nThat command takes --data and --images, if they have moved."
         )
 
 
-def start_or_check(run: Run, settings: Settings, origins: dict[str, Any], moved: bool) -> None:
-    if not run.config_file.exists():
-        run.create(settings, origins)
-    if not moved:  # another process may have come first
-        _refuse_other_settings(run, run.settings(), settings)
+def refuse_other_inputs(run: Run, provenance: dict[str, Any]) -> None:
     for key, what in (("data", "photographs or captions"), ("encoder", "encoder's weights")):
-        lasting = key == "data" or formats.has_lasting_digest(run.version, settings.encoder)
-        if lasting and run.provenance()[key] != origins[key]:
+        if run.provenance()[key] not in (None, provenance[key]):  # None: it was not recorded
             raise CaptioningError(
                 f"The {what} have changed since {run.folder} was started, and nothing was "
                 "overwritten. Restore them, or train anew with another --out."
             )
-    if moved:
-        run.amend(_places(settings))
+
+
+def new_places(
+    begun: Settings,
+    data: str | Path | None,
+    more_data: Sequence[str | Path],
+    images: str | Path | None,
+) -> dict[str, Any]:
+    """The settings that change when a run's data has moved. Raises if a place is not there."""
+    moved: dict[str, Any] = {}
+    if data:
+        moved["data"] = absolute(str(data))
+        if begun.images and not os.path.exists(begun.images):
+            moved["images"] = None
+    if more_data:
+        moved["more_data"] = tuple(absolute(str(place)) for place in more_data)
+    if images:
+        moved["images"] = os.path.abspath(os.path.expanduser(images))
+    places = moved.get("data", begun.data), *moved.get("more_data", begun.more_data)
+    for place in places:
+        if not (is_named(place) or os.path.exists(place) or glob.glob(place, recursive=True)):
+            option = "--data" if place == places[0] else "--more-data, with any others in order"
+            raise CaptioningError(
+                f"The run's data, {place}, is no longer there. Give its new place as {option}."
+            )
+    return moved

@@ -72,7 +72,7 @@ class SelfCritical:
             torch.clear_autocast_cache()  # its copies of the weights were made without a gradient
             drawn = reorder(drawn, drawn.mask.sum(-1).argsort(dim=1, descending=True, stable=True))
         tokens = drawn.tokens.cpu()
-        reward = self.reward(batch.ids, tokens).to(batch.features.device, decoder.dtype)
+        reward = self.reward(batch.ids, tokens).to(drawn.log_prob)
         others = (reward.sum(1, keepdim=True) - reward) / (SAMPLES - 1)
         sums = {
             "reward": 100 * reward.sum(),

@@ -15,12 +15,24 @@ from captioning.config.settings import Settings
 from captioning.data.sources import is_built_in
 from captioning.inference.caption import Caption
 from captioning.runs.folder import Run
+from captioning.runs.naming import shortened
 from captioning.system import distributed, files
 from captioning.system.console import log, quoted
 from captioning.training.resume import Progress
 from captioning.viz import overlays
 
 INIT_SECONDS, FINISH_SECONDS = 30, 120
+LONGEST_NAME = 39  # of a run, so that W&B's sidebar shows it whole
+OF_ATTENTION = ("entropy", "gate", "penalty", "val_cells_read", "val_one_cell")
+
+
+def wandb_key(key: str) -> str:
+    """A key of metrics.jsonl, in the section of W&B's page where it belongs."""
+    if key in ("step", "epoch"):
+        return key
+    if key in OF_ATTENTION:
+        return f"attention/{key}"
+    return key.replace("_", "/", 1) if key.startswith(("val_", "test_")) else f"train/{key}"
 
 
 def sweep_run_id() -> str | None:
@@ -102,7 +114,7 @@ class WandbRun:
         def row(wandb: Any) -> dict[str, Any]:
             pairs = zip(texts, pictures, strict=True)
             images = [wandb.Image(image, caption=text, file_type="jpg") for text, image in pairs]
-            return {"step": step, "overlays": images}
+            return {"step": step, "attention/overlays": images}
 
         self._send(row, number)
 
@@ -172,7 +184,7 @@ class Tracker:
             settings.wandb,
             run.folder,
             id=progress.wandb_id,
-            name=os.environ.get("WANDB_NAME", run.folder.absolute().name),
+            name=os.environ.get("WANDB_NAME", shortened(run.folder.absolute().name, LONGEST_NAME)),
             job_type=settings.attention,
             config=asdict(settings),
         )
@@ -188,7 +200,8 @@ class Tracker:
             with files.naming_failures(self._file), self._file.open("ab") as file:
                 file.write(json.dumps(row).encode() + b"\n")
                 self._progress.metrics_bytes = file.tell()
-        self.wandb.log(row, 2 * self._rows)  # the odd numbers are for pictures
+        grouped = {wandb_key(key): value for key, value in row.items()}
+        self.wandb.log(grouped, 2 * self._rows)  # the odd numbers are for pictures
         self._rows += 1
 
     def show(self, step: int, captions: Sequence[Caption]) -> None:

@@ -9,7 +9,7 @@ from captioning.cli.train import config_from
 from captioning.data.images import load_pixels
 from captioning.encoders.encoder import Encoder
 from captioning.encoders.tiles import Tiles, grid_boxes
-from captioning.runs.naming import settings_name
+from captioning.training import planning
 
 CPU = torch.device("cpu")
 
@@ -54,10 +54,8 @@ def test_a_tile_is_encoded_as_a_picture_of_its_own_and_cached_apart(weights):
 def test_the_faithful_preset_is_hard_unless_told_otherwise():
     config = config_from(["--preset", "faithful"])
     assert config == Config.from_preset("faithful")
-    assert (config.attention, settings_name(config)) == ("hard", "hard-faithful")
-    offline = config_from(["--preset", "faithful", "--encoder-weights", "dinov2.safetensors"])
-    assert settings_name(offline) == "hard-faithful"
-    soft = config_from(["soft", "--preset", "faithful", "--tiles", "0.5"])
+    assert (config.attention, planning.label_of(config)) == ("hard", "hard-faithful")
+    soft = planning.resolve(config_from(["soft", "--preset", "faithful", "--tiles", "0.5"]))
     assert (soft.attention, soft.tiles, soft.blind_start) == ("soft", (0.5,), True)
 
 

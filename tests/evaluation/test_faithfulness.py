@@ -15,7 +15,7 @@ from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.encoder import build_encoder
 from captioning.extend import Decoder
 from captioning.system.files import content_hash
-from captioning.training.defaults import Amount, resolve
+from captioning.training.planning import resolve
 from experiments.faithfulness import decoder_tests
 
 HERE = "tests.evaluation.test_faithfulness"
@@ -69,7 +69,7 @@ def bright(tmp_path_factory):
 def wired(decoder, data):
     parts = {"decoder": f"{HERE}:{decoder}", "encoder": f"{HERE}:cell_means"}
     config = Config("none", **parts, data=str(data), image_size=32, beam=1, precision="fp32")
-    settings = resolve(config, Amount(10, 10))
+    settings = resolve(config)
     encoder = build_encoder(settings, torch.device("cpu"), "fp32")
     return captioning.Captioner(settings, Vocabulary(["a", "dog", "cat"]), encoder)
 

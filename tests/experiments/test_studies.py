@@ -4,17 +4,16 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import captioning
-from captioning.model import layers
+from benchmarks import workload
 from captioning.runs.folder import Run
 from captioning.training.batches import Batch
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
-from experiments import publish, seed_noise, variance, workload
+from experiments import publish, seed_noise, variance
 
 
 @pytest.mark.parametrize("decoder", ["votes", "xu"])
 def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(decoder, monkeypatch):
-    monkeypatch.setattr(layers, "prefers_onednn", lambda: False)  # torch cannot count its work
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     config, grid, cpu = (
         workload.settings(decoder=decoder),

@@ -7,7 +7,7 @@ import captioning
 from captioning import CaptioningError, Config
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import build_encoder
-from captioning.training.defaults import Amount, resolve
+from captioning.training.planning import resolve
 from tests.support import DECODERS, EXAMPLES
 
 TEXT = "a red circle"
@@ -27,7 +27,7 @@ def untrained(attention="soft", **settings):
         "image_size": 64,
         "hidden_size": 16,
     }
-    settings = resolve(Config(attention, **plain | settings), Amount(100, 500))
+    settings = resolve(Config(attention, **plain | settings))
     encoder = build_encoder(settings, torch.device("cpu"), settings.precision)
     return captioning.Captioner(settings, Vocabulary(TEXT.split()), encoder)
 

@@ -15,7 +15,7 @@ from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import build_encoder
 from captioning.inference import onnx_export
 from captioning.system.devices import choose_device
-from captioning.training.defaults import Amount, resolve
+from captioning.training.planning import resolve
 from tests.support import EXAMPLES
 
 WORDS = ["a", "joe", "'s", "dog", "$", "5", "狗", "猫", "."]
@@ -30,7 +30,7 @@ def untrained(attention="soft", **settings):
     torch.manual_seed(0)
     small = {"encoder": "tests.inference.test_onnx:patches", "image_size": 32, "hidden_size": 16}
     config = captioning.Config(attention, **small, max_words=8, **settings)
-    settings = resolve(config, Amount(1, 1))
+    settings = resolve(config)
     encoder = build_encoder(settings, choose_device("cpu"), "fp32")
     model = captioning.Captioner(settings, Vocabulary(WORDS), encoder)
     model.spellings = {"joe": "Joe"}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captioning.model.attention import additive, readouts
+from captioning.model.attention import readouts, scores
 from captioning.model.attention.scores import SCORES, IntraAttention, ScaledDot, Sizes
 from captioning.model.attention.windows import WINDOWS, LocalM, LocalP
 
@@ -35,21 +35,18 @@ def test_score(name):
 
 
 @pytest.mark.parametrize("block", [1, 45, 130, 10**6])
-def test_additive_backward(block, monkeypatch):
-    monkeypatch.setattr(additive, "CPU_BLOCK", block)
-    inputs = [
-        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 3, 5), (3, 4, 5), 5)
-    ]
-    assert torch.autograd.gradcheck(additive.additive_score, inputs)
-
-
-@pytest.mark.parametrize("large", [19, 39.5, 45, 1e4])
-def test_the_additive_score_where_query_and_key_are_large_and_opposite(large):
-    levels = torch.tensor([-large, 0.5 - large, -9, 0, 9.5, large - 1, large])[None, :, None]
-    found = additive.additive_score(levels.requires_grad_(), levels, torch.ones(1))
-    truth = (levels + levels.mT).tanh()
+def test_the_additive_score_is_its_formula(block, monkeypatch):
+    monkeypatch.setattr(scores, "CPU_BLOCK", block)
+    score = scores.Additive(Sizes(6, 6, 5, 4)).double()
+    query, keys = (torch.randn(3, n, d).double().requires_grad_() for n, d in ((3, 6), (4, 5)))
+    found, truth = (
+        score(query, 20 * keys),
+        (score.w(query)[:, :, None] + 20 * keys[:, None]).tanh() @ score.v,
+    )
     assert_close(found, truth)
-    assert_close(*(torch.autograd.grad(x.sum(), levels) for x in (found, truth)))
+    assert_close(
+        *(torch.autograd.grad(x.sin().sum(), (query, keys, score.v)) for x in (found, truth))
+    )
 
 
 def test_global_window_changes_nothing():
@@ -114,10 +111,9 @@ def test_samples_follow_the_distribution(readout):
     assert_close(weights.amax(1), torch.ones(40_000))
 
 
-def test_shared_draws_are_independent_within_a_row_and_alike_within_a_group():
+def test_shared_draws_are_independent_within_a_row_and_alike_within_an_image():
     alpha = torch.tensor([[0.1, 0.6, 0.3], [0.5, 0.2, 0.3], [0.1, 0.6, 0.3]])
-    groups = torch.arange(20_000).repeat_interleave(3)
-    cells = readouts.draw_shared(alpha.log().repeat(20_000, 1), 2, groups, 20_000).view(-1, 3, 2)
+    cells = readouts.draw_shared(alpha.log().repeat(20_000, 1, 1), 2)
     for row, chances in enumerate(alpha):
         pairs = (3 * cells[:, row, 0] + cells[:, row, 1]).bincount() / 20_000
         assert_close(pairs, chances.outer(chances).flatten(), atol=0.01, rtol=0)

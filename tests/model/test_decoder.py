@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from captioning.config.settings import USUAL
+from benchmarks.plain_weights import in_plain_names, plain_copy
+from captioning.config.settings import DEFAULTS
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
 from captioning.model import DECODERS as CLASSES
 from captioning.model import teacher_forcing
@@ -18,7 +19,6 @@ from captioning.model.decoder import Decoder, LstmState
 from captioning.model.generate import sample_captions
 from captioning.training.estimators import ESTIMATORS
 from captioning.training.objective import Objective
-from experiments.plain_weights import in_plain_names, plain_copy
 from tests.support import (
     DECODERS,
     batch_of,
@@ -34,7 +34,7 @@ expected, sample = Expected(), Sample()
 
 @pytest.fixture(params=DECODERS, autouse=True)
 def each_decoder(request, monkeypatch):
-    monkeypatch.setitem(USUAL, "decoder", request.param)
+    monkeypatch.setitem(DEFAULTS, "decoder", request.param)
 
 
 def test_loss_and_gradients_equal_the_plain_form():
@@ -165,7 +165,8 @@ def test_the_word_loop_never_reads_a_value_from_the_device():
 def test_no_score_starts_saturated(score):
     _, decoder = small_model(score=score, hidden_size=256, side=7)
     trace = teacher_force(decoder, *small_batch(side=7), expected)
-    assert trace.entropy[trace.mask].mean() > 0.8 * math.log(49)
+    entropy = -(trace.log_alpha.exp() * trace.log_alpha).sum(-1)
+    assert entropy[trace.mask].mean() > 0.8 * math.log(49)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -191,7 +192,7 @@ def test_going_back_twice_gives_the_same_gradient():
 
 
 @pytest.mark.parametrize("attention", ["soft", "hard"])
-def test_bf16_and_its_filler_rows_give_nearly_the_gradient_of_fp32(attention, monkeypatch):
+def test_bf16_gives_nearly_the_gradient_of_fp32(attention, monkeypatch):
     config, decoder = small_model(attention, estimator="leave-one-out", window="local-m", side=3)
     monkeypatch.setattr(readouts, "draw", lambda log_alpha, _: log_alpha.argmax(-1, keepdim=True))
     decoder.score.v.data *= 3
@@ -227,32 +228,20 @@ def test_sampled_captions_follow_the_model_and_replay():
     assert_close(counts.double() / 6000, chances, atol=0.025, rtol=0)
 
 
-@pytest.mark.parametrize("least_filled", [0, 1])  # whether captions share their image's cells
 @pytest.mark.parametrize("sentinel", [False, True])
-def test_the_fast_path_equals_the_loop_over_step(sentinel, least_filled, monkeypatch):
+def test_the_fast_path_equals_the_loop_over_step(sentinel):
     _, decoder = small_model(sentinel=sentinel, window="local-m", side=3)
     features, tokens = small_batch(side=3)
-    truth = Decoder.forward(decoder, features, tokens, copies=2)
-    slope = gradient(truth.log_prob.sum(), decoder)
-    monkeypatch.setattr(teacher_forcing, "LEAST_FILLED", least_filled)
-    for forward in (type(decoder).forward, Decoder.forward):
-        found = forward(decoder, features, tokens, copies=2)
-        assert_close(found, truth)
-        assert_close(gradient(found.log_prob.sum(), decoder), slope)
-
-
-def test_images_with_one_caption_cost_no_empty_slots():
-    _, decoder = small_model()
-    queries = []
-    decoder.score.register_forward_hook(lambda _, x, y: queries.append(y.shape[:2].numel()))
-    tokens = teacher_forcing.pad([[[4, 5, END]] * 5, [[6, 7, END]], [[8, 4, END]]])
-    decoder(small_batch()[0], tokens)
-    assert sum(queries) == (tokens != PAD).sum()
+    memory = decoder.prepare(features)
+    loop = decoder.step, torch.nn.Identity(), memory, decoder.start(memory, 3), tokens, expected
+    found, truth = decoder(features, tokens), teacher_forcing.teacher_force(*loop)
+    assert_close(found, truth)
+    assert_close(*(gradient(trace.log_prob.sum(), decoder) for trace in (found, truth)))
 
 
 @pytest.mark.parametrize("attention", ["soft", "hard"])
 def test_overriding_step_changes_training(attention, monkeypatch):
-    class Indifferent(CLASSES[USUAL["decoder"]]):
+    class Indifferent(CLASSES[DEFAULTS["decoder"]]):
         def step(self, *arguments):
             state, logits, attention = super().step(*arguments)
             return state, 0 * logits, attention
@@ -284,9 +273,7 @@ def test_every_layers_hook_fires(use):
 def test_a_hook_that_transforms_the_lstms_output_gets_the_true_gradient():
     def squashed(module, inputs, output):
         first, second = output
-        if isinstance(first, torch.Tensor):
-            return (3 * first).sin(), second
-        return first._replace(data=(3 * first.data).sin()), second
+        return (3 * first).sin(), second
 
     _, decoder = small_model()
     decoder.lstm.register_forward_hook(squashed)

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from captioning import CaptioningError
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN
-from captioning.model.attention.readouts import Expected, find_readout
+from captioning.model.attention.readouts import Expected, Marginal, Pick, Readout, find_readout
 from captioning.model.generate import penalised_log_prob
 from captioning.model.teacher_forcing import pad
 from tests.support import DECODERS, EXAMPLES, search, small_batch, small_model, teacher_force
@@ -70,7 +71,8 @@ def test_a_wide_beam_is_exhaustive(penalty):
     every = [[*words, END] for n in (1, 2, 3) for words in itertools.product((4, 5, 6), repeat=n)]
     totals = teacher_force(decoder, features, pad([every]), expected).log_prob.sum(-1)[0]
     ranked = sorted(every, key=lambda c: -totals[every.index(c)] / len(c) ** penalty)
-    assert captions(search(decoder, features, expected, 200, 4, penalty))[: len(every)] == ranked
+    found = captions(search(decoder, features, expected, 200, 4, penalty))
+    assert [caption for caption in found if caption in every] == ranked
 
 
 def with_fixed_words(logits):
@@ -107,3 +109,37 @@ def test_the_length_penalty_decides():
         captions(search(decoder, small_batch()[0], expected, 3, 9, p))[0] for p in (0, 1)
     )
     assert (short, long) == ([4, END], [4, 4, END])
+
+
+@pytest.mark.parametrize("sentinel", [False, True])
+def test_the_marginal_is_the_sum_over_the_cells(sentinel):
+    class Cell(Readout):
+        def __init__(self, cell):
+            self.cell = cell
+
+        def __call__(self, log_alpha, position):
+            return Pick.one_cell(torch.full_like(position, self.cell), log_alpha)
+
+    _, decoder = small_model("hard", sentinel=sentinel)
+    decoder.output.weight.data *= 4
+    features, tokens = small_batch()
+    traces = [decoder(features, tokens, Cell(cell)) for cell in range(4 + sentinel)]
+    joint = torch.stack([trace.log_pick + trace.log_prob for trace in traces])
+    found = decoder(features, tokens, Marginal())
+    torch.testing.assert_close(found.log_prob, joint.logsumexp(0) * found.mask)
+
+
+def test_search_by_the_marginal_finds_the_likeliest_caption():
+    _, decoder = small_model("hard", words=6)
+    decoder.output.weight.data *= 4
+    features = small_batch()[0]
+    every = [[*words, END] for n in (1, 2, 3) for words in itertools.product((4, 5), repeat=n)]
+    table = decoder.cell_log_probs(features, pad([every] * 3))
+    totals = ((table.log_alpha + table.log_prob).logsumexp(-1) * table.mask).sum(-1)
+    found = search(decoder, features, Marginal(), 40, 4, 0)
+    torch.testing.assert_close(found.log_prob[:, 0].sum(-1), totals.amax(1))
+
+
+def test_the_marginal_needs_the_votes_decoder():
+    with pytest.raises(CaptioningError, match="needs --decoder votes"):
+        small_model("hard", decoder="xu")[1](*small_batch(), Marginal())

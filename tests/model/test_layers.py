@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioning.model import layers
+from captioning.model.decoder import SharedDropout
 from captioning.model.votes import pair_log_probs
 from tests.support import small_batch, small_model
 
@@ -12,8 +12,8 @@ def doubles(*shapes):
 
 
 def test_dropout_has_its_rate_keeps_the_mean_and_shares_masks():
-    with layers.shared_dropout(dropout := layers.Dropout(0.3), copies=2):
-        dropped = dropout(torch.ones(600, 333))
+    with (dropout := SharedDropout(0.3)).shared(copies=2):
+        dropped = dropout(torch.ones(1, 600, 333))[0]
     assert_close((dropped == 0).float().mean(), torch.tensor(0.3), atol=0.01, rtol=0)
     assert_close(dropped.mean(), torch.tensor(1.0), atol=0.01, rtol=0)
     assert torch.equal(dropped[0::2], dropped[1::2])
@@ -34,18 +34,3 @@ def test_pair_log_probs_are_those_of_every_sum():
     every = (9 * g[:, :, None] + 9 * u[:, None]).log_softmax(-1)
     chosen = every.gather(-1, targets[..., None, None].expand(-1, -1, 5, 1))[..., 0]
     assert_close(pair_log_probs(9 * g, 9 * u, targets), (chosen, every.mean(-1)))
-
-
-def test_the_linear_layers_own_backward():
-    assert torch.autograd.gradcheck(layers._OneDnnLinear.apply, doubles((5, 4), (7, 4), 7))
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_gives_torchs_products(monkeypatch):
-    monkeypatch.setattr(layers, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(layers, "LARGE", 0)
-    layer, x = layers.Linear(40, 70), torch.randn(3, 5, 40, requires_grad=True)
-    ours, theirs = layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias)
-    inputs = x, layer.weight, layer.bias
-    assert_close(ours, theirs)
-    assert_close(*(torch.autograd.grad(y.sin().sum(), inputs) for y in (ours, theirs)))

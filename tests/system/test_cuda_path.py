@@ -7,7 +7,7 @@ from torch import nn
 import captioning
 from captioning.encoders import encoder
 from captioning.encoders.encoder import Encoder
-from captioning.model.teacher_forcing import Packing
+from captioning.model.votes import Words
 from captioning.system import devices
 from captioning.training import loop
 from tests.fake_cuda import fake_cuda
@@ -108,10 +108,10 @@ def test_evaluate_gives_the_runs_own_score(cli, hard_run):
 
 
 def test_the_stand_in_finds_a_missing_move_to_the_gpu(small, tmp_path, monkeypatch):
-    def left_on_the_cpu(self, tokens, device, copies=1, build=Packing.__init__):
-        build(self, tokens, torch.device("cpu"), copies)
+    def left_on_the_cpu(self, tokens, device, build=Words.__init__):
+        build(self, tokens, torch.device("cpu"))
 
-    monkeypatch.setattr(Packing, "__init__", left_on_the_cpu)
+    monkeypatch.setattr(Words, "__init__", left_on_the_cpu)
     with fake_cuda(), pytest.raises(RuntimeError, match="on the same device"):
         captioning.train(captioning.Config("soft", **small, out=tmp_path / "run"))
 

@@ -36,9 +36,12 @@ def setting(estimator, discount=1.0):
 
 def along(paths):
     """A read-out that takes each slot along its own path."""
-    return lambda log_alpha, position: readouts.Pick.one_cell(
-        torch.tensor(paths)[None, :, position[0, 0]], log_alpha
-    )
+
+    class Along(readouts.Readout):
+        def __call__(self, log_alpha, position):
+            return readouts.Pick.one_cell(torch.tensor(paths)[None, :, position[0, 0]], log_alpha)
+
+    return Along()
 
 
 def enumerate_paths(objective, features):
@@ -62,7 +65,7 @@ def moments(estimator, monkeypatch, discount=1.0):
         slots = [PATHS[0], *draw] if estimator == "soft-baseline" else draw
         monkeypatch.setattr(readouts.Sample, "__call__", staticmethod(along(slots)))
         if estimator == "paper":
-            objective.estimator.baseline.fill_(bound)  # where the moving average settles
+            objective.estimator.baseline.fill_(bound / 3)  # where the moving average settles
         estimate = gradient(objective(batch_of(features, TOKENS)).total, objective)
         chance = math.prod(chances[path] for path in draw)
         mean, square = mean + chance * estimate, square + chance * estimate.square()
@@ -102,7 +105,40 @@ def test_the_papers_baseline_is_a_moving_average_of_earlier_batches():
     first, second = (objective(batch_of(features, TOKENS)).sums for _ in range(2))
     assert first["baseline"] == 0
     assert_close(second["baseline"] / 3, -0.1 * first["nll"])
-    assert_close(objective.estimator.baseline, -0.09 * first["nll"] - 0.1 * second["nll"])
+    assert_close(3 * objective.estimator.baseline, -0.09 * first["nll"] - 0.1 * second["nll"])
+
+
+@pytest.mark.parametrize("attention", ["soft", "hard"])
+def test_the_paper_preset_has_the_gradient_of_the_authors_code(attention):
+    """Their formulas, on their batch: 64 captions of one length, and 196 cells.
+
+    Their REINFORCE term is over a caption's length, for which ours takes COCO's mean, 11.4.
+    """
+    sizes = {"side": 14, "preset": "paper"} | ({"expected_share": 0} if attention == "hard" else {})
+    config, decoder = small_model(attention, **sizes)
+    features, tokens = torch.rand(64, 196, 6).double(), torch.randint(4, 9, (64, 1, 11))
+    objective, baseline = Objective(decoder, config).double(), 2.0
+    if attention == "hard":
+        objective.estimator.baseline.fill_(-baseline)
+    torch.manual_seed(1)
+    ours = objective(batch_of(features, tokens)).total / 64
+    torch.manual_seed(1)
+    trace = decoder(features, tokens, readouts.Sample() if attention == "hard" else None)
+    cost, alpha = -trace.log_prob[:, 0], trace.log_alpha[:, 0].exp()  # (64, T), (64, T, 196)
+    theirs = cost.sum(1).mean()
+    if attention == "soft":
+        theirs = theirs + (1 - alpha.sum(1)).square().sum(0).mean()
+    else:  # they give the gradient by alpha
+        advantage = (baseline - cost.mean(1))[:, None, None] * 11 / 11.4
+        slope = advantage / 10 * -trace.weights[:, 0] / alpha + 0.002 * (alpha.log() + 1)
+        theirs = theirs + (slope.detach() * alpha).sum()
+    for part in (decoder, decoder.score):
+        found, truth = (
+            torch.cat([g.flatten() for g in torch.autograd.grad(x, trained, retain_graph=True)])
+            for trained in [[p for p in part.parameters() if p.requires_grad]]
+            for x in (ours, theirs)
+        )
+        assert (found - truth).norm() < 0.015 * truth.norm()
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ import pytest
 from huggingface_hub import ModelCard
 
 import captioning
+from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.runs import models
 from captioning.runs.folder import Run
-from captioning.runs.formats import with_released_defaults
 from captioning.system.files import content_hash
 from captioning.training import final_evaluation, loop
-from captioning.training.defaults import Amount, resolve
+from captioning.training.recipe import DataStats, recipe
 from tests.support import picture, rows
 
 
@@ -44,7 +44,7 @@ def stop(cli, monkeypatch, method, **settings):
 def test_the_starting_model_is_epoch_0_and_is_kept_if_training_does_harm(
     cli, runs, tiny, toy, tmp_path
 ):
-    settings = tiny | {"lr": 5, "epochs": 1, "train_images": 8, "init": runs / "soft"}
+    settings = tiny | {"lr": 50, "epochs": 1, "train_images": 8, "init": runs / "soft"}
     outcome = cli("train", "soft", **settings, out=tmp_path)
     summary, start = Run(tmp_path).summary(), Run(runs / "soft").summary()
     assert (summary["best_epoch"], summary["val_cider"]) == (0, start["val_cider"])
@@ -119,21 +119,18 @@ def test_few_photographs_suggest_init(cli, tiny, own, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("caption", "recipe"),
+    ("caption", "expected"),
     [
         ("a red circle", (3e-3, 50, 0.1)),
         ("a red circle number{}", (1e-3, 6, 0.3)),
         ("ein roter Kreis Nummer{}", (3e-3, 50, 0.3)),
     ],
 )
-def test_the_recipe_follows_the_wording_but_not_in_an_old_run(caption, recipe, tmp_path):
+def test_the_recipe_follows_the_wording(caption, expected, tmp_path):
     lines = (f"{n}.png,{caption.format(n)}" for n in range(50))
     (table := tmp_path / "captions.csv").write_text("\n".join(["image,caption", *lines]))
-    config = captioning.Config(data=table, init="any")
-    amount = Amount.of(load_dataset(config), ["a", "red", "circle"])
-    new, old = (resolve(with_released_defaults(config, n, amount.images), amount) for n in (3, 2))
-    assert (new.lr, new.epochs, new.dropout) == recipe
-    assert (old.lr, old.epochs, old.dropout) == (3e-3, 50, 0.3)
+    data = DataStats.of(load_dataset(Source(data=table)), None, False, ["a", "red", "circle"])
+    assert tuple(recipe(data)[name] for name in ("lr", "epochs", "dropout")) == expected
 
 
 def test_a_demo_model_passes_on_its_terms(cli, tmp_path):

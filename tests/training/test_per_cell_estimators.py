@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks import plain as plain_model
+from benchmarks.plain_weights import in_plain_names, plain_copy
 from captioning.data.vocabulary import END, PAD, START
+from captioning.model import votes
 from captioning.model.attention import readouts
 from captioning.training.estimators import Forcing, _without_each
 from captioning.training.objective import Likelihood, Objective, Targets
-from experiments import plain as plain_model
-from experiments.plain_weights import in_plain_names, plain_copy
 from tests.support import batch_of, gradient, small_batch, small_model
 
 TOKENS, CELLS = torch.tensor([[[4, 5, END]]]), 4
@@ -73,7 +74,7 @@ def test_vimcos_mean_gradient_is_that_of_its_bound(count, shared, monkeypatch):
     forcing = Forcing(objective.decoder, features, TOKENS)
     for cells in itertools.product(range(CELLS), repeat=count):
         name = "draw_shared" if shared else "draw"
-        monkeypatch.setattr(readouts, name, lambda *_, c=cells: torch.tensor(c).expand(3, -1))
+        monkeypatch.setattr(votes, name, lambda *_, c=cells: torch.tensor(c).expand(1, 3, -1))
         trace, choice, _ = objective.estimator(forcing)
         odds = alpha[:, cells].prod(-1).detach()  # each word's draws are its own
         (-(odds * (trace.log_prob + choice)).sum()).backward()
@@ -169,7 +170,8 @@ def test_the_plain_hard_losses_have_the_packages_gradients(decoder, estimator, m
     def likeliest(alpha, count):  # in place of chance, so that both sides draw the same cells
         return alpha.topk(count).indices
 
-    monkeypatch.setattr(readouts, "draw", likeliest)
+    for module in (readouts, votes):
+        monkeypatch.setattr(module, "draw", likeliest)
     monkeypatch.setattr(plain_model, "draw", likeliest)
     bare = {"label_smoothing": 0, "entropy_weight": 0, "expected_share": 0, "reinforce_weight": 1}
     samples = 3 if estimator == "vimco" else 1

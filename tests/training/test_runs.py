@@ -85,7 +85,11 @@ def test_the_paper_preset_trains(cli, tiny, tmp_path):
     small = tiny | {"embedding_size": 8, "attention_size": 8, "optimizer": "rmsprop", "lr": 1e-3}
     assert cli("train", "hard", preset="paper", **small, out=tmp_path).code == 0
     config = Run(tmp_path).settings()
-    assert (config.estimator, config.reinforce_weight, config.expected_share) == ("paper", 0.1, 0.5)
+    assert (config.estimator, config.reinforce_weight, config.expected_share) == (
+        "paper",
+        0.56,
+        0.5,
+    )
     assert (config.project_cells, config.hidden_size) == (False, 16)
 
 
@@ -118,7 +122,9 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path, monkeypatch):
     ],
 )
 def test_default_folders(line, name):
-    assert planning.folder_of(planning.tidied(config_from(line.split()))) == Path("runs", name)
+    assert planning.default_folder(planning.normalised(config_from(line.split()))) == Path(
+        "runs", name
+    )
 
 
 def test_a_finished_run_is_never_overwritten(cli, runs, tiny):

@@ -1,6 +1,6 @@
 """What the user sets, what it resolves to, and what does nothing."""
 
-import dataclasses
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,11 +11,11 @@ import pytest
 import captioning
 from captioning import CaptioningError, Config
 from captioning.cli.train import config_from
-from captioning.config.settings import Settings
+from captioning.comparison.jobs import plan
+from captioning.config.settings import TABLE, flag
 from captioning.runs.folder import Run
-from captioning.runs.formats import with_released_defaults
-from captioning.training import final_evaluation, planning
-from captioning.training.defaults import Amount, resolve
+from captioning.training import final_evaluation, pipeline, planning
+from captioning.training.recipe import DataStats, recipe
 
 
 @pytest.mark.parametrize(
@@ -35,9 +35,9 @@ from captioning.training.defaults import Amount, resolve
     ],
 )
 def test_an_idle_setting_warns_and_names_nothing(line, unused, reason, caplog):
-    without = planning.tidied(config_from(line.split()))
+    without = planning.normalised(config_from(line.split()))
     assert not caplog.messages
-    assert planning.tidied(config_from(f"{line} {unused}".split())) == without
+    assert planning.normalised(config_from(f"{line} {unused}".split())) == without
     (warning,) = caplog.messages
     assert warning.startswith(f"{unused.split()[0]} does nothing") and reason in warning
 
@@ -53,14 +53,14 @@ def test_a_reading_flag_that_the_format_ignores_warns(cli, toy, tmp_path):
     assert "does nothing" not in cli("data", table, caption_column="text", delimiter=",").err
 
 
-def test_fine_tuning_says_that_it_keeps_the_architecture(cli, tiny, tmp_path, monkeypatch):
+def test_fine_tuning_keeps_the_architecture_and_refuses_another(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     small = tiny | {"epochs": 1, "train_images": 4}
-    assert cli("train", "soft", **small, score="dot", intra=True, out=tmp_path / "dot").code == 0
-    asked = {"init": tmp_path / "dot", "score": "additive", "intra": False}
-    tuned = cli("train", "soft", **small, **asked, out=tmp_path / "tuned")
-    assert tuned.code == 0 and Run(tmp_path / "tuned").settings().score == "dot"
-    assert "--score additive does nothing" in tuned.err and "--intra False does" in tuned.err
+    assert cli("train", "soft", **small, score="dot", out=tmp_path / "dot").code == 0
+    small |= {"init": tmp_path / "dot", "out": tmp_path / "tuned"}
+    assert "Leave out --score additive" in cli("train", "soft", **small, score="additive").err
+    assert cli("train", "soft", **small).code == 0
+    assert Run(tmp_path / "tuned").settings().score == "dot"
 
 
 def test_paths_and_numpy_numbers_are_taken(tiny, tmp_path, monkeypatch):
@@ -79,75 +79,75 @@ def test_a_value_of_the_wrong_type_is_named(settings):
         Config(**settings)
 
 
-def test_every_setting_is_resolved():
-    ours, theirs = ({field.name for field in dataclasses.fields(c)} for c in (Config, Settings))
-    assert ours ^ theirs == {"trust", "decay_everything"}
+COCO = DataStats(6000, 30_000)
 
 
-COCO_WIDE = Amount(6000, 30_000)
+def resolved(line, data=COCO):
+    return planning.resolve(config_from(f"{line} --data coco".split()), data)
 
 
 @pytest.mark.parametrize(
-    ("line", "encoder", "pixels"),
+    ("line", "added", "changed"),
     [
-        ("", "convnext-tiny", 224),
-        ("--encoder-weights mine.pth", "resnet50", 256),
-        ("--grid 8", "convnext-tiny", 256),
-        ("--grid 10 --tiles 0.3", "convnext-tiny", 224),
-        ("--preset best", "siglip-base", 224),
-        ("--preset best --encoder-weights mine.pth", "dinov2-small", 336),
-        ("--preset best --encoder resnet50", "resnet50", 336),
-        ("--preset faithful", "convnext-tiny", 128),
-        ("--preset faithful --encoder-weights mine.pth", "dinov2-small", 168),
+        ("soft", "--reward cider", {"reward"}),
+        ("soft", "--optimizer adamw", {"optimizer"}),
+        ("soft", "--hidden-size 64", {"hidden_size"}),
+        ("soft", "--batch-size 8", {"batch_size"}),
+        ("soft", "--encoder-weights mine.pth", {"encoder_weights"}),
+        ("soft", "--grid 4", {"grid"}),
+        ("hard", "--estimator reinforce", {"estimator", "samples"}),
+        ("hard --decoder xu", "--estimator soft-baseline", {"estimator", "samples"}),
     ],
 )
-def test_a_line_that_was_written_for_a_release_still_fits_its_encoder(line, encoder, pixels):
-    settings = resolve(config_from(f"soft --data coco {line}".split()), COCO_WIDE)
-    assert (settings.encoder, settings.image_size) == (encoder, pixels)
+def test_one_flag_changes_one_thing(line, added, changed):
+    assert resolved(line).differences(resolved(f"{line} {added}")).keys() == changed
 
 
-def test_a_run_of_version_3_keeps_its_recipe():
-    """As that release resolved it."""
-    then = resolve(with_released_defaults(Config(data="coco"), 3, COCO_WIDE.images), COCO_WIDE)
-    assert (then.encoder, then.image_size, then.embedding_size) == ("resnet50", 256, 256)
-    assert (then.optimizer, then.schedule, then.lr, then.batch_size) == (
-        "adamw",
-        "cosine",
-        3e-3,
-        16,
-    )
-    assert (then.epochs, then.weight_decay, then.dropout, then.cell_dropout) == (8, 0.21, 0.3, 0.4)
+def test_the_recipe_has_no_cliff():
+    recipes = [recipe(DataStats(images, 5 * images)) for images in range(100, 50_000)]
+    for first, second in itertools.pairwise(recipes):
+        for name in first.keys() - {k for k, _ in first.items() & second.items()}:
+            assert abs(first[name] - second[name]) <= max(0.15 * first[name], 1), name
 
 
-def test_the_best_preset_keeps_its_folder_and_an_old_runs_encoder():
-    best, siglip = (
-        Config.from_preset("best", data="coco"),
-        Config(data="coco", encoder="siglip-base"),
-    )
-    names = [planning.folder_of(config).name for config in (best, siglip)]
-    assert names == ["coco-soft-best", "coco-soft-siglip-base"]
-    resumed = resolve(siglip, COCO_WIDE).as_config()
-    then = [resolve(with_released_defaults(c, 3), COCO_WIDE) for c in (best, siglip, resumed)]
-    assert [(s.encoder, s.image_size, s.grid) for s in then] == [
-        ("dinov2-small", 336, 8),
-        *[("siglip-base", 224, 7)] * 2,
-    ]
+def test_later_layers_overrule_earlier_ones():
+    assert resolved("hard", DataStats(500, 2500)).epochs > TABLE["epochs"].default
+    assert resolved("hard --estimator paper").expected_share == 0.5
+    assert resolved("hard --preset paper").entropy_weight == 0.128
+    assert resolved("hard --preset paper --entropy-weight 1").entropy_weight == 1
 
 
-def test_the_two_recipes_are_different_arms_and_a_spelt_out_one_keeps_its_folder():
-    usual, adamw = Config(data="coco"), Config(data="coco", optimizer="adamw", batch_size=16)
-    arms = [planning.arm_of(resolve(c, COCO_WIDE), COCO_WIDE, "fp32") for c in (usual, adamw)]
-    assert arms == ["soft", "soft-adamw"]
-    assert planning.folder_of(adamw) == Path("runs/coco-soft")
-
-
-def test_an_unreadable_photograph_does_not_rename_the_arm(toy, weights, tmp_path, monkeypatch):
-    """Without it, an epoch has a step less, and the default number of epochs is another."""
+def test_a_run_prints_what_it_chose_from_the_data(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
-    data = shutil.copytree(toy, tmp_path / "data")
-    (data / "scenes" / "0003.png").write_bytes(b"")
-    settings = {"encoder": "resnet18", "image_size": 32, "hidden_size": 4, "patience": 1}
-    config = Config(data=data, encoder_weights=weights, batch_size=8, wandb="off", **settings)
-    captioning.train(dataclasses.replace(config, out=tmp_path / "run"))
-    (row,) = captioning.report([tmp_path / "run"], tmp_path / "report.html")["cells"]
-    assert row["arm"] == "soft-resnet18-image-size32-hidden-size4-patience1-batch-size8"
+    err = cli("train", **tiny, train_images=4, out=tmp_path).err
+    (line,) = (line for line in err.splitlines() if line.startswith("Chosen from the data"))
+    assert f"--weight-decay {Run(tmp_path).settings().weight_decay}" in line
+    assert "--epochs" not in line
+
+
+def test_compare_gives_every_size_one_recipe(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
+    monkeypatch.setattr(pipeline.planning, "recipe", lambda data: {"beam": 1 + data.images // 10})
+    jobs = plan({"soft": Config(**tiny | {"epochs": 1})}, [0], [4, 24], tmp_path)
+    for job in jobs:
+        captioning.train(job.config)
+    small, large = (job.run.settings() for job in jobs)
+    assert small.differences(large).keys() == {"train_images"} and small.beam == 3
+
+
+def test_different_settings_never_share_a_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
+    monkeypatch.chdir(tmp_path)
+    config = Config(**tiny | {"epochs": 1}, train_images=4)
+    namesake = config.replace(data=shutil.copytree(tiny["data"], tmp_path / "elsewhere" / "toy"))
+    folders = [captioning.train(x)["run"] for x in (config, namesake, config, namesake)]
+    assert folders[0] != folders[1] and folders[:2] == folders[2:]
+    lines = ["", "--optimizer adamw", "--epochs 6", "--lr 0.0060001", "--tokenizer spaces"]
+    configs = (config_from(f"soft --data coco {line}".split()) for line in lines)
+    assert len(set(map(planning.default_folder, configs))) == len(lines)
+
+
+def test_the_help_fits_a_screen_and_says_where_the_rest_is(cli):
+    short, whole = cli("train", "--help").out, cli("train", "--help-all").out
+    assert len(short.splitlines()) <= 50 and "--help-all" in short
+    assert all(flag(name) in whole for name in TABLE.keys() - {"attention"})

@@ -36,6 +36,8 @@ class Pick:
 class Readout:
     """Maps log-probabilities (B, N, L), and each word's position (B, N), to a `Pick`."""
 
+    mixes_words = False  # whether the weights mix the cells' p(word | cell), and not the cells
+
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         raise NotImplementedError
 
@@ -45,6 +47,12 @@ class Expected(Readout):
 
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         return Pick.mixture(log_alpha.exp())
+
+
+class Marginal(Expected):
+    """``p(word) = sum_i alpha_i p(word | i)``: what `vimco` and `exact` train. See `Votes.step`."""
+
+    mixes_words = True
 
 
 class Argmax(Readout):
@@ -72,15 +80,15 @@ class StraightThrough(Readout):
         return Pick(weights, (weights.detach() * log_alpha).sum(-1))
 
 
-@dataclass(frozen=True)
-class Forced(Readout):
+class GivenMaps(Readout):
     """Given weights for the first T words, whatever the attention says. `otherwise` reads the rest.
 
     A sentinel gets what the cells' weights leave of 1, unless they include its own.
     """
 
-    weights: Tensor  # (B or 1, T, L)
-    otherwise: Readout
+    def __init__(self, weights: Tensor, otherwise: Readout) -> None:
+        self.weights = weights  # (B or 1, T, L)
+        self.otherwise, self.mixes_words = otherwise, otherwise.mixes_words
 
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         given, count = self.weights.to(log_alpha), self.weights.shape[1]
@@ -100,17 +108,22 @@ def draw(log_alpha: Tensor, count: int) -> Tensor:
     return cells.clamp(max=log_alpha.shape[-1] - 1)  # a NaN is left for the loss to report
 
 
-def draw_shared(log_alpha: Tensor, count: int, groups: Tensor, group_count: int) -> Tensor:
-    """(R, L) -> (R, count), by the Gumbel-max trick, with the same noise within each group (R,).
+def draw_shared(log_alpha: Tensor, count: int) -> Tensor:
+    """(B, M, L) -> (B, M, count), by the Gumbel-max trick, with one noise for each image.
 
     A row's cells are still independent draws from its distribution. Rows that are alike draw the
-    same cells.
+    same cells, which lowers the variance of the gradient.
     """
-    noise = -log_alpha.new_empty(group_count, count, log_alpha.shape[-1]).exponential_().log()
-    return (log_alpha.detach()[:, None] + noise[groups]).argmax(-1)
+    noise = -log_alpha.new_empty(len(log_alpha), 1, count, log_alpha.shape[-1]).exponential_().log()
+    return (log_alpha.detach()[:, :, None] + noise).argmax(-1)
 
 
-READOUTS: dict[str, type[Readout]] = {"expected": Expected, "argmax": Argmax, "sample": Sample}
+READOUTS: dict[str, type[Readout]] = {
+    "expected": Expected,
+    "argmax": Argmax,
+    "sample": Sample,
+    "marginal": Marginal,
+}
 
 
 def find_readout(name: str) -> Readout:

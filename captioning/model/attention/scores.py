@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.model.attention.additive import additive_score
 from captioning.system import plugins
 
 MASKED = -1e7  # the logit of a masked cell: far below even those outside a window
+CPU_BLOCK = 2**19  # elements that fit a cache
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,15 @@ class Additive(Score):
         self.v = nn.Parameter(torch.randn(sizes.inner) / math.sqrt(sizes.inner))
 
     def keys(self, values: Tensor) -> Tensor:
-        return self.u(values).to(self.v.dtype)
+        return self.u(values)
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
-        return additive_score(self.w(query).to(self.v.dtype), keys, self.v)
+        # On a CPU, a few images at a time, and tanh(x) as 2 sigmoid(2 x) - 1, are thrice as fast.
+        query, keys = 2 * self.w(query), 2 * keys  # (B, N, A), (B, L, A)
+        images = 1 + CPU_BLOCK // (query.shape[1] * keys[0].numel()) if keys.is_cpu else len(keys)
+        blocks = zip(query.split(images), keys.split(images), strict=True)
+        sums = [F.linear((q[:, :, None] + k[:, None]).sigmoid_(), self.v[None]) for q, k in blocks]
+        return 2 * torch.cat(sums)[..., 0].type_as(self.v) - self.v.sum()
 
 
 class Dot(Score):

@@ -1,8 +1,8 @@
-"""The whole model in one file, written as the equations read: soft and hard, with both decoders.
+"""The benchmark's baseline and the tests' oracle: both decoders, written with no care for speed.
 
 One caption per row with its own copy of the features, stock layers, the output layer inside the
-loop, and beam search one image at a time. `PlainXu` is the benchmark's baseline, and the tests
-hold the package to the losses, gradients and captions of both classes.
+loop, and beam search one image at a time. The tests hold the package to its losses,
+gradients and captions.
 """
 
 import math
@@ -61,7 +61,7 @@ class PlainXu(nn.Module):
         self.output = nn.Linear(embedding, words)
         self.cell_dropout = nn.Dropout(settings.cell_dropout)
         self.dropout = nn.Dropout(settings.dropout)
-        self.baseline = 0.0  # REINFORCE's b: a moving average of the captions' log-likelihood
+        self.baseline = 0.0  # REINFORCE's b: a moving average of a word's log-likelihood
 
     def begin(self, features: Tensor) -> tuple[Tensor, Tensor, State]:
         """(rows, L, D) -> the annotations, their keys, and the first state."""
@@ -105,7 +105,7 @@ class PlainXu(nn.Module):
     def reinforce_loss(self, features: Tensor, tokens: Tensor) -> Tensor:
         """Hard attention as in the paper, for words y and sampled cells s. Its gradient estimates
 
-        -grad E_s[log p(y | s)] = -E_s[grad log p(y | s) + (log p(y | s) - b) grad log p(s)]
+        -grad E_s[log p(y | s)] = -E_s[grad log p(y | s) + (log p(y | s) - T b) grad log p(s)]
         """
         a, keys, state = self.begin(features)
         log_p_words = log_p_cells = features.new_zeros(len(tokens))
@@ -114,8 +114,9 @@ class PlainXu(nn.Module):
             cost = F.cross_entropy(logits, target, ignore_index=PAD, reduction="none")
             log_p_words = log_p_words - cost
             log_p_cells = log_p_cells + p_cell.log() * (target != PAD)
-        advantage = log_p_words.detach() - self.baseline
-        self.baseline = 0.9 * self.baseline + 0.1 * log_p_words.mean().item()
+        words = (tokens != PAD).sum(1).to(log_p_words)
+        advantage = log_p_words.detach() - words * self.baseline
+        self.baseline = 0.9 * self.baseline + 0.1 * (log_p_words.sum() / words.sum()).item()
         return -(log_p_words + advantage * log_p_cells).sum() / (tokens != PAD).sum()
 
     @torch.no_grad()
@@ -125,12 +126,20 @@ class PlainXu(nn.Module):
         captions = torch.full((1, 1), START, device=features.device)
         totals = features.new_zeros(1)
         finished: list[tuple[float, list[int]]] = []
-        for t in range(self.settings.max_words):
+        for t in range(self.settings.max_words + 1):
             logits, state, _ = self.step(a, keys, state, captions[:, -1], read)
             log_probs = logits.log_softmax(-1)
             log_probs[:, [PAD, START, UNKNOWN]] = -math.inf
             if t == 0:
                 log_probs[:, END] = -math.inf
+            if t == self.settings.max_words:  # each ends if that is likeliest, and else is cut off
+                ends = (log_probs.argmax(1) == END).tolist()
+                rows = zip(
+                    ends, (totals + log_probs[:, END]).tolist(), captions.tolist(), strict=True
+                )
+                length = (t + 1) ** self.settings.length_penalty
+                finished += [(total / length, [*row[1:], END]) for end, total, row in rows if end]
+                break
             totals, chosen = (totals[:, None] + log_probs).flatten().topk(beam - len(finished))
             parent, token = chosen // logits.shape[1], chosen % logits.shape[1]
             captions = torch.cat([captions[parent], token[:, None]], dim=1)

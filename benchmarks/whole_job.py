@@ -13,12 +13,12 @@ import torch
 import torchvision
 from PIL import Image
 
+from benchmarks import workload
+from benchmarks.timing import Work, interleaved, seconds, speed_up
 from captioning.data.vocabulary import Vocabulary
 from captioning.encoders.encoder import build_encoder
 from captioning.inference.captioner import Captioner
 from captioning.system.devices import Precision
-from experiments import workload
-from experiments.timing import Work, interleaved, seconds, speed_up
 
 
 def encoding_and_start(rounds: int, device: torch.device, precision: Precision) -> dict[str, float]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchmarks.plain_weights import plain_copy
 from captioning.config.options import Config
 from captioning.config.settings import Settings
 from captioning.data.vocabulary import END, PAD, SPECIALS
@@ -17,11 +18,11 @@ from captioning.model.teacher_forcing import pad
 from captioning.model.votes import Votes
 from captioning.model.xu import Xu
 from captioning.training.batches import Batch
-from captioning.training.defaults import Amount, resolve
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
 from captioning.training.optimizers import build_optimizer
-from experiments.plain_weights import plain_copy
+from captioning.training.planning import resolve
+from captioning.training.recipe import DataStats
 
 WORDS, IMAGES, CAPTIONS = 9490, 16, 5
 GRIDS = {"7x7": Grid(7, 7, 2048, root), "14x14": Grid(14, 14, 512, root)}
@@ -33,8 +34,9 @@ LENGTHS = dict(
 
 def settings(attention: Any = "soft", **changes: Any) -> Settings:
     """The defaults for full COCO, at a fixed size of model and batch, with plain's optimiser."""
-    sizes: dict[str, Any] = {"hidden_size": 512, "batch_size": IMAGES, "optimizer": "adamw"}
-    return resolve(Config(attention, data="coco", **sizes | changes), Amount(118_287, 591_753))
+    sizes: dict[str, Any] = {"hidden_size": 512, "embedding_size": 512, "attention_size": 256}
+    sizes |= {"batch_size": IMAGES, "optimizer": "adamw", "precision": "fp32"}
+    return resolve(Config(attention, data="coco", **sizes | changes), DataStats(118_287, 591_753))
 
 
 def new_decoder(config: Settings, grid: Grid, device: torch.device) -> Any:

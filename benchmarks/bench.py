@@ -20,9 +20,12 @@ import numpy as np
 import torch
 import tyro
 
+from benchmarks import whole_job, workload
+from benchmarks.plain_weights import plain_copy
+from benchmarks.timing import Work, interleaved, matmul_rate, speed_up
+from benchmarks.workload import CAPTIONS, GRIDS, IMAGES, settings
 from captioning.cli import guarded
-from captioning.config.settings import PrecisionName
-from captioning.config.settings import Settings
+from captioning.config.settings import PrecisionName, Settings
 from captioning.data import tokenizers
 from captioning.data.vocabulary import END
 from captioning.evaluation.metrics import summarise
@@ -31,10 +34,6 @@ from captioning.model.attention.readouts import Expected
 from captioning.model.decoder import Decoder
 from captioning.model.generate import beam_search
 from captioning.system.devices import Precision, autocast, choose_device, choose_precision
-from experiments import whole_job, workload
-from experiments.plain_weights import plain_copy
-from experiments.timing import Work, interleaved, matmul_rate, speed_up
-from experiments.workload import CAPTIONS, GRIDS, IMAGES, settings
 
 
 @dataclass(frozen=True)

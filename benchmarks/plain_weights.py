@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from benchmarks.plain import PlainVotes, PlainXu
 from captioning.config.settings import Settings
 from captioning.model.decoder import Decoder
-from experiments.plain import PlainVotes, PlainXu
 
 
 def in_plain_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

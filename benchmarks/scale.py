@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import workload
 from captioning.cli.train import config_from
 from captioning.data.sources import load_dataset
 from captioning.runs.folder import Run
-from experiments import workload
 
 READ = """
 import sys

@@ -19,10 +19,9 @@ from captioning.config.settings import Source
 from captioning.data.sources import read_annotations
 from captioning.runs import models
 from captioning.runs.folder import Run
-from captioning.runs.formats import DEMO_CREDIT
+from captioning.runs.migrations import DEMO_CREDIT
 
 LIMIT = 10_000_000  # bytes
-# Released commands may spell out these sizes beside --init, so they must not change.
 ARCHITECTURE: dict[str, Any] = {
     "encoder": "dinov2-small",
     "hidden_size": 256,

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from captioning.model.layers import product
 from captioning.system.devices import Precision
 
 Work = Callable[[int], object]  # takes the round's number
@@ -32,7 +31,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def matmul_rate(device: torch.device, precision: Precision) -> float:
-    """The best operations per second of several shapes, layouts and libraries."""
+    """The best operations per second of several shapes and layouts."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     scale = 4 if device.type == "cuda" else 1
     best = 0.0
@@ -40,8 +39,7 @@ def matmul_rate(device: torch.device, precision: Precision) -> float:
         m, k, n = (scale * size for size in shape)
         a, b = (torch.randn(s, dtype=dtype, device=device) for s in ((m, k), (n, k)))
         for layout in (b.T, b.T.contiguous()):
-            for multiply in (torch.mm, product):
-                best = max(best, 2 * m * k * n / seconds(partial(multiply, a, layout), device))
+            best = max(best, 2 * m * k * n / seconds(partial(torch.mm, a, layout), device))
     return best
 
 

@@ -1,0 +1,1 @@
+"""Speed and memory. Run one from the repository's root: `python -m benchmarks.NAME`."""

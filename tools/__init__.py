@@ -1,0 +1,1 @@
+"""What builds the docs' pictures and the demo models: `python -m tools.NAME`."""
