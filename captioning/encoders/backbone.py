@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.system import hub
 from captioning.system.console import log
-from captioning.system.errors import CaptioningError
+from captioning.system.errors import CaptioningError, one_line
 
 
 class Backbone(nn.Module):
@@ -61,8 +61,6 @@ WEIGHTS_REMEDY = (
 
 
 def fetch_weights(repository: str) -> Path:
-    import huggingface_hub
-
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE), str):
         return Path(cached)
     log.info("Fetching the encoder's weights from huggingface.co/%s", repository)
@@ -73,11 +71,10 @@ def fetch_weights(repository: str) -> Path:
 
 
 def download_error(repository: str, error: Exception) -> CaptioningError:
-    cause = hub.cause_of(error)
     return CaptioningError(
         f"The pretrained weights of {repository} could not be fetched from huggingface.co "
-        f"({cause}). Check the connection, or get them another way and pass the file with "
-        "--encoder-weights."
+        f"({one_line(error)}). Check the connection, or get them another way and pass the file "
+        "with --encoder-weights."
     )
 
 

@@ -13,11 +13,11 @@ import time
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from captioning.data.images import load_pixels
+from captioning.encoders.encoder import Encoder
 from captioning.system import distributed, files
 from captioning.system.console import log, progress
 from captioning.system.errors import CaptioningError
@@ -28,23 +28,12 @@ SHARD_IMAGES = 256
 SHARD_SECONDS = 5  # of encoding, which is the most that a killed process loses
 
 
-class Encodes(Protocol):
-    size: int
-    batch_size: int
-    shape: tuple[int, int, int]
-
-    @property
-    def cache_names(self) -> list[str]: ...
-
-    def encode(self, pixels: np.ndarray) -> np.ndarray: ...
-
-
 def _checksum(array: np.ndarray) -> str:
     return f"{zlib.crc32(array.data):08x}"
 
 
 class FeatureCache:
-    def __init__(self, root: Path, encoder: Encodes) -> None:
+    def __init__(self, root: Path, encoder: Encoder) -> None:
         self._folders = [root / "features" / f"{n}-v{PREPROCESSING}" for n in encoder.cache_names]
         self.folder = self._folders[0]
         self.encoder = encoder
@@ -75,7 +64,7 @@ class FeatureCache:
         if missing := sum(key not in self for key in pictures):
             size = missing * self._row_bytes
             files.require_space(self.folder, size, f"The features of {missing:,} images")
-            count, disk = f"{missing:,}", files.in_units(size)
+            count, disk = f"{missing:,}", files.format_bytes(size)
             log.info("Encoding %s images, once. They need %s in %s", count, disk, self.folder)
         # The second round has work only on machines that do not share the cache's disk.
         for share in (distributed.share, distributed.local_share):

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 class Encoder(nn.Module):
     """A backbone with its preprocessing. It is frozen, and stays in evaluation mode."""
 
-    _anchor: Tensor
+    _anchor: Tensor  # has the device and dtype, as a backbone may have no weights
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class Encoder(nn.Module):
             name, size, Path(weights) if weights else None
         )
         self.digest = _digest(backbone)
-        self.backbone = self._frozen(backbone)
+        self.backbone = self._freeze(backbone)
         self.eval()
 
         self._side: int | None = None
-        trial = self._trial()
-        _, rows, columns, depth = trial.shape
+        cells = self._encode_noise()
+        _, rows, columns, depth = cells.shape
         if backbone.signed is None:  # noise gives exact zeros, and nothing less, only after a ReLU
-            backbone.signed = bool(trial.min() != 0)
+            backbone.signed = bool(cells.min() != 0)
         if side and side > min(rows, columns):
             raise CaptioningError(
                 f"--grid {side} is finer than the {rows}x{columns} cells that {name} gives at "
@@ -158,7 +158,7 @@ class Encoder(nn.Module):
         """(B, size, size, 3) bytes, as `forward` takes them."""
         return pixels.to(self.device).permute(0, 3, 1, 2).to(self._anchor.dtype) / 255
 
-    def _frozen(self, backbone: Backbone) -> Backbone:
+    def _freeze(self, backbone: Backbone) -> Backbone:
         backbone.eval().requires_grad_(False)
         bf16 = self.precision == "bf16"
         for layer in backbone.modules():
@@ -168,7 +168,7 @@ class Encoder(nn.Module):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
         return backbone.to(self.device)
 
-    def _trial(self) -> np.ndarray:
+    def _encode_noise(self) -> np.ndarray:
         noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
             with needing_memory(

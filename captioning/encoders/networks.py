@@ -1,6 +1,7 @@
 """The networks that `--encoder` can name: timm's, torchvision's VGG-19, and the user's own."""
 
 import functools
+import logging
 import math
 import re
 from pathlib import Path
@@ -18,8 +19,8 @@ from captioning.encoders.backbone import (
     read_weights,
 )
 from captioning.encoders.published import BUILT_IN
-from captioning.system import devices, hub, plugins
-from captioning.system.errors import CaptioningError, needing_memory
+from captioning.system import devices, plugins
+from captioning.system.errors import CaptioningError, needing_memory, one_line
 
 
 class Wrapped(Backbone):
@@ -125,8 +126,6 @@ def _vgg19(file: Path) -> Backbone:
 
 
 def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[str]]:
-    import timm
-
     published = BUILT_IN.get(name)
     architecture = published.architecture if published else name
     config, options = _timm_config(architecture), dict(published.options if published else {})
@@ -135,28 +134,27 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
     if config.fixed_input_size and not is_clip:
         options["img_size"] = size
 
-    def create(**loading: Any) -> Any:
-        with (
-            devices.seeded(0),
-            needing_memory("Close other programs, or give a smaller --encoder."),
-        ):
-            return timm.create_model(architecture, num_classes=0, **options, **loading)
-
     weights = read_weights(file) if file else {}  # here, so that timm never unpickles the file
     try:
         weights = published.convert(weights, size) if published else weights
         if file and not weights:  # timm would download its own
             raise ValueError("it has none of its weights")
-        overlay = {"state_dict": dict(weights), "custom_load": False} if file else None
-        network = create(pretrained=True, pretrained_cfg_overlay=overlay)
+        # Told of another number of classes, timm lets the file have any classifier or none.
+        overlay = {"state_dict": dict(weights), "custom_load": False, "num_classes": 1}
+        network = _create(
+            architecture,
+            **options,
+            pretrained=True,
+            pretrained_cfg_overlay=overlay if file else None,
+        )
     except CaptioningError:
         raise
     except Exception as error:  # timm passes on torch's errors, and the hub's
         if file:
-            raise misfit_error(file, name, hub.cause_of(error)[:200]) from error
+            raise misfit_error(file, name, one_line(error, 200)) from error
         if size != config.input_size[-1] and isinstance(error, RuntimeError):
             raise CaptioningError(
-                f"--encoder {name} cannot take --image-size {size} ({hub.cause_of(error)[:200]}). "
+                f"--encoder {name} cannot take --image-size {size} ({one_line(error, 200)}). "
                 "Leave that out."
             ) from error
         raise download_error(config.hf_hub_id or name, error) from error
@@ -169,12 +167,28 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
     state = network.state_dict()
     unnamed = [key for key in state if key not in weights and "num_batches_tracked" not in key]
     if file and unnamed:
-        untrained = create().state_dict()
+        untrained = _create(architecture, **options).state_dict()
         if missing := [key for key in unnamed if torch.equal(state[key], untrained[key])]:
             raise misfit_error(file, name, f"it has no {missing[0]}")
     backbone = Timm(network)
     backbone.resizes_positions = True
     return backbone, _spare(network, weights)
+
+
+def _create(architecture: str, **options: Any) -> Any:
+    """timm's network, without its warning that lists every weight that it did not use."""
+    import timm
+
+    logger = logging.getLogger("timm.models._builder")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with (
+            devices.seeded(0),
+            needing_memory("Close other programs, or give a smaller --encoder."),
+        ):
+            return timm.create_model(architecture, num_classes=0, **options)
+    finally:
+        logger.disabled = before
 
 
 def _spare(network: Any, weights: dict[str, Tensor]) -> list[str]:
@@ -197,7 +211,7 @@ def _timm_config(name: str) -> Any:
             return timm.models.PretrainedCfg(**timm.models.load_model_config_from_hf(repository)[0])
         except Exception as error:  # the hub's, or a config.json that is not timm's
             raise CaptioningError(
-                f"--encoder {name} could not be fetched as a timm model ({hub.cause_of(error)}). "
+                f"--encoder {name} could not be fetched as a timm model ({one_line(error)}). "
                 "Check the name and the connection."
             ) from error
     if name.startswith("timm:"):

@@ -19,12 +19,14 @@ log = logging.getLogger("captioning")
 
 
 # What would steer a terminal, reorder a line, or fail to encode.
-_NOT_TEXT = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def printable(text: object) -> str:
     """With each control character spelt out, as in \\x1b. Line breaks and tabs stay."""
-    return _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def as_markdown(text: str) -> str:
@@ -45,7 +47,7 @@ def quoted(word: object) -> str:
     return shlex.quote(str(word))
 
 
-class _AboveBars(logging.Handler):
+class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if os.environ.get("RANK", "0") == "0":
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -55,7 +57,7 @@ class _AboveBars(logging.Handler):
 @contextmanager
 def reporting(always: bool = False) -> Iterator[None]:
     """Show the log while a public function runs, unless the program has set up logging itself."""
-    handler, level = _AboveBars(), log.level
+    handler, level = _TqdmHandler(), log.level
     if always or not log.hasHandlers():
         log.addHandler(handler)
         log.setLevel(level or logging.INFO)

@@ -15,7 +15,7 @@ from captioning.system.errors import CaptioningError
 
 Precision = Literal["fp32", "bf16"]
 CPU = torch.device("cpu")
-OTHER_BUILD = "install a build of torch for it from https://pytorch.org/get-started/locally"
+INSTALL_ADVICE = "install a build of torch for it from https://pytorch.org/get-started/locally"
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -25,7 +25,7 @@ def choose_device(name: str = "auto") -> torch.device:
     present = [kind for kind, count in counts.items() if count]
     kind, _, number = (present[0] if name == "auto" else name).partition(":")
     if name == "auto" and kind == "cpu" and not torch.version.cuda and shutil.which("nvidia-smi"):
-        log.warning("Using the CPU, as this torch has no CUDA. To use the GPU, %s.", OTHER_BUILD)
+        log.warning("Using the CPU, as this torch has no CUDA. To use the GPU, %s.", INSTALL_ADVICE)
     if kind == "cuda" and number and processes > 1:
         raise CaptioningError(
             f"--device {name} would put all of torchrun's processes on one GPU. Give --device "
@@ -42,12 +42,12 @@ def choose_device(name: str = "auto") -> torch.device:
         no_cuda = kind == "cuda" and not counts[kind] and not torch.version.cuda
         raise CaptioningError(
             f"There is no device {kind}:{number} here. Give --device one of: {', '.join(present)}."
-            + f" This torch has no CUDA: if there is a GPU, {OTHER_BUILD}." * no_cuda
+            + f" This torch has no CUDA: if there is a GPU, {INSTALL_ADVICE}." * no_cuda
         )
     device = torch.device(kind, int(number)) if kind == "cuda" else torch.device(kind)
-    if not (fault := _fault(device)):
+    if not (fault := _probe(device)):
         return device
-    remedy = f" To use the GPU, update its driver or {OTHER_BUILD}." * (kind == "cuda")
+    remedy = f" To use the GPU, update its driver or {INSTALL_ADVICE}." * (kind == "cuda")
     if name != "auto":
         raise CaptioningError(
             f"--device {name} cannot be used: {fault}. Give --device cpu.{remedy}"
@@ -56,8 +56,8 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device("cpu")
 
 
-def _fault(device: torch.device) -> str | None:
-    """A GPU is counted even if its driver is too old, or this torch has no code for it."""
+def _probe(device: torch.device) -> str | None:
+    """Why `device` fails, if it does. torch counts a GPU even if it cannot run on it."""
     if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         return "torchrun's processes cannot exchange gradients on it"
     try:

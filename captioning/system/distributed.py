@@ -12,7 +12,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(minutes=30)  # for the slowest rank; what it has fetched or encoded is kept
+TIMEOUT = timedelta(minutes=30)  # for the slowest rank; what it has fetched or encoded is kept
 
 
 def rank() -> int:
@@ -36,7 +36,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=PATIENCE)
+    dist.init_process_group(backend, timeout=TIMEOUT)
     try:
         yield
     finally:

@@ -9,8 +9,13 @@ class CaptioningError(Exception):
     """Something the user can put right. The message names the file, the cause and the remedy."""
 
 
+def one_line(error: Exception, limit: int = 600) -> str:
+    """A library's message, to quote in ours. Its cause is often not on its first line."""
+    return " ".join(str(error).split())[:limit]
+
+
 # torch raises a plain RuntimeError on a CPU, in the words of whichever library asked.
-_SIGNS = re.compile(
+_OUT_OF_MEMORY = re.compile(
     "allocate memory|out of memory|not enough memory|bad_alloc|start new thread|create a primitive"
 )
 
@@ -20,6 +25,6 @@ def needing_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or _SIGNS.search(str(error)):
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
             raise CaptioningError(f"Memory ran out. {remedy}") from None
         raise

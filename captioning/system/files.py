@@ -226,7 +226,7 @@ def unzipped(path: Path, cache: str | None) -> Path:
     return folder
 
 
-def in_units(size: int) -> str:
+def format_bytes(size: int) -> str:
     """Bytes, as in 75.3 kB or 1.77 GB."""
     return re.sub(r"(?=[kMGT]?B$)", " ", tqdm.format_sizeof(size, "B"), count=1)
 
@@ -236,6 +236,6 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < size:
         raise CaptioningError(
-            f"{purpose} need {in_units(size)} in {folder}, which has {in_units(free)} free. "
-            "Free some space, use fewer images, or choose another disk with --cache."
+            f"{purpose} need {format_bytes(size)} in {folder}, which has {format_bytes(free)} "
+            "free. Free some space, use fewer images, or choose another disk with --cache."
         )

@@ -30,13 +30,10 @@ def terminate(number: int, frame: FrameType | None) -> None:
 
 
 def tune() -> None:
+    """Spend less time on collecting garbage and on allocating memory."""
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none is garbage
     atexit.register(gc.freeze)  # nor need they be looked through on the way out
-    keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next step faults it in again."""
+    # glibc hands each large tensor back to the system, and the next step faults it in again.
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -82,7 +82,7 @@ def test_a_file_that_is_still_being_written_is_spared(tmp_path):
 
 @pytest.mark.parametrize(("size", "text"), [(75_264, "75.3 kB"), (1_766_000_000, "1.77 GB")])
 def test_sizes_have_a_fitting_unit(size, text):
-    assert files.in_units(size) == text
+    assert files.format_bytes(size) == text
 
 
 def test_credit_stays_text(cli, runs, tmp_path):

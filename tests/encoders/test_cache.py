@@ -120,6 +120,13 @@ def test_a_stopped_encoding_keeps_its_work(tmp_path, monkeypatch):
     assert fill(tmp_path, photos) == 4
 
 
+def test_the_disk_that_is_needed_is_stated(tmp_path, caplog):
+    fill(tmp_path, pictures(tmp_path, 2), Pixels(size=100))
+    with caplog.at_level("INFO", "captioning"):
+        fill(tmp_path, pictures(tmp_path, 5), Pixels(size=100))
+    assert "Encoding 3 images, once. They need 180 kB in" in caplog.text
+
+
 def test_too_little_disk_is_refused_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**7))
     with pytest.raises(CaptioningError, match=r"need 30.0 MB.*10.0 MB free"):

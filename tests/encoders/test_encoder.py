@@ -66,7 +66,7 @@ def test_it_stops_if_the_weights_cannot_be_had(monkeypatch):
 def test_wrong_weights_are_refused(weights, tmp_path):
     (tmp_path / "junk.pth").write_bytes(b"junk")
     for path, cause in (
-        (weights, "does not fit"),
+        (weights, "does not fit resnet50 .* Give --encoder the name"),
         (tmp_path / "junk.pth", "damaged"),
         (tmp_path / "no.pth", "not exist"),
     ):
@@ -121,8 +121,12 @@ def test_dinov2_equals_the_model_of_transformers(tmp_path):
     for parameter in network.parameters():
         parameter += 0.02 * torch.randn_like(parameter)
     network.save_pretrained(tmp_path)
+    tuned = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    safetensors.torch.save_file(
+        tuned | {"head.bias": torch.zeros(9)}, file := tmp_path / "tuned.safetensors"
+    )
     expected = network(normalised(PIXELS[:2, :56, :56])).last_hidden_state[:, 1:]
-    found = Encoder("dinov2-small", 56, str(tmp_path / "model.safetensors"), CPU)
+    found = Encoder("dinov2-small", 56, str(file), CPU)
     cells = found.encode(PIXELS[:2, :56, :56]).reshape(2, 16, 384)
     np.testing.assert_allclose(cells, expected, rtol=2e-3, atol=2e-3)
 

@@ -21,10 +21,11 @@ def saved(name, path):
     return str(path)
 
 
-def test_another_networks_weights_are_refused(tmp_path):
+def test_another_networks_weights_are_refused(tmp_path, caplog):
     file = saved("test_vit", tmp_path / "vit.pth")
     with pytest.raises(CaptioningError, match=r"does not fit test_resnet \(it has no conv1"):
         Encoder("test_resnet", 64, file, CPU)
+    assert not caplog.messages  # timm would list each of the file's names
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "module._orig_mod."])

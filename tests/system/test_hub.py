@@ -11,6 +11,7 @@ from captioning.system import hub
     ("end", "revision", "part"),
     [
         ("", None, ""),
+        ("/data/", None, "data"),
         ("@v1.0/data", "v1.0", "data"),
         ("@refs/convert/parquet/default/train", "refs/convert/parquet", "default/train"),
         ("@refs%2Fconvert%2Fparquet", "refs/convert/parquet", ""),
@@ -24,6 +25,18 @@ def test_revisions_and_parts(monkeypatch, tmp_path, end, revision, part):
     )
     assert hub.fetch_dataset(f"hf://datasets/owner/name{end}") == tmp_path / part
     assert asked["revision"] == revision
+
+
+@pytest.mark.parametrize(
+    "address", ["hf://", "hf://datasets/name", "hf://spaces/a/b", "hf://datasets/a/b/../c"]
+)
+def test_a_wrong_address_is_refused_with_the_right_form(monkeypatch, address):
+    for download in ("hf_hub_download", "snapshot_download"):
+        monkeypatch.setattr(huggingface_hub, download, lambda *_, **__: "downloaded")
+    with pytest.raises(CaptioningError, match="address is hf://owner/name"):
+        hub.fetch_file(address, "model.safetensors")
+    with pytest.raises(CaptioningError, match="address is hf://datasets/owner/name"):
+        hub.fetch_dataset(address)
 
 
 def test_the_cause_of_a_refusal_is_kept(monkeypatch):
