@@ -17,9 +17,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from captioning.config.settings import Source, Split
+from captioning.config.settings import Source
 from captioning.data import download
-from captioning.data.dataset import Dataset, Skip
+from captioning.data.dataset import Dataset, Skip, sizes_asked
 from captioning.data.formats.folders import read_path
 from captioning.system import files
 from captioning.system.errors import CaptioningError
@@ -46,16 +46,16 @@ def load_2017(folder: Path, name: re.Match[str], source: Source) -> Dataset:
     for example in dataset.examples:
         place = f"{example.split}2017/{Path(example.name).name}"
         example.path, example.url = folder / place, download.coco_url(place)
-    dataset.complete_splits(source.val_images, source.test_images)
+    dataset.complete_splits(source)
     if count:
         dataset.keep("train", count, name[0])
-        sizes: dict[Split, int | None] = {"val": source.val_images, "test": source.test_images}
-        for split, asked in sizes.items():
-            dataset.keep(split, asked or min(HELD_OUT, len(dataset.split(split))), name[0])
+        for split, asked in sizes_asked(source).items():
+            if not asked:
+                dataset.keep(split, min(HELD_OUT, len(dataset.split(split))), name[0])
     return dataset
 
 
-def load_wide(folder: Path, source: Source) -> Dataset:
+def load_wide(folder: Path) -> Dataset:
     """coco-wide. It is kept in Karpathy's layout, so `folder` can serve as a local copy."""
     listed = list(csv.DictReader(WIDE_LIST.read_text(encoding="ascii").splitlines()))
     with FileLock(folder / ".annotations.lock"):
@@ -74,7 +74,6 @@ def load_wide(folder: Path, source: Source) -> Dataset:
         example.squash_to = WIDE_SIDE
     lost = {int(row["id"]) for row in listed} - {example.id for example in dataset.examples}
     dataset.skipped += [Skip(f"image {n}", "no image of val2014 matches it") for n in sorted(lost)]
-    dataset.complete_splits(source.val_images, source.test_images)
     return dataset
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from captioning.config.settings import Split
+from captioning.config.settings import Source, Split
 from captioning.data.tokenizers import has_words, unmarked
+from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 ImageId = int | str
@@ -65,7 +66,7 @@ class Dataset:
     leaks: list[Skip] = field(default_factory=list)  # copies of photographs that are held out
     files: list[Path] = field(default_factory=list)  # that the annotations were read from
     instances: list[BoxFile] = field(default_factory=list)
-    uses: set[str] = field(default_factory=set)  # the settings that its reader heeded
+    sized: set[Split] = field(default_factory=set)  # the splits that we made at a size asked for
     fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
     added: list[str] = field(default_factory=list)  # the descriptions of added data sets
 
@@ -100,7 +101,6 @@ class Dataset:
         self.skipped += other.skipped
         self.files += other.files
         self.instances += other.instances
-        self.uses |= other.uses
 
     def add(self, other: "Dataset", prefix: str) -> None:
         """Add another data set, with `prefix` before its ids so that they differ from ours."""
@@ -124,9 +124,7 @@ class Dataset:
         dropped = {id(example) for example in examples[count:]}
         self.examples = [example for example in self.examples if id(example) not in dropped]
 
-    def complete_splits(
-        self, val_images: int | None = None, test_images: int | None = None, added: bool = False
-    ) -> None:
+    def complete_splits(self, source: Source, added: bool = False) -> None:
         """Make, by image, whichever of the three splits the annotations lack.
 
         An `added` data set needs no held-out images, so what it calls training stays so.
@@ -145,21 +143,37 @@ class Dataset:
 
         train, val = (_in_split_order(self.split(name)) for name in ("train", "val"))
         if len(val) > 1 and not self.split("test"):  # like COCO, whose test captions are secret
-            rest = len(val) - val_images if val_images else len(val) // 2
-            size = test_images or max(min(rest, MAX_HELD_OUT), 1)
-            size = self._hold_out(val, "test", size, "val")
-            if val_images and val_images > len(val) - size:
-                raise self._too_few("val", val_images, len(val) - size, "val")
-            _assign(val[_past_copies(val, size + (val_images or MAX_HELD_OUT)) :], "train")
-            self.uses |= {"val_images", "test_images"}
+            self._divide(val, source)
         if added and given != {None}:
             return
         tenth = min(max(len(train) // 10, 1), MAX_HELD_OUT)
-        sizes: dict[Split, int | None] = {"val": val_images, "test": test_images}
-        for name, asked in sizes.items():
+        for name, asked in sizes_asked(source).items():
             if not self.split(name) and (asked or len(train) > tenth):
                 train = train[self._hold_out(train, name, asked or tenth, "train") :]
-                self.uses.add(f"{name}_images")
+                self.sized |= {name} if asked else set()
+
+    def _divide(self, val: list[Example], source: Source) -> None:
+        """Make a test split of half of `val`, unless a larger part is asked for."""
+        sizes = {name: size for name, size in sizes_asked(source).items() if size}
+        half = min(len(val) // 2, MAX_HELD_OUT)
+        if max(sizes.values(), default=0) <= half and not source.whole_splits:
+            sizes = {}  # the halves are shrunk afterwards
+        self.sized |= sizes.keys()
+        rest = min(max(len(val) - sizes["val"], 1), MAX_HELD_OUT) if "val" in sizes else half
+        size = self._hold_out(val, "test", sizes.get("test", rest), "val")
+        if sizes.get("val", 0) > len(val) - size:
+            raise self._too_few("val", sizes["val"], len(val) - size, "val")
+        _assign(val[_past_copies(val, size + sizes.get("val", MAX_HELD_OUT)) :], "train")
+
+    def shrink_splits(self, source: Source) -> None:
+        """Cut the held-out splits down to the sizes asked for. The other images are not used."""
+        for split, asked in sizes_asked(source).items():
+            if not asked or split in self.sized:
+                continue
+            if asked > (size := len(self.split(split))):
+                log.warning("--%s-images does nothing here: that split has %d images.", split, size)
+            else:
+                self.keep(split, asked, f"--{split}-images")
 
     def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> int:
         """Moves the first `size` examples and their copies. Returns how many that came to."""
@@ -175,6 +189,10 @@ class Dataset:
         )
 
 
+def sizes_asked(source: Source) -> dict[Split, int | None]:
+    return {"val": source.val_images, "test": source.test_images}
+
+
 def id_key(image: object) -> str:
     """12, "12" and 12.0, as pandas may write it, are one id."""
     return str(image).removesuffix(".0")
@@ -182,16 +200,16 @@ def id_key(image: object) -> str:
 
 def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
     """An order that depends on the ids alone, not on the rows' order, the seed or a library."""
-    return sorted(examples, key=lambda example: _lot(salt, example.id))
+    return sorted(examples, key=lambda example: _hash(salt, example.id))
 
 
-def _lot(salt: str, image: ImageId) -> bytes:
+def _hash(salt: str, image: ImageId) -> bytes:
     return hashlib.sha256(ascii((salt, id_key(image))).encode()).digest()
 
 
 def _in_split_order(examples: Iterable[Example]) -> list[Example]:
     """Shuffled, with the copies of a photograph next to each other."""
-    return sorted(examples, key=lambda e: _lot("split", e.original or e.id))
+    return sorted(examples, key=lambda e: _hash("split", e.original or e.id))
 
 
 def _past_copies(examples: list[Example], cut: int) -> int:

@@ -117,12 +117,8 @@ def as_source(photo: Picture) -> PictureSource:
     if isinstance(photo, Image.Image):
         return photo
     if isinstance(photo, np.ndarray):
-        if (
-            photo.dtype == np.uint8
-            and photo.size
-            and photo.ndim > 1
-            and photo.shape[2:] in CHANNELS
-        ):
+        has_shape = photo.size and photo.ndim > 1 and photo.shape[2:] in CHANNELS
+        if has_shape and photo.dtype == np.uint8:
             return Image.fromarray(photo.copy())
         remedy = "give uint8 values of (height, width, 3), in RGB order"
         raise UnreadableImage("The array", f"it is {photo.dtype} of {photo.shape}; {remedy}")
@@ -164,12 +160,7 @@ def load_image(source: PictureSource | IO[bytes], size: int) -> Image.Image:
         if "HEIF" not in Image.OPEN and not isinstance(source, Image.Image) and _is_heic(source):
             reason = "HEIC needs the [heic] extra; `pip install pillow-heif`, or save it as JPEG"
         raise UnreadableImage(name, reason) from error
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        EOFError,
-    ) as error:  # Pillow's decoders raise them all
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all
         raise UnreadableImage(name, f"it cannot be read ({error}); replace or remove it") from error
 
 

@@ -5,8 +5,6 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -33,7 +31,7 @@ def locate(dataset: Dataset, source: Source) -> None:
     for example in dataset.examples:
         if example.path is None and os.path.isfile(direct := (images or home) / example.name):
             example.path = direct
-    if _lost(dataset):
+    if _missing(dataset):
         roots = [images or home]
         if not images and dataset.origin.is_file():  # other neighbours may be other data
             roots += sorted(p for p in home.parent.glob("*") if IMAGE_FOLDER.fullmatch(p.name))
@@ -43,39 +41,41 @@ def locate(dataset: Dataset, source: Source) -> None:
         _take_splits(dataset, home, source.encoding)
 
 
-def _lost(dataset: Dataset) -> list[Example]:
+def _missing(dataset: Dataset) -> list[Example]:
     return [example for example in dataset.examples if example.path is None]
 
 
 def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
-    """Looser ways are tried only while most are lost, so one missing file gets no stand-in."""
+    """Looser matches are tried only while most are missing, so that no file gets a stand-in."""
     on_disk = [path for root in roots for path in find_images(root, DEPTH)]
-    why = _search(dataset, on_disk, lambda name: name)
+    reasons = _search(dataset, on_disk, lambda name: name)
     zips = sorted(path for path in roots[0].glob("[!.]*") if path.suffix.lower() == ".zip")
     for archive in zips:
-        if 2 * len(_lost(dataset)) > len(dataset.examples):
-            wanted = {loose_name(example.name) for example in _lost(dataset)}
+        if 2 * len(_missing(dataset)) > len(dataset.examples):
+            wanted = {loose_name(example.name) for example in _missing(dataset)}
             if wanted.intersection(map(loose_name, files.zipped_names(archive))):
                 on_disk += find_images(files.unzipped(archive, cache))
     if zips:
-        why |= _search(dataset, on_disk, lambda name: name)
-    if 2 * len(_lost(dataset)) > len(dataset.examples):
-        why |= _search(dataset, on_disk, loose_name)
-    if len(_lost(dataset)) == len(dataset.examples):  # a key starts the name: 17 of 17_front.png
-        why |= _search(dataset, on_disk, loose_name, lambda name: loose_name(name).split("_")[0])
-    dataset.skipped += [Skip(e.name, why.get(e.name, NOT_FOUND)) for e in _lost(dataset)]
+        reasons |= _search(dataset, on_disk, lambda name: name)
+    if 2 * len(_missing(dataset)) > len(dataset.examples):
+        reasons |= _search(dataset, on_disk, loose_name)
+    if len(_missing(dataset)) == len(dataset.examples):  # a key starts the name: 17 of 17_front.png
+        reasons |= _search(
+            dataset, on_disk, loose_name, lambda name: loose_name(name).split("_")[0]
+        )
+    dataset.skipped += [Skip(e.name, reasons.get(e.name, NOT_FOUND)) for e in _missing(dataset)]
 
 
 def loose_name(name: object) -> str:
     """A file's name without its suffix, Label Studio's prefix and escapes, or COCO's padding."""
-    file = _parts(unquote(str(name)).rpartition("?d=")[2])[0].strip()
+    file = _reversed_parts(unquote(str(name)).rpartition("?d=")[2])[0].strip()
     stem = os.path.splitext(file)[0] if is_image_name(file) else id_key(file)
     stem = re.sub(r"^[0-9a-f]{8}-(?!([0-9a-f]{4}-){3})", "", stem).replace(" ", "_")
     number = re.fullmatch(r"(?:coco_(?:[a-z]+\d{4}_)?)?0*(\d+)", stem)
     return number[1] if number else stem
 
 
-def _parts(name: object) -> list[str]:
+def _reversed_parts(name: object) -> list[str]:
     """Last part first, in the form in which Windows and macOS would call two names equal."""
     return unicodedata.normalize("NFC", str(name)).casefold().replace("\\", "/").split("/")[::-1]
 
@@ -86,15 +86,17 @@ def _search(
     form: Callable[[str], str],
     form_on_disk: Callable[[str], str] | None = None,
 ) -> dict[str, str]:
-    """Take the file whose path ends most like the name. Returns why not, where several do."""
-    on_disk, why = defaultdict(set), {}
+    """Take the file whose path ends most like the name. Where several do, returns the reason."""
+    on_disk, reasons = defaultdict(set), {}
     for path in paths:
-        name = (form_on_disk or form)(_parts(path.name)[0])
+        name = (form_on_disk or form)(_reversed_parts(path.name)[0])
         on_disk[name].add(path)
         on_disk[os.path.splitext(name)[0] if is_image_name(name) else name].add(path)
-    uses = Counter(form(parts[0]) for parts in {tuple(_parts(e.name)) for e in dataset.examples})
-    for example in _lost(dataset):
-        name, *folders = _parts(example.name)
+    uses = Counter(
+        form(parts[0]) for parts in {tuple(_reversed_parts(e.name)) for e in dataset.examples}
+    )
+    for example in _missing(dataset):
+        name, *folders = _reversed_parts(example.name)
         likeness = {path: _likeness(folders, path) for path in on_disk.get(form(name), ())}
         # With both a/1.jpg and b/1.jpg listed, one must not stand in for the other.
         needed = max([*likeness.values(), 0.5 * (bool(folders) and uses[form(name)] > 1)])
@@ -102,16 +104,16 @@ def _search(
         if len(best) == 1:
             example.path = best[0]
         elif best:
-            why[example.name] = f"it could be {best[0]} or {best[1]}; give --images"
-    return why
+            reasons[example.name] = f"it could be {best[0]} or {best[1]}; give --images"
+    return reasons
 
 
 def _likeness(folders: list[str], path: Path) -> float:
     """How many of a name's last folders the path ends in; or a half, if it has them further up."""
-    own = _parts(path.parent)
-    return len(list(takewhile(bool, map(eq, folders, own)))) or 0.5 * (
-        set() < set(folders) <= set(own)
-    )
+    own = _reversed_parts(path.parent)
+    if shared := len(os.path.commonprefix([folders, own])):  # noqa: RUF071
+        return shared
+    return 0.5 if folders and set(folders) <= set(own) else 0
 
 
 def _take_splits(dataset: Dataset, home: Path, encoding: str | None) -> None:
@@ -134,7 +136,7 @@ def _listed_splits(examples: list[Example], home: Path, encoding: str | None) ->
     """From files such as test.txt or Flickr_8k.devImages.txt."""
     exact = {
         name.strip(): SPLIT_NAMES[match[1]]
-        for path in sorted(home.glob("*.txt"))
+        for path in sorted(home.glob("*.[tT][xX][tT]"))
         if (match := _SPLIT_LIST.fullmatch(path.name.lower()))
         for name in files.read_text(path, encoding).splitlines()
     }
@@ -145,7 +147,7 @@ def _listed_splits(examples: list[Example], home: Path, encoding: str | None) ->
 def _folder_splits(paths: Sequence[Path | str | None]) -> list[Split | None]:
     """From folders such as train/ and test/, below the folder that all the paths are in."""
     homes = [os.path.dirname(path or "") for path in paths]
-    parts = {home: _parts(home)[::-1] for home in set(homes) if home}
+    parts = {home: _reversed_parts(home)[::-1] for home in set(homes) if home}
     shared = len(os.path.commonprefix([*parts.values()]))  # noqa: RUF071
     matches = {home: map(_SPLIT_FOLDER.fullmatch, x[shared:]) for home, x in parts.items()}
     splits = {home: next((SPLIT_NAMES[m[1]] for m in x if m), None) for home, x in matches.items()}

@@ -37,6 +37,8 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
     if twice := [data for data in every if every.count(data) > 1]:
         raise CaptioningError(f"{twice[0]} is given twice. Leave it out of --more-data.")
     dataset = _load_one(source)
+    if not source.whole_splits:
+        dataset.shrink_splits(source)
     for number, data in enumerate(source.more_data, 2):
         # Ids are numbered by the set's place in the list, so they hold when its folder moves.
         added = Source(data=data, cache=source.cache, keep_copies=source.keep_copies)
@@ -49,7 +51,7 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
 def _load_one(source: Source, added: bool = False) -> Dataset:
     cache = files.cache_folder(source.cache)
     if source.data == "coco-wide":
-        return coco.load_wide(cache / "coco-wide", source)
+        return coco.load_wide(cache / "coco-wide")
     if name := coco.NAME.fullmatch(source.data):
         return coco.load_2017(cache / "coco", name, source)
     dataset = read_annotations(source, scenes.ensure(cache) if source.data == "scenes" else None)
@@ -58,8 +60,7 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
         _report_no_photographs(dataset)
     if not (source.keep_copies or (dataset.split("val") and dataset.split("test"))):
         mark_copies(dataset, source)
-    dataset.complete_splits(source.val_images, source.test_images, added)
-    dataset.uses |= {"images"}
+    dataset.complete_splits(source, added)
     return dataset
 
 
@@ -86,17 +87,12 @@ def _report_no_photographs(dataset: Dataset) -> None:
 
 
 def report_reading(source: Source, dataset: Dataset) -> None:
-    """Say what was read, and warn of the settings that it did not use."""
+    """Say what was read, and warn of the settings that had no effect."""
     log.info("%s", printable(dataset.description()))
-    for name in READING:
-        if getattr(source, name) not in (None, "", "none") and name not in dataset.uses:
-            log.warning(
-                "%s does nothing here: %s is read in the %s format, which has no use for it.",
-                *(flag(name), source.data, dataset.format),
-            )
-    for name in ("val_images", "test_images"):
-        if getattr(source, name) and name not in dataset.uses:
-            log.warning("%s does nothing here: %s has that split already.", flag(name), source.data)
+    unused = [] if dataset.format in ("table", "lines") else ["delimiter"]
+    for name in READING if coco.NAME.fullmatch(source.data) else unused:
+        if getattr(source, name):
+            log.warning("%s does nothing here: %s has no use for it.", flag(name), source.data)
 
 
 def read_annotations(source: Source, path: Path | None = None) -> Dataset:
@@ -105,5 +101,4 @@ def read_annotations(source: Source, path: Path | None = None) -> Dataset:
     dataset = read_path(path := path.expanduser().absolute(), source)
     if not dataset.examples:
         raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
-    dataset.uses |= {"encoding"}
     return dataset

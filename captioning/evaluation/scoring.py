@@ -133,11 +133,13 @@ def _line_for_line(results: Path, source: Source) -> tuple[list[Prediction], Dat
         return None
     if not (truths := bare_captions(references, source.encoding)):
         return None
-    if len(own) != len(truths):
+    count = min(len(own), len(truths))
+    if "".join(own[count:] + truths[count:]).strip():  # blank lines at the end do not count
         raise CaptioningError(
             f"{results} has {len(own):,} lines and {references} has {len(truths):,}. Neither "
             "names its images, so give each a line for each image, in the same order."
         )
+    own, truths = own[:count], truths[:count]
     log.info("Read %s and %s line for line.", results, references)
     examples = [Example(n, f"line {n}", [x] if x.strip() else []) for n, x in enumerate(truths, 1)]
     dataset = Dataset("lines", references, examples, files=[references])

@@ -27,8 +27,8 @@ def server(monkeypatch, tmp_path):
         yield server
 
 
-def fetch(data):
-    photos = usable_photos(sources.load_dataset(Source(data=data)), ["all"], Source())
+def fetch(data, **settings):
+    photos = usable_photos(sources.load_dataset(Source(data=data, **settings)), ["all"], Source())
     return {
         split: {p.example.id for p in photos if p.example.split == split}
         for split in ("train", "val", "test")
@@ -44,6 +44,14 @@ def test_subsets_nest_and_fetch_only_what_is_new(server, monkeypatch):
     assert small["train"] < large["train"] and small | {"train": large["train"]} == large
     whole = fetch("coco")
     assert list(map(len, whole.values())) == [12, 2, 2] and small["test"] < whole["test"]
+
+
+def test_smaller_held_out_splits_fetch_less_and_leave_training_alone(server):
+    small = fetch("coco-11", val_images=1, test_images=1)
+    assert len(server.requests) == 1 + 11 + 2
+    whole = fetch("coco-11")
+    assert small["train"] == whole["train"]
+    assert small["val"] < whole["val"] and small["test"] < whole["test"]
 
 
 def test_faults_are_retried_and_a_cut_archive_is_continued(server, tmp_path):

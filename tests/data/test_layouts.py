@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import captioning
 from captioning import CaptioningError
 from captioning.system import files
 from tests.data.test_readers import PAIRS, TRUTH, coco, load, read, table
@@ -85,6 +86,37 @@ TEXTS = {
 def test_layouts(folder, text):
     (folder / "data.txt").write_text(text, "utf-8")
     assert read(folder / "data.txt") == TRUTH
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_the_delimiter_is_found_beside_bare_ids(folder, delimiter):
+    rows = [(100 + n, caption) for n, (_, caption) in enumerate(PAIRS)]
+    text = table(rows, ("image_id", "caption"), delimiter=delimiter)
+    (folder / "data.csv").write_text(text, "utf-8")
+    assert [(int(e.name), *e.captions) for e in load(folder / "data.csv").examples] == rows
+
+
+def test_a_split_list_may_be_named_in_capitals(folder):
+    (folder / "data.csv").write_text(table(), "utf-8")
+    for name, image in {"TRAIN.TXT": "b.jpg", "Val.Txt": "c.jpg", "TEST.TXT": "a.jpg"}.items():
+        (folder / name).write_text(image)
+    assert [e.split for e in load(folder / "data.csv").examples] == ["test", "train", "val"]
+
+
+def test_a_blank_caption_among_cocos_is_named(write_json):
+    content = coco()
+    content["annotations"].append({"image_id": 12, "caption": ""})
+    skipped = load(write_json("captions.json", content)).skipped
+    assert ("b.jpg", "a caption is blank, or has no words") in skipped
+
+
+@pytest.mark.parametrize("saved", ["{}\n\n \n", "```text\n{}\n```\n"])
+def test_bare_results_may_end_in_blank_lines_or_be_fenced(tmp_path, saved):
+    text = "a dog on the grass\na cat on the mat"
+    (tmp_path / "own.txt").write_text(saved.format(text))
+    (tmp_path / "truth.txt").write_text(text)
+    scores = captioning.score(tmp_path / "own.txt", tmp_path / "truth.txt")
+    assert (scores["images"], scores["bleu4"]) == (2, pytest.approx(100))
 
 
 def test_splits_as_keys(write_json):

@@ -90,9 +90,10 @@ def test_a_run_on_two_sets_is_named_resumed_evaluated_and_shared(tmp_path, monke
         ([None] * 20, {"val_images": 3, "test_images": 9}, [8, 3, 9]),
         ([None] * 20, {"test_images": 9}, [9, 2, 9]),
         (["train"] * 10 + ["val"] * 10, {"test_images": 7}, [10, 3, 7]),
-        (["train"] * 10 + ["val"] * 10, {"val_images": 2}, [10, 2, 8]),
-        (["train"] * 10 + ["val"] * 10, {"val_images": 2, "test_images": 3}, [15, 2, 3]),
-        (["train"] * 10 + ["test"] * 10, {"val_images": 4, "test_images": 3}, [6, 4, 10]),
+        (["train"] * 10 + ["val"] * 10, {"val_images": 2}, [10, 2, 5]),
+        (["train"] * 10 + ["val"] * 10, {"val_images": 8}, [10, 8, 2]),
+        (["train"] * 10 + ["val"] * 10, {"val_images": 2, "test_images": 3}, [10, 2, 3]),
+        (["train"] * 10 + ["test"] * 10, {"val_images": 4, "test_images": 3}, [6, 4, 3]),
     ],
 )
 def test_the_splits_that_we_make_have_the_sizes_asked_for(tmp_path, splits, asked, expected):
@@ -103,4 +104,26 @@ def test_sizes_that_cannot_be_met_are_explained(tmp_path, cli, toy):
     refused = cli("data", collection(tmp_path, [None] * 20), test_images=18)
     assert refused.code and "only 17 to spare" in refused.err
     assert cli("data", tmp_path, "--json", test_images=17).json["splits"]["train"] == 1
-    assert "--test-images does nothing here" in cli("data", toy, test_images=3).err
+    assert "--test-images does nothing here" in cli("data", toy, test_images=8).err
+
+
+def test_splits_that_the_data_has_shrink_to_nested_subsets(tmp_path):
+    data = collection(tmp_path, ["train", "val", "test"] * 8)
+
+    def ids(**asked):
+        dataset = load_dataset(Source(data=data, **asked))
+        return [{e.id for e in dataset.split(name)} for name in ("train", "val", "test")]
+
+    small, large, whole = ids(val_images=2, test_images=3), ids(val_images=5, test_images=6), ids()
+    assert list(map(len, small)) == [8, 2, 3] and small[0] == large[0] == whole[0]
+    assert small[1] < large[1] < whole[1] and small[2] < large[2] < whole[2]
+
+
+@pytest.mark.parametrize(
+    ("splits", "expected"),
+    [(["train", "val", "test"] * 8, [8, 8, 8]), (["train", "val"] * 10, [15, 2, 3])],
+)
+def test_a_stored_run_keeps_the_splits_that_it_had(tmp_path, splits, expected):
+    data = collection(tmp_path, splits)
+    source = Source(data=data, val_images=2, test_images=3, whole_splits=True)
+    assert sizes(load_dataset(source)) == expected

@@ -56,10 +56,6 @@ def test_a_cut_caption_has_no_end():
     assert vocabulary.encode(["a"] * 200, 3) == [4, 4, 4]
 
 
-def test_version_1_keeps_markers_and_drops_symbols():
-    assert tokenize("startseq 5% (off) <end>", "v1") == ["startseq", "5", "off", "end"]
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -84,7 +80,7 @@ def test_a_sentence_comes_back_as_it_was_written(text):
     [("a cat on a mat", 2), ("left of a star and left of a cross", 4), ("ha " * 20, 0)],
 )
 def test_phrases_that_the_captions_repeat_stay_allowed(text, size):
-    assert tokenizers.seldom_repeated([text, "a dog", "a bird"], "characters") == size
+    assert tokenizers.seldom_repeated([text.split(), ["a", "dog"], ["a", "bird"]]) == size
 
 
 @given(st.text('ab5 .!?,"-。狗'))

@@ -16,7 +16,15 @@ from captioning.system.errors import CaptioningError
 
 _FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # that a chat assistant's answer comes in
 _NOT_LINES = (".xlsx", ".xlsm", ".zip", ".json", ".jsonl")
-_NAMES = re.compile(rf"\t\S|^```|{tables.SUFFIX}\b|[,;|](image_?)?id\s*$")
+_NAMES = re.compile(rf"\t\S|{tables.SUFFIX}\b|[,;|](image_?)?id\s*$")
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """A file's text, or what is inside its Markdown fence."""
+    text = files.read_text(path, encoding)
+    if not objects.START.match(text) and (fence := _FENCE.search(text[:1000])):
+        return text[fence.end() :].partition("\n```")[0]
+    return text
 
 
 def read_table(path: Path, source: Source) -> RawTable:
@@ -25,26 +33,21 @@ def read_table(path: Path, source: Source) -> RawTable:
         return archives.read_archives(path, [path], source)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         return archives.read_workbook(path, source)
-    text = files.read_text(path, source.encoding)
-    if not objects.START.match(text) and (fence := _FENCE.search(text[:1000])):
-        text = text[fence.end() :].partition("\n```")[0]
+    text = read_text(path, source.encoding)
     if not text or text.isspace():
         raise CaptioningError(f"{path} is empty. Give a file of image names and captions.")
     if "\0" in text[:4096]:
-        raise CaptioningError(
-            f"{path} is not a text file. Unpack an archive, save a spreadsheet as CSV, or "
-            "give --encoding utf-16-le if it is UTF-16 without a byte order mark."
-        )
+        raise CaptioningError(f"{path} is not a text file. Unpack it, or save it as CSV or JSON.")
     if objects.START.match(text):
         return objects.read_objects(path, text, source)
-    return tables.read_delimited(path, files.split_lines(text), source)
+    return tables.read_lines(path, files.split_lines(text), source)
 
 
 def bare_captions(path: Path, encoding: str | None) -> list[str]:
     """The lines of a text file that holds captions and no names; of any other file, none."""
     if not path.is_file() or archives.kind_of(path) or path.suffix.lower() in _NOT_LINES:
         return []
-    lines = files.split_lines(text := files.read_text(path, encoding))
+    lines = files.split_lines(text := read_text(path, encoding))
     head = [line[:1000] for line in lines[:50] if line.strip()]
     if objects.START.match(text) or any(_NAMES.search(line) for line in head):
         return []

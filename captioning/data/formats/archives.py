@@ -20,7 +20,7 @@ from typing import Any
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, split_in
 from captioning.data.formats import fields, objects, tables
-from captioning.data.formats.fields import Packed, RawTable, Row
+from captioning.data.formats.fields import ImageFile, RawTable, Row
 from captioning.data.images import is_image_name
 from captioning.system import files
 from captioning.system.console import log, progress
@@ -62,10 +62,9 @@ def _warn_of_gaps(paths: Sequence[Path]) -> None:
         first = int(max(have) == int(total)) if total else min(have)  # some count from 1
         last = first + int(total) - 1 if total else max(have)
         if (absent := last - first + 1 - len(have)) > 0 and (total or absent <= len(have)):
-            gap = str(next(n for n in range(first, last + 1) if n not in have)).zfill(
-                len(min(labels))
-            )
-            log.warning("%s lacks %d of its shards, from %s. Fetch them too.", name, absent, gap)
+            gap = next(n for n in range(first, last + 1) if n not in have)
+            label = str(gap).zfill(len(min(labels)))
+            log.warning("%s lacks %d of its shards, from %s. Fetch them too.", name, absent, label)
 
 
 def _unpacked(value: Any, store: Path) -> Any:
@@ -79,7 +78,7 @@ def _unpacked(value: Any, store: Path) -> Any:
     key = hashlib.sha256(content).hexdigest()[:32]
     if not (path := store / key[:2] / f"{key}.image").exists() or path.read_bytes() != content:
         files.write_bytes(path, content)
-    return Packed(str(value.get("path") or key), path)
+    return ImageFile(str(value.get("path") or key), path)
 
 
 def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
@@ -87,11 +86,10 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     from pyarrow import ipc, parquet
 
     size = 0
-    with _opening(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
+    with _refusing_damage(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
         if kind_of(path) == "parquet":  # with a buffer, it holds a page at a time
-            meta = (
-                table := parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            ).metadata
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            meta = table.metadata
             groups = map(meta.row_group, range(meta.num_row_groups))
             chunks = [group.column(n) for group in groups for n in range(meta.num_columns)]
             sizes = [chunk.total_uncompressed_size + chunk.num_values for chunk in chunks]
@@ -104,8 +102,8 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
             batches = ipc.open_stream(file)
         for batch in batches:
             files.limit_unpacking(path, size := size + batch.nbytes + ROW_BYTES * batch.num_rows)
-            notes = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-            features, columns = notes.get("info", {}).get("features", {}), {}
+            about = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+            features, columns = about.get("info", {}).get("features", {}), {}
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
                 with contextlib.suppress(ValueError, OverflowError):  # a time in nanoseconds
                     columns[name] = [_unpacked(value, store) for value in column.to_pylist()]
@@ -128,24 +126,21 @@ def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]
         samples: dict[str, dict[str, Any]] = {}
         for name in sorted(part, key=lambda name: posixpath.splitext(name)[1].lower()):
             key = next((key for key in keys(name)[::-1] if key in stems), keys(name)[0])
-            sample, end, value = (
-                samples.setdefault(key, {"id": key}),
-                name[len(key) + 1 :],
-                part[name],
-            )
-            if isinstance(value, Packed):
+            sample = samples.setdefault(key, {"id": key})
+            end, value = name[len(key) + 1 :], part[name]
+            if isinstance(value, ImageFile):
                 sample["image" if "." not in end and "image" not in sample else end] = value
                 continue
             text = files.decode_text(value, f"{path}: {name}", source.encoding)
             if not end.lower().endswith("json"):
                 sample[end if "." in end else "caption"] = files.split_lines(text.strip())
-            elif isinstance(notes := files.parse_json(text, f"{path}: {name}"), dict):
-                samples[key] = ({end: notes} if "." in end else notes) | sample
+            elif isinstance(content := files.parse_json(text, f"{path}: {name}"), dict):
+                samples[key] = ({end: content} if "." in end else content) | sample
             else:
-                sample.setdefault(end if "." in end else "caption", notes)
+                sample.setdefault(end if "." in end else "caption", content)
         order = (next((k for k in keys(name)[::-1] if k in samples), "") for name in part)
         for sample in map(samples.__getitem__, dict.fromkeys(order)):
-            captioned |= len({isinstance(x, Packed) for k, x in sample.items() if k != "id"}) > 1
+            captioned |= len({isinstance(x, ImageFile) for k, x in sample.items() if k != "id"}) > 1
             yield sample
     if not captioned:
         raise CaptioningError(
@@ -158,7 +153,7 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     """By name, for each of the tars that were joined into this file."""
     part: dict[str, Any] = {}
     end = 0
-    with _opening(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
+    with _refusing_damage(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             name, gap, end = posixpath.normpath(member.name), member.offset > end, archive.offset
@@ -184,7 +179,7 @@ def read_workbook(path: Path, source: Source) -> RawTable:
 
     sheets: dict[str, list[tables.Line]] = {}
     rows, size = [], 0
-    with _opening(path, KeyError, SyntaxError), zipfile.ZipFile(path) as archive:
+    with _refusing_damage(path, KeyError, SyntaxError), zipfile.ZipFile(path) as archive:
         files.limit_unpacking(path, sum(member.file_size for member in archive.infolist()))
         with contextlib.closing(openpyxl.load_workbook(path, True, data_only=True)) as book:
             for sheet in book.worksheets:
@@ -198,23 +193,23 @@ def read_workbook(path: Path, source: Source) -> RawTable:
         return lambda title: any(all(t(x) for t in tests) for _, x in sheets[title][:50])
 
     splits = [title for title in sheets if title.strip().lower() in SPLIT_NAMES]
-    likely = fields.narrowed(
+    likely = fields.narrow(
         sheets,
         has_row(lambda cells: sum(map(bool, cells)) > 1),
-        has_row(lambda x: any(map(is_image_name, x)), lambda x: any(map(fields.is_wordy, x))),
+        has_row(lambda x: any(map(is_image_name, x)), lambda x: any(map(fields.is_text, x))),
         has_row(partial(fields.named, fields.IMAGE), partial(fields.named, fields.CAPTION)),
     )
     if not splits and len(sheets) > 1:
         log.warning("%s: only its sheet %s is read, of %s.", path, likely[0], ", ".join(sheets))
     for title in splits or likely[:1]:
         header, body = tables.split_header(path, sheets[title], source)
-        keys, split = tables.keys_of(header), split_in(title) if splits else None
+        keys, split = tables.column_names(header), split_in(title) if splits else None
         rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
     return RawTable("excel", path, rows, fields.choose(path, rows, source))
 
 
 @contextlib.contextmanager
-def _opening(path: Path, *errors: type[Exception]) -> Iterator[None]:
+def _refusing_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
     errors += (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
     try:
         yield

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from captioning.config.settings import Source, Split, flag
 from captioning.data.dataset import SPLIT_NAMES, ImageId
 from captioning.data.images import is_image_name
+from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.system.files import MAX_DEPTH
 
@@ -36,7 +37,7 @@ SPLIT = re.compile(r"(data)?(split|set|subset|partition)(name)?")
 UNREVIEWED = re.compile("predictions|drafts")  # in Label Studio's export
 EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # of `captioning caption`
 # VizWiz flags its stock answer for a useless photograph, and spam. The last is Label Studio's.
-DISOWNED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
+REJECTED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
 ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # matched against text
 SAMPLE, MAX_FIELDS = 200, 10_000
 
@@ -45,8 +46,8 @@ class Results(Source):
     """For a file of a model's captions, whose `caption_column` is --results-column."""
 
 
-class Packed(NamedTuple):
-    """A photograph whose place on disk the container knows."""
+class ImageFile(NamedTuple):
+    """A photograph whose file is known: unpacked from an archive, or beside its caption."""
 
     name: str
     path: Path
@@ -65,7 +66,6 @@ class Fields(NamedTuple):
     captions: tuple[Field, ...] = (("caption",),)
     split: Field | None = None
     alias: Field | None = None  # another id, which results may use
-    uses: frozenset[str] = frozenset()  # the settings that were heeded
 
 
 class RawTable(NamedTuple):
@@ -78,13 +78,18 @@ class RawTable(NamedTuple):
 
     @classmethod
     def of(
-        cls, format: str, origin: Path, rows: list[Row], source: Source, usual: Fields | None = None
+        cls,
+        format: str,
+        origin: Path,
+        rows: list[Row],
+        source: Source,
+        default: Fields | None = None,
     ) -> "RawTable":
-        return cls(format, origin, rows, choose(origin, rows, source, usual))
+        return cls(format, origin, rows, choose(origin, rows, source, default))
 
 
 def plain(key: object) -> str:
-    """A table's blank or repeated column name has its number behind it, as in text#3."""
+    """Its letters and digits in lower case, without a column's number as in text#3."""
     return re.sub(r"#\d+$|[\W_]", "", str(key)).lower()
 
 
@@ -92,9 +97,9 @@ def named(pattern: re.Pattern[str], keys: Iterable[str]) -> bool:
     return any(pattern.fullmatch(plain(key)) for key in keys)
 
 
-def disowned(entry: dict[str, Any]) -> str | None:
-    """Why a caption's own authors would leave it out, if they would."""
-    flags = (key for key in DISOWNED & entry.keys() if str(entry[key]).lower() in ("true", "1"))
+def rejection(entry: dict[str, Any]) -> str | None:
+    """The reason to skip a caption that its data set flags as bad."""
+    flags = (key for key in REJECTED & entry.keys() if str(entry[key]).lower() in ("true", "1"))
     return next((f"its caption is flagged {key}" for key in flags), None)
 
 
@@ -105,7 +110,7 @@ def values_at(value: Any, field: Field, depth: int = 0) -> list[Any]:
         return [found for item in value for found in values_at(item, field, depth + 1)]
     if not isinstance(value, dict):
         return [] if value is None else [value]
-    if not field or (depth and not DISOWNED.isdisjoint(value) and disowned(value)):
+    if not field or (depth and not REJECTED.isdisjoint(value) and rejection(value)):
         return []
     return values_at(value.get(field[0]), field[1:], depth + 1)
 
@@ -128,19 +133,20 @@ def is_file_name(value: Any) -> bool:
     return isinstance(value, str) and is_image_name(re.sub(r"#\d+$", "", value))
 
 
-def is_wordy(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value)) and not is_file_name(value)
 
 
 def is_prose(value: Any) -> bool:
-    return is_wordy(value) and (" " in value.strip() or not value.isascii())
+    return is_text(value) and (" " in value.strip() or not value.isascii())
 
 
-def spread(rows: Sequence[Any]) -> list[Any]:
+def sample_of(rows: Sequence[Any]) -> list[Any]:
+    """Evenly spaced rows, at most SAMPLE of them."""
     return list(rows[:: len(rows) // SAMPLE + 1])
 
 
-def narrowed(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[Any]:
+def narrow(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[Any]:
     """Each test in turn keeps those that pass it, unless none does."""
     left = list(candidates)
     for test in tests:
@@ -149,9 +155,9 @@ def narrowed(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list
 
 
 def choose(
-    origin: Path, rows: Sequence[Row], source: Source, usual: Fields | None = None
+    origin: Path, rows: Sequence[Row], source: Source, default: Fields | None = None
 ) -> Fields:
-    """By the flags, else as is `usual` in the format, else by names and by what the rows hold."""
+    """By the flags, else by the format's `default`, else by names and by what the rows hold."""
     sample = _Sample(origin, rows, isinstance(source, Results))
     if not rows:
         fault = "holds no results" if sample.results else "names no image"
@@ -159,17 +165,22 @@ def choose(
     given = {"image": source.image_column, "caption": source.caption_column}
     given["split"] = None if source.split_column == "none" else source.split_column
     flagged = {role: sample.flagged(choice) if choice else [] for role, choice in given.items()}
-    if not usual and (unknown := [role for role in given if given[role] and not flagged[role]]):
-        raise sample.refusal(unknown[0], [])
-    split = next(iter(flagged["split"]), usual.split if usual else sample.split(rows))
-    taken = [split, *flagged["caption"]]
-    image = usual.image if usual and not flagged["image"] else sample.image(flagged["image"], taken)
-    captions = usual.captions if usual and not flagged["caption"] else ()
-    captions = captions or sample.captions(flagged["caption"], [split, image])
-    ids = [f for f in sample.values if f != image and named(re.compile(f"{ID.pattern}|id"), f[-1:])]
-    alias = min([] if usual else ids, key=lambda f: (len(f), not named(ID, f[-1:])), default=None)
-    uses = frozenset(f"{role}_column" for role in given if flagged[role])
-    return Fields(image, captions, None if source.split_column == "none" else split, alias, uses)
+    for role in given:
+        if given[role] and not flagged[role]:
+            if not default:
+                raise sample.refusal(role, [])
+            log.warning("--%s-column does nothing here: %s has no such field.", role, origin)
+    split = next(iter(flagged["split"]), default.split if default else sample.split(rows))
+    if default and not flagged["image"]:
+        image = default.image
+    else:
+        image = sample.image(flagged["image"], [split, *flagged["caption"]])
+    if default and not flagged["caption"]:
+        captions = default.captions
+    else:
+        captions = sample.captions(flagged["caption"], [split, image])
+    alias = None if default else sample.alias(image)
+    return Fields(image, captions, None if source.split_column == "none" else split, alias)
 
 
 class _Sample:
@@ -183,7 +194,7 @@ class _Sample:
                 f"{origin} has over the limit of {MAX_FIELDS:,} fields. Use the same in each row."
             )
         self.values: dict[Field, list[Any]] = defaultdict(list)
-        for row in {id(row): row for row in (*spread(rows), *firsts.values())}.values():
+        for row in {id(row): row for row in (*sample_of(rows), *firsts.values())}.values():
             for field, value in leaves(row.values):
                 self.values[field] += [value] if value is not None and str(value).strip() else []
         for parent in {field[:n] for field in self.values for n in range(len(field))}:
@@ -227,23 +238,32 @@ class _Sample:
                 found += [field] if clear or (known and named(SPLIT, field)) else []
         return None if self.results else min(found, key=len, default=None)
 
-    def image(self, flagged: list[Field], taken: list[Any]) -> Field:
-        packed, files = self.some(lambda x: isinstance(x, Packed)), self.mostly(is_file_name)
-        mixed = self.some(lambda x: re.match(r"(?=.*\d)(?=.*[A-Za-z_])", str(x)))  # like SCAN_02
+    def alias(self, image: Field) -> Field | None:
+        ids = [f for f in self.values if f != image and (named(ID, f[-1:]) or plain(f[-1]) == "id")]
+        return min(ids, key=lambda f: (len(f), not named(ID, f[-1:])), default=None)
 
-        def called(field: Field) -> bool:
+    def image(self, flagged: list[Field], taken: list[Any]) -> Field:
+        """The tests are in order of strength: a known file, a file's name, the field's name."""
+        stored, files = self.some(lambda x: isinstance(x, ImageFile)), self.mostly(is_file_name)
+        like_a_code = self.some(
+            lambda x: re.match(r"(?=.*\d)(?=.*[A-Za-z_])", str(x))
+        )  # like SCAN_02
+
+        def has_image_key(field: Field) -> bool:
             return named(IMAGE, [field[-1], "".join(field[-2:]).removesuffix("url")])
 
         def possible(f: Field) -> bool:
-            return packed(f) or files(f) or called(f) or not self.some(is_prose)(f)
+            return stored(f) or files(f) or has_image_key(f) or not self.some(is_prose)(f)
 
-        found = narrowed(
+        found = narrow(
             flagged or filter(possible, (field for field in self.values if field not in taken)),
-            *(packed, files, called, self.values.get),
+            *(stored, files, has_image_key, self.values.get),
             lambda f: not self.mostly(lambda x: "://" in str(x))(f),
             lambda f: len(f) > 1 and any(f[0] == other[0] for other in taken[1:]),
             lambda f: len(f) == 1,
-            lambda f: not called(f) and mixed(f) and self.varied(f) and not self.results,
+            lambda f: (
+                not has_image_key(f) and like_a_code(f) and self.varied(f) and not self.results
+            ),
             lambda f: plain(f[-1]) == "id",
         )
         if len(found) != 1 and not (found and self.results):
@@ -252,29 +272,31 @@ class _Sample:
 
     def captions(self, flagged: list[Field], taken: list[Any]) -> tuple[Field, ...]:
         """One field, or several that differ in a number, as caption_1 and caption_2 do."""
-        wordy, prose = self.some(is_wordy), self.some(is_prose)
+        textual, prose = self.some(is_text), self.some(is_prose)
         free = [field for field in self.values if field not in taken]
-        texts = flagged or [f for f in free if wordy(f) or named(CAPTION, f) or named(TEXT, f[-1:])]
+        texts = flagged or [
+            f for f in free if textual(f) or named(CAPTION, f) or named(TEXT, f[-1:])
+        ]
         asking = self.mostly(lambda x: ASKING.fullmatch(str(x)))
-        told = {f for f in texts if prose(f) and not named(PROMPT, f) and not asking(f)}
-        if told:  # then a prompt beside it is no caption
-            texts = [f for f in texts if f in told or not prose(f) or named(CAPTION, f)]
+        statements = {f for f in texts if prose(f) and not named(PROMPT, f) and not asking(f)}
+        if statements:  # then a prompt beside it is no caption
+            texts = [f for f in texts if f in statements or not prose(f) or named(CAPTION, f)]
         of_results = (
             lambda f: not named(EXTRAS, f[:1]),
-            lambda f: named(RESULT, f) and wordy(f),
+            lambda f: named(RESULT, f) and textual(f),
             lambda f: not named(TRUTH, f),
             lambda f: named(CAPTION, f[-1:]) or (prose(f) and self.varied(f)),
         )
         of_references = (
             lambda f: len(f) == 1 or not named(UNREVIEWED, f[:1]),
-            lambda f: named(CAPTION, f[:1]) or (named(TEXT, f[:1]) and wordy(f)),
+            lambda f: named(CAPTION, f[:1]) or (named(TEXT, f[:1]) and textual(f)),
             lambda f: named(CAPTION, f),
-            wordy,
+            textual,
             lambda f: named(CAPTION, f[-1:]) or named(TEXT, f[-1:]),
             lambda f: named(TRUTH, f) and prose(f),
             lambda f: plain(f[-1]) == "prompt",
         )
-        found = narrowed(texts, *(of_results if self.results else of_references), prose)
+        found = narrow(texts, *(of_results if self.results else of_references), prose)
         stems = {field: "".join(map(plain, field)).rstrip("0123456789") for field in texts}
         if found and not (self.results or flagged) and len({stems[f] for f in found}) == 1:
             found = [f for f in texts if stems[f] == stems[found[0]] and plain(f[-1])] or found

@@ -1,4 +1,4 @@
-"""Which annotations in a folder to read, and the layouts that are spread over many files."""
+"""Which annotations in a folder to read, and the layouts that are sample_of over many files."""
 
 import glob
 import os
@@ -8,12 +8,14 @@ from pathlib import Path
 
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, BoxFile, Dataset, split_in
-from captioning.data.formats import archives, fields, read_table
-from captioning.data.formats.fields import Fields, Packed, RawTable, Row
+from captioning.data.formats import archives, fields, read_table, read_text
+from captioning.data.formats.fields import Fields, ImageFile, RawTable, Row
 from captioning.data.formats.records import collect
 from captioning.data.images import IMAGE_FOLDER, find_files, is_image_name
 from captioning.system import files
 from captioning.system.errors import CaptioningError
+
+Sidecars = dict[Path, dict[str, Path]]  # by picture, and then by field
 
 _TABLE = r"[^/]*\.(csv|tsv|jsonl?|txt|xlsx)"
 KNOWN_LAYOUTS = (  # the first that matches is read
@@ -26,8 +28,9 @@ NOT_ANNOTATIONS = re.compile(
     r"~\$|readme|licen[cs]e|instances_|(dataset)?_(info|dict)|(state|sizes|.*_stats)\.json$|cache-",
     re.I,
 )
-NOTES = (".txt", ".TXT", ".caption")
-_ROLE = re.compile(
+SIDECARS = (".txt", ".TXT", ".caption")
+_TEXT_SUFFIX = re.compile(r"\.(txt|list|lst|[a-z]{2})", re.I)  # the last is a language
+_ROLE = re.compile(  # words by which a list of names and its captions differ
     r"(images?|imgs?|photos?|(file)?names?|files?|ids?|list|cap(tion)?s?|text)\d*|\d"
 )
 
@@ -37,9 +40,8 @@ def read_path(path: Path, source: Source) -> Dataset:
     with files.limiting_depth(path):
         if path.suffix.lower() == ".zip" and path.is_file():
             path = files.unzipped(path, source.cache)
-            path = (
-                inner[0] if len(inner := list(path.iterdir())) == 1 and inner[0].is_dir() else path
-            )
+            if len(inner := list(path.iterdir())) == 1 and inner[0].is_dir():
+                path = inner[0]
         if path.is_dir():
             return _read_folder(path, source)
         if path.is_file():
@@ -62,10 +64,10 @@ def _read_file(path: Path, source: Source) -> Dataset:
             f"line, called {path.name.partition('.')[0]}_captions.txt."
         )
     dataset = collect(read_table(path, source), source)
-    boxes = [path.with_name(path.name.replace("captions", "instances"))] * (
-        dataset.format == "coco"
-    )
-    if dataset.format == "karpathy":
+    boxes = []
+    if dataset.format == "coco":
+        boxes = [path.with_name(path.name.replace("captions", "instances"))]
+    elif dataset.format == "karpathy":
         homes = sorted({example.name.rpartition("/")[0] for example in dataset.examples})
         boxes = [path.parent / "annotations" / f"instances_{home}.json" for home in homes]
     dataset.instances = [BoxFile(file) for file in boxes if file != path and file.is_file()]
@@ -73,6 +75,8 @@ def _read_file(path: Path, source: Source) -> Dataset:
 
 
 def _read_folder(folder: Path, source: Source) -> Dataset:
+    """Tries the layouts in turn. A sidecar is a text file with one picture's captions."""
+
     def matching(pattern: str, paths: list[Path]) -> list[Path]:
         wanted, start = re.compile(pattern, re.I), len(str(folder / "x")) - 1
         found = (p for p in paths if wanted.fullmatch(p.as_posix()[start:]))
@@ -84,25 +88,27 @@ def _read_folder(folder: Path, source: Source) -> Dataset:
             return _read_together(folder, found, source)
     every = list(find_files(folder))
     pictures = [path for path in every if is_image_name(path.name)]
-    beside = {picture: {"caption": note} for picture in pictures if (note := _note_beside(picture))}
-    notes = {found["caption"] for found in beside.values()}
-    loose = [path for path in near if path not in notes]
+    beside = {picture: {"caption": text} for picture in pictures if (text := _sidecar_of(picture))}
+    sidecars = {found["caption"] for found in beside.values()}
+    loose = [path for path in near if path not in sidecars]
     tables = matching(f"(annotations/)?{_TABLE}", loose)
     tables = tables or matching(f"({'|'.join(SPLIT_NAMES)})/{_TABLE}", loose)
-    if beside and (not tables or 2 * len(notes) >= len(pictures)):
-        return _read_notes(folder, {x: beside.get(x, {}) for x in pictures}, source)
+    if beside and (not tables or 2 * len(sidecars) >= len(pictures)):
+        return _read_sidecars(folder, {x: beside.get(x, {}) for x in pictures}, source)
     if groups := _parallel_files(near):
         return _read_parallel(folder, groups, source)
     shards = [path for path in matching(".*", every) if archives.kind_of(path)]
     if shards and (not tables or (len(shards) > 1 and len(pictures) < 10)):
         return _read_together(folder, shards, source)
-    others = [path for path in every if path.suffix in NOTES and path not in notes]
-    listing = any(x.suffix != ".txt" or re.search("(?i)caption|annot", x.name) for x in tables)
-    if not listing and 4 * len(apart := _notes_apart(folder, pictures, others)) > len(pictures):
-        return _read_notes(folder, apart, source)
-    if not (listing or pictures) and len(others) > 4:  # the pictures are elsewhere
-        return _read_notes(folder, {x.with_suffix(""): {"caption": x} for x in others}, source)
-    if tables := fields.narrowed(tables, lambda path: not _lists_names(path)):
+    others = [path for path in every if path.suffix in SIDECARS and path not in sidecars]
+    has_table = any(x.suffix != ".txt" or re.search("(?i)caption|annot", x.name) for x in tables)
+    if not has_table and 4 * len(apart := _sidecars_apart(folder, pictures, others)) > len(
+        pictures
+    ):
+        return _read_sidecars(folder, apart, source)
+    if not (has_table or pictures) and len(others) > 4:  # the pictures are elsewhere
+        return _read_sidecars(folder, {x.with_suffix(""): {"caption": x} for x in others}, source)
+    if tables := fields.narrow(tables, lambda path: not _lists_names(path)):
         return _read_together(folder, tables, source)
     raise CaptioningError(
         f"{folder} holds {'no captions' if pictures else 'no pictures and no captions'}. Give a "
@@ -113,12 +119,10 @@ def _read_folder(folder: Path, source: Source) -> Dataset:
 def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
     """Shards, one file, or a file for each split."""
     if all(map(archives.kind_of, paths)):  # beside tars, Parquet files are only an index
-        paths = fields.narrowed(paths, lambda path: path.suffix != ".parquet")
+        paths = fields.narrow(paths, lambda path: path.suffix != ".parquet")
         homes = (path.parent.relative_to(folder).parts for path in paths)
-        if (
-            len(sets := sorted({"/".join(x for x in home if not split_in(x)) for home in homes}))
-            > 1
-        ):
+        sets = sorted({"/".join(x for x in home if not split_in(x)) for home in homes})
+        if len(sets) > 1:
             raise CaptioningError(
                 f"{folder} has several sets of shards, in {', '.join(sets[:6])}. Add the folder "
                 "of one to the path."
@@ -137,22 +141,21 @@ def _read_together(folder: Path, paths: list[Path], source: Source) -> Dataset:
     parts = [_read_file(path, source) for path in paths]
     dataset = Dataset(parts[0].format, folder, fields=parts[0].fields)
     for part, split in zip(parts, splits, strict=True):
-        if (
-            home := part.origin.parent.name
-        ).lower() in SPLIT_NAMES or part.origin.stem == "metadata":
+        home = part.origin.parent.name
+        if home.lower() in SPLIT_NAMES or part.origin.stem == "metadata":
             for example in part.examples:  # its names start from its own folder
                 example.id = example.name = f"{home}/{example.name}"
         dataset.extend(part, split)
     return dataset
 
 
-def _note_beside(picture: Path) -> Path | None:
-    names = (start + suffix for start in (picture.stem, picture.name) for suffix in NOTES)
-    return next((note for name in names if os.path.isfile(note := picture.with_name(name))), None)
+def _sidecar_of(picture: Path) -> Path | None:
+    names = (start + suffix for start in (picture.stem, picture.name) for suffix in SIDECARS)
+    return next(filter(os.path.isfile, map(picture.with_name, names)), None)
 
 
-def _notes_apart(top: Path, pictures: list[Path], notes: list[Path]) -> dict[Path, dict[str, Path]]:
-    """Each picture's notes in sister folders, by folder: text/a/1.txt is of images/a/1.jpg."""
+def _sidecars_apart(top: Path, pictures: list[Path], texts: list[Path]) -> Sidecars:
+    """Those in sister folders, whose names are the fields: text/a/1.txt is of images/a/1.jpg."""
     repeats = Counter(picture.stem for picture in pictures)
 
     def keys(path: Path) -> dict[tuple[str, ...], str]:
@@ -164,33 +167,34 @@ def _notes_apart(top: Path, pictures: list[Path], notes: list[Path]) -> dict[Pat
         return {(*homes[:n], *homes[n + 1 :], stem): home for n, home in enumerate(homes)}
 
     index: dict[object, dict[str, Path]] = defaultdict(dict)
-    for note in notes:
-        for key, home in keys(note).items():
-            if home.lower() not in SPLIT_NAMES and index[key].setdefault(home, note) != note:
+    for sidecar in texts:
+        for key, home in keys(sidecar).items():
+            if home.lower() not in SPLIT_NAMES and index[key].setdefault(home, sidecar) != sidecar:
                 return {}  # two could be one picture's
     found = [(p, own, index[key]) for p in pictures for key, own in keys(p).items() if key in index]
     if any(repeats[picture.stem] > 1 for picture, _, _ in found):  # some may be masks
-        found = fields.narrowed(found, lambda x: IMAGE_FOLDER.fullmatch(x[1]))
+        found = fields.narrow(found, lambda x: IMAGE_FOLDER.fullmatch(x[1]))
     return {picture: by_folder for picture, _, by_folder in found}
 
 
-def _read_notes(folder: Path, notes: dict[Path, dict[str, Path]], source: Source) -> Dataset:
+def _read_sidecars(folder: Path, sidecars: Sidecars, source: Source) -> Dataset:
     """A text file for each picture, with a caption on each line."""
 
     def row(picture: Path) -> Row:
         name = picture.relative_to(folder).as_posix()
-        texts = {key: _lines(note, source) for key, note in notes[picture].items()}
+        texts = {key: _lines(sidecar, source) for key, sidecar in sidecars[picture].items()}
         split = SPLIT_NAMES.get(name.partition("/")[0].lower())
-        return Row(
-            "", {"image": Packed(name, picture) if is_image_name(name) else name, **texts}, split
-        )
+        image = ImageFile(name, picture) if is_image_name(name) else name
+        return Row("", {"image": image, **texts}, split)
 
-    usual = Fields() if all(found.keys() <= {"caption"} for found in notes.values()) else None
-    return collect(RawTable.of("sidecar", folder, list(map(row, notes)), source, usual), source)
+    default = Fields() if all(found.keys() <= {"caption"} for found in sidecars.values()) else None
+    return collect(
+        RawTable.of("sidecar", folder, list(map(row, sidecars)), source, default), source
+    )
 
 
 def _lines(path: Path, source: Source) -> list[str]:
-    return files.split_lines(files.read_text(path, source.encoding).rstrip())
+    return files.split_lines(read_text(path, source.encoding).rstrip())
 
 
 def _head(path: Path) -> list[str]:
@@ -212,12 +216,11 @@ def _parallel_files(paths: list[Path]) -> dict[Path, list[Path]]:
         words = re.split(r"[-_ ]", path.name.partition(".")[0].lower())
         return [word for word in words if not _ROLE.fullmatch(word)]
 
-    texts = sorted(p for p in paths if re.fullmatch(r"(?i)\.(txt|list|lst|[a-z]{2})", p.suffix))[
-        :200
-    ]
-    prose = [
-        p for p in texts if not any(map(is_image_name, re.split(r'[\s,;|#"]', " ".join(_head(p)))))
-    ]
+    def names_an_image(path: Path) -> bool:
+        return any(map(is_image_name, re.split(r'[\s,;|#"]', " ".join(_head(path)))))
+
+    texts = sorted(path for path in paths if _TEXT_SUFFIX.fullmatch(path.suffix))[:200]
+    prose = [path for path in texts if not names_an_image(path)]
     pairs = {x: [p for p in prose if subject(p) == subject(x)] for x in filter(_lists_names, texts)}
     return {names: captions for names, captions in pairs.items() if captions}
 
@@ -242,6 +245,5 @@ def _read_parallel(folder: Path, found: dict[Path, list[Path]], source: Source) 
             for n, (name, caption) in enumerate(zip(names, captions, strict=True), 1)
             if name.strip() or caption.strip()
         ]
-    return collect(
-        RawTable.of("parallel", folder, rows, source, Fields(captions=((kind,),))), source
-    )
+    table = RawTable.of("parallel", folder, rows, source, Fields(captions=((kind,),)))
+    return collect(table, source)

@@ -32,14 +32,14 @@ def read_objects(path: Path, text: str, source: Source) -> RawTable:
     try:
         match None if isinstance(source, fields.Results) else content:
             case {"images": [{"sentences": _, "filename": _}, *_] as images}:
-                usual = Fields(("filename",), (("sentences", "raw"),), ("split",))
-                return RawTable.of("karpathy", path, list(map(_karpathy, images)), source, usual)
+                default = Fields(("filename",), (("sentences", "raw"),), ("split",))
+                return RawTable.of("karpathy", path, list(map(_karpathy, images)), source, default)
             case {"images": [dict() as first, *_]} if "annotations" in content or (
                 "id" in first and not _has_text(first)
             ):
                 split = ("split",) if "split" in first else None
-                usual = Fields(("file_name",), (("annotations", "caption"),), split)
-                return RawTable.of("coco", path, list(_coco(path, content)), source, usual)
+                default = Fields(("file_name",), (("annotations", "caption"),), split)
+                return RawTable.of("coco", path, list(_coco(path, content)), source, default)
     except (KeyError, TypeError, AttributeError) as error:
         fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
         raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
@@ -70,8 +70,12 @@ def _karpathy(image: dict[str, Any]) -> Row:
 
 def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
     """Captions are matched by image id alone: pycocotools mixes up repeated annotation ids."""
-    notes = content.get("annotations") or content.get("captions", [])
-    if notes and "bbox" in notes[0] and not any(map(_has_text, notes[: fields.SAMPLE])):
+    annotations = content.get("annotations") or content.get("captions", [])
+    if (
+        annotations
+        and "bbox" in annotations[0]
+        and not any(map(_has_text, annotations[: fields.SAMPLE]))
+    ):
         raise CaptioningError(
             f"{path} holds no captions: it looks like an instances file, with objects and "
             "boxes. Give the captions file, such as captions_val2017.json."
@@ -82,19 +86,21 @@ def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
         image |= {"file_name": name or image["id"], "annotations": []}
         if images.setdefault(id_key(image["id"]), image)["file_name"] != image["file_name"]:
             raise CaptioningError(f"{path}: two images have the id {image['id']}. Renumber one.")
-    for note in notes:
-        if (key := id_key(note["image_id"])) not in images:
+    for annotation in annotations:
+        if (key := id_key(annotation["image_id"])) not in images:
             yield Row(f"image id {key}", {}, fault="it has a caption but is not listed")
-        elif why := fields.disowned(note):
+        elif why := fields.rejection(annotation):
             yield Row(str(images[key]["file_name"]), {}, fault=why)
         else:
-            if "caption" not in note:
-                note["caption"] = next((note[key] for key in note if named(TEXT, [key])), "")
-            images[key]["annotations"].append(note)
+            if "caption" not in annotation:
+                texts = (text for field, text in annotation.items() if named(TEXT, [field]))
+                annotation["caption"] = next(texts, "")
+            images[key]["annotations"].append(annotation)
     yield from (Row("", image, id=image["id"]) for image in images.values())
 
 
 def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterator[Row]:
+    """Looks into `content` until it finds objects that each hold an image and its captions."""
     if depth > files.MAX_DEPTH:
         raise RecursionError
     if isinstance(content, list):
@@ -120,9 +126,8 @@ def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterato
                 yield row._replace(split=row.split or split_in(key))
     elif isinstance(header := content.get("columns"), list) and "data" in content:  # from pandas
         for row in _rows(path, content["data"], within, depth + 1):
-            yield row._replace(
-                values=dict(zip(map(str, header), row.values.values(), strict=False))
-            )
+            cells = zip(map(str, header), row.values.values(), strict=False)
+            yield row._replace(values=dict(cells))
     elif len(parts) == 1:  # beside notes on the file
         yield from _rows(path, content[parts[0]], within, depth + 1)
     elif parts:  # a flag has to choose among them
@@ -135,12 +140,10 @@ def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterato
         for name, value in content.items():
             for item in value if _first(value) else [value]:
                 own = with_chat(item) if isinstance(item, dict) else {"caption": item}
-                better = fields.is_file_name(name) and not any(
-                    map(fields.is_file_name, own.values())
-                )
-                yield Row(
-                    within + name, {"image": name} | own if better or not named(IMAGE, own) else own
-                )
+                names_a_file = any(map(fields.is_file_name, own.values()))
+                if not named(IMAGE, own) or (fields.is_file_name(name) and not names_a_file):
+                    own = {"image": name} | own
+                yield Row(within + name, own)
 
 
 def _first(value: Any) -> dict[str, Any]:

@@ -12,7 +12,15 @@ from typing import Any
 
 from captioning.config.settings import Source
 from captioning.data.dataset import Dataset, Example, Skip, id_key, split_named
-from captioning.data.formats.fields import SAMPLE, Field, Packed, RawTable, Row, disowned, values_at
+from captioning.data.formats.fields import (
+    SAMPLE,
+    Field,
+    ImageFile,
+    RawTable,
+    Row,
+    rejection,
+    values_at,
+)
 from captioning.data.tokenizers import unmarked
 from captioning.system.console import log
 
@@ -50,7 +58,7 @@ def first_at(row: Row, field: Field | None) -> Any:
 def image_in(row: Row, table: RawTable) -> tuple[str, Path | None]:
     """Its name, which is empty if it has none, and its file if the container knows it."""
     image = first_at(row, table.fields.image)
-    name, path = image if isinstance(image, Packed) else (image, None)
+    name, path = image if isinstance(image, ImageFile) else (image, None)
     name = _NUMBERED.sub("", "" if name is None else str(name)).strip().replace("\\", "/")
     return name and posixpath.normpath(name), path
 
@@ -65,14 +73,15 @@ def texts_in(row: Row, table: RawTable) -> list[Any]:
             texts += [ast.literal_eval(text) for text in quoted] or [value]
         except (ValueError, SyntaxError):
             texts.append(value)
+    if table.format in ("coco", "karpathy"):  # elsewhere a blank is a spare column or line
+        return texts
     return [text for text in texts if text] or texts[:1]
 
 
 def collect(table: RawTable, source: Source) -> Dataset:
     """One example for each photograph."""
     fields, rows, count = table.fields, rows_of(table), 0
-    dataset = Dataset(table.format, table.origin, uses={*fields.uses, "caption_separator"})
-    dataset.files.append(table.origin)
+    dataset = Dataset(table.format, table.origin, files=[table.origin])
     roles = {"image": [fields.image], "caption": fields.captions, "split": [fields.split]}
     dataset.fields = {k: ", ".join(".".join(f) for f in x if f) for k, x in roles.items() if x[0]}
     head = list(itertools.islice(rows, SAMPLE))
@@ -97,11 +106,10 @@ def collect(table: RawTable, source: Source) -> Dataset:
             name = f"{row.place}/{name}" if path and name in names else name  # shards repeat names
             names.add(name)
             alias = None if (other := first_at(row, fields.alias)) is None else id_key(other)
-            examples[key] = Example(
-                name if row.id is None else row.id, name, path=path, alias=alias
-            )
+            image_id = name if row.id is None else row.id
+            examples[key] = Example(image_id, name, path=path, alias=alias)
         (example := examples[key]).put_in(split, place)
-        if fault := row.fault or disowned(row.values):
+        if fault := row.fault or rejection(row.values):
             dataset.skipped.append(Skip(f"{name} ({row.place})", fault))
             continue
         texts, before = texts_in(row, table), len(example.captions)
@@ -113,7 +121,7 @@ def collect(table: RawTable, source: Source) -> Dataset:
         if before > 1 and example.captions[before:] == example.captions[:before]:
             del example.captions[before:]  # each of its rows lists them all
     dataset.examples = list(examples.values())
-    _doubt(dataset, count)
+    _warn_if_misread(dataset, count)
     return dataset
 
 
@@ -121,22 +129,22 @@ def _separator(table: RawTable, texts: list[Any], source: Source) -> str | None:
     """What joins several captions in one field, if most fields look joined."""
     if given := source.caption_separator:
         return {"none": None, "tab": "\t", "newline": "\n"}.get(given, given)
-    for mark in (*SEPARATORS, *DOUBTFUL):
-        parts = [[x for x in str(text).split(mark) if x.strip()] for text in texts]
+    for separator in (*SEPARATORS, *DOUBTFUL):
+        parts = [[x for x in str(text).split(separator) if x.strip()] for text in texts]
         long = (all(len(x.split()) > 2 or not x.isascii() for x in p) for p in parts if len(p) > 1)
         if 2 * sum(long) > len(texts):
-            word = {"\t": "tab", "\n": "newline"}.get(mark, repr(mark))
+            word = {"\t": "tab", "\n": "newline"}.get(separator, repr(separator))
             advice = f"If they are several captions, give --caption-separator {word}"
-            if mark in SEPARATORS:
+            if separator in SEPARATORS:
                 advice = "They were read as several. To keep them, give --caption-separator none"
             log.warning(
-                "%s: most captions have parts joined by %r. %s.", table.origin, mark, advice
+                "%s: most captions have parts joined by %r. %s.", table.origin, separator, advice
             )
-            return mark if mark in SEPARATORS else None
+            return separator if separator in SEPARATORS else None
     return None
 
 
-def _doubt(dataset: Dataset, rows: int) -> None:
+def _warn_if_misread(dataset: Dataset, rows: int) -> None:
     """Data may really be like this, but more often the wrong field was read."""
     images, doubts = len(dataset.examples), []
     uses = Counter(text for example in dataset.examples for text in set(example.captions))
