@@ -1,1 +1,1 @@
-"""Studies, one for each question. Run one from the repository's root: `python -m experiments.NAME`."""
+"""Studies, one for each question. Run one from the root: `python -m experiments.NAME`."""

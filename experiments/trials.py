@@ -1,0 +1,102 @@
+"""What the studies share: running many runs at once, and scoring settings without the test split."""
+
+import json
+import logging
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from captioning import Config, load, train
+from captioning.evaluation.decoding import decode
+from captioning.evaluation.metrics import summarise
+from captioning.evaluation.scoring import prepare_references
+from captioning.evaluation.splits import open_split
+from captioning.model import has_marginal
+from captioning.runs.folder import Run
+from captioning.runs.naming import short_hash
+from captioning.system import files
+from captioning.system.console import log
+from captioning.training import diagnostics, pipeline
+from experiments.subsets import held_out
+
+RESULTS = Path(__file__).with_name("results")
+
+Job = TypeVar("Job")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Flags:
+    data: str = "coco-wide"
+    """coco-wide, or a local copy of it."""
+    workers: int = 1
+    """Runs at a time, each on one thread. One run alone uses all threads."""
+    out: Path = Path("runs/trials")
+    """For the run folders."""
+
+
+def as_finished(work: Callable[[Job], Row], jobs: Sequence[Job], workers: int) -> Iterator[Row]:
+    if workers == 1:
+        yield from map(work, jobs)
+        return
+    with multiprocessing.get_context("spawn").Pool(workers, _become_worker) as pool:
+        yield from pool.imap_unordered(work, jobs)
+
+
+def _become_worker() -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+
+
+def read(name: str) -> list[Row]:
+    file = RESULTS / f"{name}.jsonl"
+    return [json.loads(x) for x in files.read_text(file).splitlines()] if file.exists() else []
+
+
+def score(config: Config) -> Row:
+    """Trains a run, and scores it on the validation and held-out images under each read-out."""
+    summary = train(config)
+    model = load(run := summary["run"])
+    val, held = (open_split(model, run, split) for split in ("val", "test"))
+    photos, settings = [*held.photos, *val.photos], model.settings
+    references = prepare_references([p.example.captions for p in photos], settings.tokenizer)
+    readouts = ["argmax", "expected"] if settings.attention == "hard" else [settings.readout]
+    row: Row = {"cider": {}, "loss": {}}
+    for readout in readouts + ["marginal"] * has_marginal(settings):
+        captions = decode(model, photos, val.cache, settings.beam, readout)
+        scores = summarise(references.tally([caption.scored_words for caption in captions]))
+        model.settings = replace(settings, readout=readout)
+        row["cider"][readout] = round(scores["cider"], 2)
+        row["loss"][readout] = round(diagnostics.validation_loss(model, photos, val.cache), 4)
+    grounding = summary["test"].get("grounding", {}).get("references", {})
+    Run(Path(run)).checkpoint_file.unlink(missing_ok=True)
+    return row | {"swap": grounding.get("swap"), "best_epoch": summary["best_epoch"]}
+
+
+def _scored(job: tuple[Callable[[Config], Row], Row, Config]) -> Row:
+    measure, trial, config = job
+    return {"settings": trial} | measure(config)
+
+
+def run(
+    name: str, trials: Sequence[Row], flags: Flags, measure: Callable[[Config], Row] = score
+) -> None:
+    """Adds each trial that results/NAME.jsonl lacks to it, as it finishes. A trial is settings."""
+    rows = read(name)
+    if not (missing := [x for x in trials if x not in [row["settings"] for row in rows]]):
+        return
+    data = held_out.write(flags.data, flags.out / "held-out")
+    configs = [
+        Config(**trial, data=data, out=flags.out / short_hash(trial), wandb="off")
+        for trial in missing
+    ]
+    pipeline.encode(configs)
+    jobs = [(measure, *pair) for pair in zip(missing, configs, strict=True)]
+    for row in as_finished(_scored, jobs, flags.workers):
+        rows.append(row)
+        files.write_text(RESULTS / f"{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in rows))
+        log.info("Trial %d of %d: CIDEr %s", len(rows), len(trials), row["cider"])
