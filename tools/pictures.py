@@ -1,8 +1,9 @@
-"""Draws the pictures in the docs."""
+"""Draws the pictures in the docs: `python -m tools.pictures opening` or `family`."""
 
 import io
 import sys
 from pathlib import Path
+from typing import Any
 
 import tyro
 from PIL import Image
@@ -10,12 +11,18 @@ from PIL import Image
 import captioning
 from captioning.cli import guarded
 from captioning.data import scenes
+from captioning.model.attention.scores import SCORES
+from captioning.model.attention.windows import WINDOWS
 from captioning.runs.models import DEMO_FOLDER, DEMOS
 from captioning.system import files
 from captioning.viz import figures, overlays
-from experiments.family import EPOCHS, VARIANTS
 
 DOCS = Path(__file__).parents[1] / "docs" / "images"
+VARIANTS: dict[str, dict[str, Any]] = {
+    **{name: {"score": name} for name in SCORES},
+    **{name: {"window": name} for name in WINDOWS if name != "global"},
+    "intra": {"intra": True},
+}
 
 
 def save(name: str, picture: Image.Image, width: int) -> None:
@@ -35,21 +42,15 @@ def opening() -> None:
     save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
 
 
-def family(runs: Path = Path("runs")) -> None:
-    """Each score and window on one scene, from the runs of `experiments.family`."""
+def family() -> None:
+    """Each score and window on one scene. It trains a soft and a hard model of each, in runs/."""
     scene = scenes.ensure(files.cache_folder()) / "scenes" / "1701.png"  # a test image
-    for name, suffix in {"additive": "", **{name: f"-{name}" for name in VARIANTS}}.items():
-        models = (
-            captioning.load(runs / f"scenes-{kind}{suffix}-epochs{EPOCHS}")
-            for kind in ("soft", "hard")
-        )
-        save(
-            f"{name}.jpg",
-            overlays.grid(
-                [model.caption(scene).overlay(16, style="spotlight") for model in models], 1
-            ),
-            900,
-        )
+    for name, settings in VARIANTS.items():
+        rows = []
+        for kind in ("soft", "hard"):
+            run = captioning.train(captioning.Config(kind, epochs=4, wandb="off", **settings))
+            rows.append(captioning.load(run["run"]).caption(scene).overlay(16, style="spotlight"))
+        save(f"{name}.jpg", overlays.grid(rows, 1), 900)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from captioning.encoders.encoder import build_encoder
 from captioning.extend import Decoder
 from captioning.system.files import content_hash
 from captioning.training.planning import resolve
-from experiments.faithfulness import decoder_tests
 
 HERE = "tests.evaluation.test_faithfulness"
 A, DOG, CAT = 4, 5, 6
@@ -118,15 +117,6 @@ def test_a_model_that_ignores_its_map_is_found_no_better_than_random(bright):
     assert all(x["mean"] == 0 for x in tests["replaced_map"].values())
     assert "not clearly beat chance" in said and "may not use its map" in said
     assert "Do not read a map as all" in said
-
-
-def test_the_decoders_tests_give_the_closed_form_from_cached_features_too(bright):
-    found = decoder_tests(wired("Obeys", bright), str(bright), "all")
-    tests = found["kinds"]["object"]
-    uniform = log_prob_of_dog(bright, np.s_[4, 4]) - log_prob_of_dog(bright, np.s_[:])
-    assert (found["images"], tests["words"]) == (12, 12)
-    assert tests["replaced_map"]["uniform"]["mean"] == pytest.approx(uniform.mean(), abs=1e-3)
-    assert tests["swapped"]["cells"]["margin"] > 0.01  # they are another picture's
 
 
 def test_the_table_is_printed_for_a_trained_model_and_a_single_image(cli, runs, tmp_path):

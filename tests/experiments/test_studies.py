@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,7 +8,7 @@ from captioning.runs.folder import Run
 from captioning.training.batches import Batch
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
-from experiments import publish, seed_noise, variance
+from experiments import variance
 
 
 @pytest.mark.parametrize("decoder", ["votes", "xu"])
@@ -36,16 +35,3 @@ def test_measured_variance_falls_with_the_number_of_samples(runs):
         for n in (1, 4)
     )
     assert one["variance"] / four["variance"] == pytest.approx(4, rel=0.4)
-
-
-def test_seed_noise_tells_better_seeds_from_lucky_captions():
-    rng = np.random.default_rng(0)
-    lucky = rng.normal(80, 60, 900) + rng.normal(0, 30, (40, 900))
-    alike, unlike = map(seed_noise.spreads, (lucky, lucky + rng.normal(0, 3, (40, 1))))
-    assert [alike["expected"], unlike["expected"]] == pytest.approx([1, 1], rel=0.02)
-    assert alike["found"] == pytest.approx(1, rel=0.3) and alike["p"] > 0.05 > unlike["p"]
-
-
-def test_the_docs_tables_are_those_of_the_result_files():
-    for page, text in publish.pages().items():
-        assert page.read_text("utf-8") == text, "run: python -m experiments.publish"
