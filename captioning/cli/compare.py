@@ -114,7 +114,7 @@ class ReportFlags:
     baseline: str | None = None
     """Compare every other arm with this one: its name, or a run's folder."""
     readouts: list[str] = field(default_factory=list)
-    """Also show each model under these read-outs, as arms of their own: expected, argmax, ..."""
+    """Also show each model under these read-outs, as arms of their own: expected, marginal, ..."""
 
 
 def run_report(arguments: Sequence[str]) -> None:

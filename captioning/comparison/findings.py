@@ -1,62 +1,138 @@
-"""A study's summary in words and tables."""
+"""A study's numbers in words and tables. Arms are shown by the study's `labels`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from captioning.comparison.study import FAITHFULNESS, ROWS
 from captioning.evaluation.metrics import METRICS
-from captioning.viz.tables import Table
+from captioning.system.console import printable
+from captioning.viz.tables import Table, figure_text
 
-Study = Mapping[str, Any]
-SETUP = ("training images", "seeds", "beam", "reads")  # columns that are often the same throughout
-READS = {"expected": "weighted mean", "argmax": "likeliest cell", "sample": "sampled cell"}
+Study = Row = Mapping[str, Any]
+SETUP = ("training images", "read-out", "seeds", "beam")  # columns that often have one value
+PARTS = ("attention", "decoder", "estimator", "readout")  # named even where the arms share them
+
+# The titles of each table's columns, by the key of their figure.
+SCORES = {"seeds": "seeds", "beam": "beam"}
+SCORES |= {name: METRICS[name] for name in ("bleu1", "bleu4", "rouge_l", "cider")}
+GROUNDING = {
+    "words": "words",
+    "mass": "mass in box",
+    "uniform": "uniform",
+    "peak": "peak in box",
+    "centre": "centre cell",
+    "pairs": "pairs",
+    "swap": "swap test",
+}
+MOVEMENT = {"cells_read": "cells read in a caption", "one_cell": "never leaves one cell, %"}
+TESTS = {"seeds": "seeds", "images": "images"}
+TESTS |= {"_".join(key): title for key, title in FAITHFULNESS.items()}
+CAPTIONS = {
+    "distinct": "distinct captions, %",
+    "chair_i": "invented objects (CHAIR), %",
+    "objects_right": "every object right, %",
+    "meteor": "METEOR",
+}
+COST = {
+    "parameters": "parameters",
+    "epochs": "epochs",
+    "best_epoch": "best epoch",
+    "minutes": "minutes of training",
+}
 
 
 def tables(study: Study) -> dict[str, Table]:
+    """A table has no rows where the study has nothing for it."""
+
+    def grounding(kind: str) -> Table:
+        return _by_model(study, GROUNDING, lambda row: row.get("grounding", {}).get(kind, {}), 2)
+
+    key = [[label, printable(arm)] for arm, label in study["labels"].items() if label != arm]
     return {
-        "scores": scores_table(study),
-        "differences": differences(study),
-        "grounding": grounding_table(study),
-        "grounding-references": grounding_table(study, "references"),
-        "movement": movement_table(study),
-        "faithfulness": faithfulness_table(study),
-        "captions": captions(study),
-        "cost": cost(study),
+        "settings": _settings(study),
+        "key": Table(["label", "stands for"], key),
+        "scores": _by_model(study, SCORES, lambda r: r | r["scores"] | {"seeds": len(r["seeds"])}),
+        "differences": _differences(study),
+        "grounding": grounding("generated"),
+        "grounding-references": grounding("references"),
+        "movement": _by_model(study, MOVEMENT),
+        "faithfulness": _by_model(study, TESTS, lambda row: row.get("faithfulness", {}), 2),
+        "captions": _by_model(study, CAPTIONS),
+        "cost": _by_model(study, COST, lambda row: row | {"minutes": row["seconds"] / 60}),
     }
 
 
-def headline(study: Study) -> Mapping[str, Any]:
-    """The difference to lead with: soft's from hard, or else the first. Empty if there is none."""
-    pairs = study["differences"]
-    usual = [pair for pair in pairs if (pair["first"], pair["second"]) == ("soft", "hard")]
-    return next(iter(usual or pairs), {})
-
-
-def verdict(study: Study) -> str:
-    """One sentence on the headline."""
-    if len(study.get(ROWS, ())) == 1:
-        (row,) = study[ROWS]
-        return f"{row['arm']} has a CIDEr of {interval(row['scores']['cider'])}."
-    if not (pair := headline(study)):
-        return "No two arms share a training size, so there is nothing to compare."
-    ahead, behind = pair["first"], pair["second"]
-    if pair["mean"] < 0:
-        ahead, behind = behind, ahead
-    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
-    setting = f"With {pair['train_images']:,} training images"
-    seeds = f"{_seeds(pair)} seeds" if max(pair["seeds"]) > 1 else "one seed"
-    if min(pair["seeds"]) == 1:
-        seeds += ": another seed could reverse this"
-    if pair["clear"]:
-        return f"{setting}, {ahead} beats {behind} by {gap} ({seeds})."
-    return (
-        f"{setting} there is no clear difference between {pair['first']} and {pair['second']}: "
-        f"{ahead} is ahead by {gap} ({seeds})."
+def _by_model(
+    study: Study, titles: Mapping[str, str], figures: Callable[[Any], Row] = dict, digits: int = 1
+) -> Table:
+    """A row for each arm and size. Rows and columns that have no figure at all are left out."""
+    rows = [(row, own) for row in study[ROWS] if (own := figures(row)).keys() & titles]
+    keys = [key for key in titles if any(key in own for _, own in rows)]
+    return Table(
+        ["model", "training images", "read-out", *(titles[key] for key in keys)],
+        [
+            [study["labels"][row["arm"]], f"{row['train_images']:,}", row["readout"]]
+            + [figure_text(own.get(key), digits) for key in keys]
+            for row, own in rows
+        ],
     )
 
 
-def _seeds(pair: Mapping[str, Any]) -> str:
-    return " and ".join(map(str, dict.fromkeys(pair["seeds"])))
+def _settings(study: Study) -> Table:
+    """A column for each arm: its parts, and then every setting in which two arms differ."""
+    labels, rows = study["labels"], study[ROWS]
+    parts = {x: {arm: [r[x] for r in rows if r["arm"] == arm] for arm in labels} for x in PARTS}
+    settings = parts | study["settings"] | {"estimator": parts["estimator"]}
+    return Table(
+        ["setting", *labels.values()],
+        [
+            [name.replace("_", "-"), *(_listed(values[arm], " or ") for arm in labels)]
+            for name, values in settings.items()
+        ],
+    )
+
+
+def _listed(values: Iterable[Any], joint: str) -> str:
+    """Each different value once."""
+    texts = ("n/a" if value is None else printable(value) for value in values)
+    return joint.join(dict.fromkeys(texts))
+
+
+def _differences(study: Study) -> Table:
+    def fields(pair: Row) -> list[str]:
+        first, second = (study["labels"][pair[side]] for side in ("first", "second"))
+        ahead = first if pair["mean"] > 0 else second
+        return [
+            f"{first} − {second}",
+            f"{pair['train_images']:,}",
+            *(_listed(pair[name], " and ") for name in ("readouts", "seeds")),
+            figure_text(pair, sign="+"),
+            f"{ahead} is better" if pair["clear"] else "no clear difference",
+        ]
+
+    header = ["pair", "training images", "read-out", "seeds", "CIDEr difference", "finding"]
+    return Table(header, [fields(pair) for pair in study["differences"]])
+
+
+def verdict(study: Study) -> str:
+    """On the first pair of arms. Soft and hard are sorted before the others."""
+    if not study["differences"]:
+        row, *others = study[ROWS]
+        text = (
+            f"{study['labels'][row['arm']]} has a CIDEr of {figure_text(row['scores']['cider'])}."
+        )
+        text += " No two arms share a training size, so none are compared." if others else ""
+        return text + (" Another seed could change this." if len(row["seeds"]) == 1 else "")
+    pair = study["differences"][0]
+    first, second = (study["labels"][pair[side]] for side in ("first", "second"))
+    ahead, behind = (first, second) if pair["mean"] >= 0 else (second, first)
+    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
+    finding = f"there is no clear difference between {first} and {second}: {ahead} is ahead"
+    if pair["clear"]:
+        finding = f"{ahead} beats {behind}"
+    seeds = f"{_listed(pair['seeds'], ' and ')} seeds" if max(pair["seeds"]) > 1 else "one seed"
+    text = f"With {pair['train_images']:,} training images, {finding} by {gap} ({seeds})."
+    return text + (" Another seed could reverse this." if 1 in pair["seeds"] else "")
 
 
 def method(study: Study) -> str:
@@ -65,120 +141,5 @@ def method(study: Study) -> str:
         "decoding. ± is a 95% interval that counts the noise of the seeds and of the test images."
     )
     if any(len(row["seeds"]) == 1 for row in study[ROWS]):
-        text += " Where there is one seed it leaves out the seeds' noise, and is too narrow."
+        text += " Where there is one seed it leaves out the seeds' noise, and may be too narrow."
     return text
-
-
-def interval(estimate: Mapping[str, float], sign: str = "", digits: int = 1) -> str:
-    return f"{estimate['mean']:{sign}z.{digits}f} ± {estimate['margin']:.{digits}f}"
-
-
-def _name(row: Mapping[str, Any]) -> list[str]:
-    return [row["arm"], f"{row['train_images']:,}"]
-
-
-def number(record: Mapping[str, Any], key: str, digits: int) -> str:
-    return f"{record[key]:.{digits}f}" if key in record else "n/a"
-
-
-def scores_table(study: Study, plain: bool = True) -> Table:
-    """`plain` says in words what each model reads, in place of its read-out's name."""
-    metrics, reads = ("bleu1", "bleu4", "rouge_l", "cider"), READS if plain else {}
-    setup = [*SETUP[:-1], "reads" if plain else "read-out"]
-    return Table(
-        ["model", *setup, *(METRICS[m] for m in metrics)],
-        [
-            [*_name(row), str(len(row["seeds"])), str(row["beam"])]
-            + [reads.get(row["readout"], row["readout"])]
-            + [interval(row["scores"][metric]) for metric in metrics]
-            for row in study[ROWS]
-        ],
-    )
-
-
-def differences(study: Study) -> Table:
-    def finding(pair: Mapping[str, Any]) -> str:
-        ahead = pair["first" if pair["mean"] > 0 else "second"]
-        return f"{ahead} is better" if pair["clear"] else "no clear difference"
-
-    return Table(
-        ["pair", "training images", "seeds", "CIDEr difference", "finding"],
-        [
-            [
-                f"{p['first']} − {p['second']}",
-                f"{p['train_images']:,}",
-                _seeds(p),
-                interval(p, "+"),
-                finding(p),
-            ]
-            for p in study["differences"]
-        ],
-    )
-
-
-def grounding_table(study: Study, words: str = "generated") -> Table:
-    """`words` is "generated" or "references". There are no rows where the data has no boxes."""
-    keys = ("mass", "uniform", "peak", "centre", "swap")
-    return Table(
-        [
-            "model",
-            "training images",
-            "mass in box",
-            "uniform",
-            "peak in box",
-            "centre cell",
-            "swap test",
-        ],
-        [
-            [*_name(row), *(number(row["grounding"][words], key, 2) for key in keys)]
-            for row in study[ROWS]
-            if "grounding" in row
-        ],
-    )
-
-
-def movement_table(study: Study) -> Table:
-    return Table(
-        ["model", "training images", "cells read in a caption", "never leaves one cell, %"],
-        [
-            [*_name(row), number(row, "cells_read", 1), number(row, "one_cell", 1)]
-            for row in study[ROWS]
-            if "cells_read" in row
-        ],
-    )
-
-
-def faithfulness_table(study: Study) -> Table:
-    def figures(found: Mapping[str, Any]) -> list[str]:
-        own = (found.get(f"{test}_{variant}") for test, variant in FAITHFULNESS)
-        texts = (interval(x, digits=2) if x else "n/a" for x in own)
-        return [str(found["seeds"]), f"{found['images']:,}", *texts]
-
-    return Table(
-        ["model", "training images", "seeds", "images", *FAITHFULNESS.values()],
-        [[*_name(r), *figures(r["faithfulness"])] for r in study[ROWS] if "faithfulness" in r],
-    )
-
-
-def captions(study: Study) -> Table:
-    keys = {"distinct": "distinct captions, %", "chair_i": "invented objects (CHAIR), %"}
-    keys |= {"objects_right": "every object right, %", "meteor": "METEOR"}
-    keys = {key: title for key, title in keys.items() if any(key in row for row in study[ROWS])}
-    rows = [[*_name(row), *(number(row, key, 1) for key in keys)] for row in study[ROWS]]
-    return Table(["model", "training images", *keys.values()], rows)
-
-
-def cost(study: Study) -> Table:
-    return Table(
-        ["model", "training images", "parameters", "epochs", "best epoch", "minutes of training"],
-        [
-            [
-                *_name(row),
-                f"{row['parameters']:,}",
-                f"{row['epochs']:.1f}",
-                f"{row['best_epoch']:.1f}",
-                f"{row['seconds'] / 60:.1f}",
-            ]
-            for row in study[ROWS]
-        ],
-    )

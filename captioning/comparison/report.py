@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -9,165 +10,143 @@ from urllib.parse import quote
 from matplotlib.figure import Figure
 
 from captioning.comparison import findings, gallery
-from captioning.comparison.results import FinishedRun, find_arm, leaders, read_results
-from captioning.comparison.study import ROWS, key, pool_runs, relabelled, short_labels
+from captioning.comparison.results import FinishedRun, first_runs, read_results
+from captioning.comparison.study import FEWEST, ROWS, pool_runs, short_labels
 from captioning.runs.formats import write_record
 from captioning.system import files
-from captioning.system.console import reporting
+from captioning.system.console import progress, reporting
 from captioning.system.errors import CaptioningError
 from captioning.viz import html, overlays, plots
-from captioning.viz.tables import Table, latex_table
+from captioning.viz.tables import latex_table
 
-# The files that only some studies have, and that an earlier report may have left.
-OCCASIONAL = (
-    *("differences", "grounding", "grounding-references", "movement", "faithfulness", "key"),
-    *("score-by-size", "side-by-side"),
-)
+PRINTED = ("settings", "key", "scores", "differences")  # the tables that the console shows
 SUFFIXES = ("csv", "md", "tex", "pdf", "png")
-
-
-@reporting()
-def report(
-    runs: Sequence[str | Path] | str | Path,
-    out: str | Path = "report.html",
-    *,
-    names: Mapping[str, str] | None = None,
-    baseline: str | None = None,
-    readouts: Sequence[str] | str = (),
-) -> dict[str, Any]:
-    """Compare finished runs, pooling those that differ in the seed alone.
-
-    `names` maps a run's folder to the name of its arm, in place of one made from its settings.
-    With `baseline`, an arm's name or a run's folder, every other arm is compared with that one.
-    Each of `readouts` adds an arm for every model that it is not the default of.
-    Returns the study's numbers, with the verdict and main tables under "text".
-    """
-    if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
-        raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
-    runs = [runs] if isinstance(runs, str | Path) else runs
-    results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
-    short = short_labels(result.arm for result in results)
-    study = pool_runs(results, baseline and find_arm(baseline, results, short))
-    study |= {"verdict": findings.verdict(study), "labels": short}
-    shown = relabelled(study, short)
-    tables = findings.tables(shown) | {"key": key(short)}
-    firsts = leaders(results, study["baseline"])
-    featured = _featured(firsts, shown)
-
-    folder = page.with_name(f"{page.stem}-files")
-    written = _write_files(folder, results, firsts, featured, study, shown, tables)
-    for stale in {f"{name}.{suffix}" for name in OCCASIONAL for suffix in SUFFIXES} - {*written}:
-        (folder / stale).unlink(missing_ok=True)
-    links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
-    files.write_text(page, _page(results, firsts, featured, shown, tables, links))
-    main = [tables[name].text() for name in ("scores", "differences", "key") if tables[name].rows]
-    return study | {"text": "\n\n".join([*main, findings.method(shown), findings.verdict(shown)])}
-
-
-def _write_files(
-    folder: Path,
-    results: Sequence[FinishedRun],
-    firsts: Sequence[FinishedRun],
-    featured: Sequence[FinishedRun],
-    study: Mapping[str, Any],
-    shown: Mapping[str, Any],
-    tables: Mapping[str, Table],
-) -> list[str]:
-    """Returns their names. CSV is for programs, so it has the arms' and read-outs' own names."""
-    short = study["labels"]
-    exact = {
-        **tables,
-        **findings.tables(study),
-        "scores": findings.scores_table(study, plain=False),
-    }
-    texts = {"images.csv": gallery.table(firsts, study["baseline"]).csv()}
-    for name, table in tables.items():
-        if table.rows:
-            texts[f"{name}.csv"], texts[f"{name}.md"] = exact[name].csv(), table.markdown()
-            texts[f"{name}.tex"] = latex_table(table, findings.SETUP)
-    for name, text in texts.items():
-        files.write_text(folder / name, text)
-    write_record(folder / "study.json", study)
-
-    lines = curves(results, short)
-    figures = {"learning-curves": plots.learning_curves(lines, palette(shown))}
-    if has_sizes(results):
-        figures["score-by-size"] = size_plot(shown)
-    pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
-    for name, figure in pictures.items():
-        plots.save_plot(figure, folder / name)
-    if sheet := gallery.sheet(featured, short):
-        overlays.save_picture(folder / "side-by-side.png", sheet)
-    return [*texts, *pictures, "study.json", *["side-by-side.png"] * bool(sheet)]
-
-
-def _featured(firsts: Sequence[FinishedRun], shown: Mapping[str, Any]) -> list[FinishedRun]:
-    """The two runs whose maps are drawn: those of the verdict's arms."""
-    pair = findings.headline(shown)
-    named = (pair.get("first"), pair.get("second"))
-    return sorted(firsts, key=lambda result: shown["labels"][result.arm] not in named)[:2]
-
-
-def _page(
-    results: Sequence[FinishedRun],
-    firsts: Sequence[FinishedRun],
-    featured: Sequence[FinishedRun],
-    shown: Mapping[str, Any],
-    tables: Mapping[str, Table],
-    links: Mapping[str, str],
-) -> str:
-    short, styles = shown["labels"], palette(shown)
-    drawn = [short[result.arm] for result in featured]
-    baseline = next((arm for arm in short if short[arm] == shown["baseline"]), None)
-    return html.render_report(
-        data=shown["data"],
-        verdict=findings.verdict(shown),
-        method=findings.method(shown),
-        kinds={result.settings.attention for result in results},
-        seeds=max(len(row["seeds"]) for row in shown[ROWS]),
-        tables=tables,
-        links=links,
-        curves={
-            title: html.plot_uri(plots.learning_curves({title: lines}, styles, plots.PHONE))
-            for title, lines in curves(results, short).items()
-        },
-        sizes=has_sizes(results) and html.plot_uri(size_plot(shown, plots.PHONE)),
-        gallery=gallery.sections(featured, short),
-        drawn=drawn,
-        left_out=[label for label in short.values() if label not in drawn],
-        boxes=[gallery.cell_boxes(result).reshape(-1, 4).round(4).tolist() for result in featured],
-        has_sentinel=any(result.images[0].get("picture_share") for result in featured),
-        arms=[short[result.arm] for result in firsts],
-        subtractions=gallery.subtractions(firsts, baseline),
-        images=zip(gallery.lines(firsts), gallery.thumbnails(firsts[0]), strict=True),
-    )
-
-
 CURVES = {
     "nll": "training loss per token",
     "val_cider": "validation CIDEr",
     "entropy": "attention entropy, nats",
 }
-Curves = dict[str, list[tuple[str, plots.Curve]]]
 
 
-def palette(study: Mapping[str, Any]) -> plots.Palette:
-    return plots.line_styles(row["arm"] for row in study[ROWS])
+@reporting()
+def report(
+    runs: Mapping[str, Sequence[str | Path]] | Sequence[str | Path] | str | Path,
+    out: str | Path = "report.html",
+    *,
+    names: Mapping[str, str] | None = None,
+    baseline: str | None = None,
+    readouts: Mapping[str, Sequence[str]] | Sequence[str] | str = (),
+) -> dict[str, Any]:
+    """Compare finished runs, pooling those that differ in the seed alone.
+
+    `runs` are run folders, or a mapping from each arm's name to its folders. `names` maps a folder
+    to the name of its arm, in place of one made from its settings.
+    With `baseline`, an arm's name or a run's folder, every other arm is compared with that one.
+    Each of `readouts` adds an arm for every model that has it; a mapping gives each arm its own.
+    Returns the study's numbers, with the verdict and main tables under "text".
+    """
+    if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
+        raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
+    if isinstance(runs, Mapping):
+        names = {str(folder): arm for arm, folders in runs.items() for folder in folders}
+        runs = list(names)
+    runs = [runs] if isinstance(runs, str | Path) else runs
+    results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
+    study = pool_runs(results, _find_arm(baseline, results) if baseline else None)
+    study["verdict"] = findings.verdict(study)
+    folder = page.with_name(f"{page.stem}-files")
+    written = _write_files(folder, results, study)
+    links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
+    files.write_text(page, _page(results, study, links))
+    tables = findings.tables(study)
+    printed = [tables[name].text() for name in PRINTED if tables[name].rows]
+    return study | {"text": "\n\n".join([*printed, findings.method(study), study["verdict"]])}
 
 
-def size_plot(study: Mapping[str, Any], width: float = plots.COLUMN) -> Figure:
-    points = defaultdict(list)
-    for row in study[ROWS]:
-        cider = row["scores"]["cider"]
-        points[row["arm"]].append((row["train_images"], cider["mean"], cider["margin"]))
-    return plots.score_by_size(points, palette(study), width)
+def _find_arm(name: str, results: Sequence[FinishedRun]) -> str:
+    """By its name, its label, or the folder of one of its runs."""
+    labels = short_labels(result.arm for result in results)
+    for result in results:
+        if name in (result.arm, labels[result.arm]) or Path(name) == result.run.folder:
+            return result.arm
+    raise CaptioningError(
+        f"--baseline {name} is not among the arms. Choose from: {', '.join(labels.values())}."
+    )
 
 
-def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> Curves:
+def _write_files(folder: Path, results: Sequence[FinishedRun], study: findings.Study) -> list[str]:
+    """Returns their names. CSV is for programs, so it has the arms' whole names."""
+    labels, firsts = study["labels"], first_runs(results, study["baseline"])
+    tables = findings.tables(study)
+    whole = findings.tables({**study, "labels": {arm: arm for arm in labels}})
+    pairs = gallery.subtractions(firsts, study["baseline"])
+    texts = {"images.csv": gallery.table(firsts, pairs).csv()}
+    for name, table in tables.items():
+        if table.rows:
+            texts[f"{name}.csv"] = (table if name == "key" else whole[name]).csv()
+            texts[f"{name}.md"] = table.markdown()
+            texts[f"{name}.tex"] = latex_table(table, findings.SETUP)
+    for name, text in texts.items():
+        files.write_text(folder / name, text)
+    write_record(folder / "study.json", study)
+
+    styles = plots.line_styles(labels.values())
+    figures = {"learning-curves": plots.learning_curves(curves(results, labels), styles)}
+    if _has_sizes(results):
+        figures["score-by-size"] = _size_plot(study)
+    pictures = {f"{name}.{kind}": x for name, x in figures.items() for kind in ("pdf", "png")}
+    for name, figure in pictures.items():
+        plots.save_plot(figure, folder / name)
+    written = [*texts, *pictures, "study.json"]
+    if sheet := gallery.sheet([replace(run, arm=labels[run.arm]) for run in firsts[:2]]):
+        overlays.save_picture(folder / "side-by-side.png", sheet)
+        written.append("side-by-side.png")
+
+    ours = {f"{x}.{end}" for x in (*tables, "score-by-size", "side-by-side") for end in SUFFIXES}
+    for stale in ours - {*written}:  # of an earlier report on more runs
+        (folder / stale).unlink(missing_ok=True)
+    return written
+
+
+def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[str, str]) -> str:
+    labels, firsts = study["labels"], first_runs(results, study["baseline"])
+    runs = [replace(run, arm=labels[run.arm]) for run in firsts]
+    styles, views = plots.line_styles(labels.values()), gallery.views(runs)
+    pairs = gallery.subtractions(firsts, study["baseline"])
+    soft = [view.boxes for view in views if not view.hard]
+    images = progress(runs[0].images, "Making thumbnails", "image")
+    return html.render_report(
+        study=study,
+        rows=study[ROWS],
+        method=findings.method(study),
+        fewest=FEWEST,
+        tables=findings.tables(study),
+        links=links,
+        curves={
+            title: _plot_uri(plots.learning_curves({title: lines}, styles, plots.PHONE))
+            for title, lines in curves(results, labels).items()
+        },
+        sizes=_has_sizes(results) and _plot_uri(_size_plot(study, plots.PHONE)),
+        runs=runs,
+        views=views,
+        scale=soft and overlays.scale_text(soft),
+        gallery=gallery.sections(runs),
+        photo_uri=gallery.photo_uri,
+        subtractions=[f"{runs[a].arm} − {runs[b].arm}" for a, b in pairs],
+        lines=gallery.lines(runs, pairs),
+        thumbnails=[gallery.photo_uri(image, gallery.THUMBNAIL_SIDE) for image in images],
+    )
+
+
+def _plot_uri(figure: Figure) -> str:
+    return html.data_uri(plots.render(figure, "png", dpi=220), "png")
+
+
+def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> plots.Curves:
     """Of the runs at the largest size."""
-    found: Curves = {title: [] for title in CURVES.values()}
-    for result in (result for result in results if result.size == results[0].size):
-        if result.evaluation.startswith("test-"):  # another read-out, of a run that has its line
+    found = defaultdict(list)
+    for result in results:
+        if result.size != results[0].size or result.is_other_readout:
             continue
         rows = result.run.metrics()
         per_epoch = rows[-1]["step"] / result.summary["epochs"]
@@ -177,9 +156,17 @@ def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> Curves:
         for name, title in CURVES.items():
             if points := [(row["step"] / per_epoch, row[name]) for row in rows if name in row]:
                 found[title].append((labels[result.arm], points))
-    return {title: lines for title, lines in found.items() if lines}
+    return found
 
 
-def has_sizes(results: Sequence[FinishedRun]) -> bool:
+def _has_sizes(results: Sequence[FinishedRun]) -> bool:
     parents = [result.parent for result in results]  # whose size is of other data
     return len({result.size for result in results if result not in parents}) > 1
+
+
+def _size_plot(study: findings.Study, width: float = plots.COLUMN) -> Figure:
+    points = defaultdict(list)
+    for row in study[ROWS]:
+        cider = row["scores"]["cider"]
+        points[study["labels"][row["arm"]]].append((row["train_images"], *cider.values()))
+    return plots.score_by_size(points, plots.line_styles(points), width)

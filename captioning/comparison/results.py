@@ -12,6 +12,7 @@ import numpy as np
 from captioning.config.settings import TABLE, Settings
 from captioning.evaluation import statistics
 from captioning.evaluation.splits import evaluate
+from captioning.model import has_marginal
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record
 from captioning.runs.naming import UNNAMED, safe, word_for
@@ -39,8 +40,12 @@ class FinishedRun:
     def size(self) -> int:
         return self.summary["train_images"]
 
+    @property
+    def is_other_readout(self) -> bool:
+        return self.evaluation.startswith("test-")
+
     @cached_property
-    def measured(self) -> dict[str, np.ndarray]:
+    def image_scores(self) -> dict[str, np.ndarray]:
         return statistics.image_scores(np.array([image["tally"] for image in self.images]))
 
     def record(self, name: str) -> dict[str, Any] | None:
@@ -51,18 +56,28 @@ class FinishedRun:
         record = read_record(file)
         return None if model.exists() and record.get("model") != content_hash(model) else record
 
-    def under(self, readout: str) -> "FinishedRun":
+    def has_other(self, readout: str) -> bool:
+        """Whether the model can be decoded by `readout`, and is not by default."""
+        fits = readout != "marginal" or has_marginal(self.settings)
+        return fits and readout != self.settings.readout
+
+    def with_readout(self, readout: str) -> "FinishedRun":
         """The same model with another read-out, as an arm of its own. It is scored if need be."""
         other = replace(self, arm=f"{self.arm}-{readout}", evaluation=f"test-{safe(readout)}")
+        other.settings = replace(self.settings, readout=readout)
         if not (scores := other.record("scores")):
             log.info("Scoring %s with --readout %s.", self.run.folder, readout)
-            scores = evaluate(self.run.folder, readout=readout)
+            scores = evaluate(
+                self.run.folder, readout=readout, meteor="meteor" in self.summary["test"]
+            )
         images = _details(self.run, other.evaluation)
         return replace(other, summary=self.summary | {"test": scores}, images=images, parent=None)
 
 
 def read_results(
-    folders: Sequence[str | Path], names: Mapping[str, str], readouts: Sequence[str] = ()
+    folders: Sequence[str | Path],
+    names: Mapping[str, str],
+    readouts: Mapping[str, Sequence[str]] | Sequence[str] = (),
 ) -> list[FinishedRun]:
     """`names` may give a folder's arm; otherwise its settings do. `readouts` add more arms."""
     results, names = [], {Path(folder).as_posix(): name for folder, name in names.items()}
@@ -87,20 +102,22 @@ def read_results(
     _check_comparable(results)  # before any long work
     parents = [result.parent for result in results]  # which are shown on other data than their own
     results += [
-        result.under(readout)
+        result.with_readout(readout)
         for result in results
-        for readout in dict.fromkeys(readouts)
-        if readout != result.settings.readout and result not in parents
+        for readout in dict.fromkeys(
+            readouts.get(result.arm, ()) if isinstance(readouts, Mapping) else readouts
+        )
+        if result.has_other(readout) and result not in parents
     ]
+    order = [*ORDER, *names.values(), *sorted(result.arm for result in results)]
     _check_comparable(results)
     return sorted(
         results,
         key=lambda r: (
             r.parent is None,
             -r.size,
-            r.evaluation.startswith("test-"),
-            ORDER.index(r.arm) if r.arm in ORDER else len(ORDER),
-            r.arm,
+            r.is_other_readout,
+            order.index(r.arm),
             r.settings.seed,
         ),
     )
@@ -132,17 +149,7 @@ def _weights(result: FinishedRun) -> str:
     return "" if published else str(result.run.provenance()["encoder"]).rpartition("-")[2]
 
 
-def find_arm(name: str, results: Sequence[FinishedRun], labels: Mapping[str, str]) -> str:
-    """By its name, its label, or the folder of one of its runs."""
-    for result in results:
-        if name in (result.arm, labels[result.arm]) or Path(name) == result.run.folder:
-            return result.arm
-    raise CaptioningError(
-        f"--baseline {name} is not among the arms. Choose from: {', '.join(labels.values())}."
-    )
-
-
-def leaders(results: Sequence[FinishedRun], baseline: str | None) -> list[FinishedRun]:
+def first_runs(results: Sequence[FinishedRun], baseline: str | None) -> list[FinishedRun]:
     """Each arm's first run at the largest size, and the baseline's before the others."""
     firsts: dict[str, FinishedRun] = {}
     for result in results:

@@ -57,7 +57,7 @@ def compare(
                 done.append(job)
                 left = {other.config.seed for other in jobs if other not in done}
                 if left and job.config.seed not in left:
-                    _conclude(done, page, baseline)  # so that even a killed study leaves a report
+                    _conclude(sorted(done, key=jobs.index), page, baseline)  # in case it is killed
                     log.info(what_is_left(jobs))
     except (KeyboardInterrupt, CaptioningError) as cause:
         if done:
@@ -67,7 +67,7 @@ def compare(
     wandb_run = WandbRun(
         resolve(jobs[0].config).wandb, page.parent, name=page.stem, job_type="summary"
     )
-    wandb_run.log_table("scores", *findings.scores_table(study, plain=False))
+    wandb_run.log_table("scores", *findings.tables(study)["scores"])
     wandb_run.close()
     return study
 

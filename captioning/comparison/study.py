@@ -1,4 +1,4 @@
-"""Runs pooled into arms and reduced to a JSON-ready summary, with short labels for the arms."""
+"""Runs pooled into arms, and reduced to the numbers that study.json holds."""
 
 import itertools
 import math
@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from captioning.comparison.results import ORDER, FinishedRun
-from captioning.evaluation import statistics
+from captioning.evaluation.statistics import interval
+from captioning.runs.models import shareable
 from captioning.runs.naming import source_name
 from captioning.system.console import printable
-from captioning.viz.tables import Table
 
-ROWS = "cells"  # the released key of a study's rows, one for each arm and size
-GROUNDING = ("mass", "uniform", "peak", "centre", "swap")
+ROWS = "cells"  # the key of a study's rows, one for each arm and size
+LONGEST = 24  # characters in an arm's label
+FEWEST = 30  # words or pairs, below which a grounding figure is left out
+GROUNDING = {"words": ("mass", "uniform", "peak", "centre"), "pairs": ("swap",)}
 FAITHFULNESS = {
     ("deletion", "attention"): "grey by attention",
     ("deletion", "gradient"): "by gradient",
@@ -24,45 +26,56 @@ FAITHFULNESS = {
     ("swapped", "first_state"): "other first state",
     ("box", "outside"): "outside the box",
 }
+Arm = Sequence[FinishedRun]  # its runs at one training size
 
 
 def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> dict[str, Any]:
-    groups: dict[tuple[int, str], list[FinishedRun]] = defaultdict(list)
+    """Every pair of arms is compared; or, with a `baseline`, every other arm with that one."""
+    arms: dict[tuple[int, str], list[FinishedRun]] = defaultdict(list)
     for result in results:
-        groups[result.size, result.arm].append(result)
-    matches = list(itertools.combinations(groups, 2))
+        arms[result.size, result.arm].append(result)
+    pairs = list(itertools.combinations(arms, 2))
     if baseline:
-        matches = [(a, b) for a, b in itertools.permutations(groups, 2) if a[1] != b[1] == baseline]
+        pairs = [(a, b) for a, b in itertools.permutations(arms, 2) if a[1] != b[1] == baseline]
     return {
-        "baseline": baseline or None,
+        "baseline": baseline,
         "data": source_name(results[0].settings),
         "test_images": len(results[0].images),
-        ROWS: [_row(runs) for runs in groups.values()],
+        "labels": short_labels(result.arm for result in results),
+        "settings": _differing_settings(results),
+        ROWS: [_row(runs) for runs in arms.values()],
         "differences": [
-            _difference(groups[a], groups[b])
-            for a, b in matches
-            if _comparable(groups[a], groups[b])
+            _difference(arms[a], arms[b]) for a, b in pairs if _comparable(arms[a], arms[b])
         ],
     }
 
 
-def _comparable(first: Sequence[FinishedRun], second: Sequence[FinishedRun]) -> bool:
-    """Whether two arms had as many training images, or one was fine-tuned from the other."""
-    tuned = any(a.parent is b or b.parent is a for a in first for b in second)
-    return tuned or first[0].size == second[0].size
+def _differing_settings(results: Sequence[FinishedRun]) -> dict[str, dict[str, list[Any]]]:
+    """Each setting in which any two runs differ, with the values that each arm's runs have."""
+    differing = {name for r in results for name in r.settings.differences(results[0].settings)}
+    found: dict[str, dict[str, list[Any]]] = defaultdict(dict)
+    for result in results:
+        for name, value in shareable(result.settings, remember=False)["config"].items():
+            if name in differing - {"seed", "train_images"}:
+                values = found[name].setdefault(result.arm, [])
+                values += [] if value in values else [value]
+    return dict(found)
 
 
-def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
+def _row(runs: Arm) -> dict[str, Any]:
     first, tests = runs[0], [run.summary["test"] for run in runs]
     row = {
         "arm": first.arm,
         "train_images": first.size,
         "seeds": [run.settings.seed for run in runs],
-        "beam": tests[0]["beam"],
+        "attention": first.settings.attention,
+        "decoder": first.settings.decoder,
+        "estimator": first.settings.estimator if first.settings.attention == "hard" else None,
         "readout": tests[0]["readout"],
+        "beam": tests[0]["beam"],
         "scores": {
-            name: statistics.interval([run.measured[name] for run in runs])._asdict()
-            for name in first.measured
+            name: interval([run.image_scores[name] for run in runs])._asdict()
+            for name in first.image_scores
         },
         "cider_by_seed": [test["cider"] for test in tests],
         "parameters": first.summary["parameters"],
@@ -72,7 +85,7 @@ def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
     }
     if all("grounding" in test for test in tests):
         row["grounding"] = {
-            kind: _means([test["grounding"][kind] for test in tests], GROUNDING)
+            kind: _grounding([test["grounding"][kind] for test in tests])
             for kind in tests[0]["grounding"]
         }
     if tested := [record for run in runs if (record := run.record("faithfulness"))]:
@@ -80,39 +93,50 @@ def _row(runs: Sequence[FinishedRun]) -> dict[str, Any]:
     return row
 
 
+def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
+    """Of those `keys` that all the records have."""
+    shared = [key for key in keys if all(key in record for record in records)]
+    return {key: float(np.mean([record[key] for record in records])) for key in shared}
+
+
+def _grounding(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """With the fewest words and pairs that any one seed has."""
+    pooled: dict[str, Any] = {}
+    for unit, keys in GROUNDING.items():
+        pooled[unit] = min(record.get(unit, 0) for record in records)
+        pooled |= _means(records, keys) if pooled[unit] >= FEWEST else dict.fromkeys(keys)
+    return pooled
+
+
 def _faithfulness(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The object words' figures, over the seeds that were tested. A margin needs two images."""
-    pooled: dict[str, Any] = {
-        "images": min(record["images"] for record in records),
-        "seeds": len(records),
-    }
+    pooled = {"seeds": len(records), "images": min(record["images"] for record in records)}
     for test, variant in FAITHFULNESS:
         figures = [r["kinds"]["object"][test][variant] for r in records if "object" in r["kinds"]]
         if figures := [figure for figure in figures if figure["margin"] is not None]:
-            images = float(np.mean([figure["margin"] for figure in figures]))
-            mean, seeds = statistics.interval([[figure["mean"]] for figure in figures])
+            mean, seeds = interval([[figure["mean"]] for figure in figures])
+            images = np.mean([figure["margin"] for figure in figures])
             pooled[f"{test}_{variant}"] = {"mean": mean, "margin": math.hypot(seeds, images)}
     return pooled
 
 
-def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
-    columns = {key: [record.get(key) for record in records] for key in keys}
+def _comparable(first: Arm, second: Arm) -> bool:
+    """Whether two arms had as many training images, or one was fine-tuned from the other."""
+    tuned = any(a.parent is b or b.parent is a for a in first for b in second)
+    return tuned or first[0].size == second[0].size
+
+
+def _difference(first: Arm, second: Arm) -> dict[str, Any]:
+    found = interval(*([run.image_scores["cider"] for run in arm] for arm in (first, second)))
     return {
-        key: float(np.mean(np.array(values)))
-        for key, values in columns.items()
-        if None not in values
+        "first": first[0].arm,
+        "second": second[0].arm,
+        "train_images": first[0].size,
+        "seeds": [len(first), len(second)],
+        "readouts": [arm[0].summary["test"]["readout"] for arm in (first, second)],
+        **found._asdict(),
+        "clear": found.clear,
     }
-
-
-def _difference(first: Sequence[FinishedRun], second: Sequence[FinishedRun]) -> dict[str, Any]:
-    found = statistics.interval(
-        *([run.measured["cider"] for run in side] for side in (first, second))
-    )
-    names = {"first": first[0].arm, "second": second[0].arm, "train_images": first[0].size}
-    return names | found._asdict() | {"clear": found.clear, "seeds": [len(first), len(second)]}
-
-
-LONGEST = 24
 
 
 def short_labels(arms: Iterable[str]) -> dict[str, str]:
@@ -127,20 +151,3 @@ def short_labels(arms: Iterable[str]) -> dict[str, str]:
             label = f"{(label or printable(arm))[: LONGEST - 6].rstrip(' -')}… ({number})"
         labels[arm] = label
     return labels
-
-
-def relabelled(study: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:
-    return {
-        **study,
-        "baseline": labels.get(study["baseline"]),
-        ROWS: [row | {"arm": labels[row["arm"]]} for row in study[ROWS]],
-        "differences": [
-            pair | {side: labels[pair[side]] for side in ("first", "second")}
-            for pair in study["differences"]
-        ],
-    }
-
-
-def key(labels: Mapping[str, str]) -> Table:
-    rows = [[label, printable(arm)] for arm, label in labels.items() if label != arm]
-    return Table(["label", "stands for"], rows)

@@ -25,14 +25,19 @@ T = TypeVar("T")
 
 
 def decode(
-    model: Captioner, photos: Sequence[Photo], cache: FeatureCache, beam: int, readout: str
+    model: Captioner,
+    photos: Sequence[Photo],
+    cache: FeatureCache,
+    beam: int,
+    readout: str,
+    brief: bool = True,
 ) -> list[Caption]:
-    """One free-running caption for each photograph."""
+    """One free-running caption for each photograph. A `brief` one has only what scoring needs."""
 
     def batch(photos: Sequence[Photo]) -> list[Caption]:
         features = cache.read([photo.key for photo in photos])
         paths = [photo.path for photo in photos]
-        return model.describe(features, paths, Request(beam, readout, brief=True))
+        return model.describe(features, paths, Request(beam, readout, brief=brief))
 
     return _each_batch(batch, photos, max(1, SEARCH_ROWS // max(beam, 3)), model)
 

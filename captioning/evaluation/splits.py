@@ -22,6 +22,7 @@ from captioning.evaluation.scoring import all_scores, prepare_references, save_p
 from captioning.evaluation.words import save_arrays, save_word_table
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import Captioner, load
+from captioning.model.attention.readouts import find_readout
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.runs.models import is_elided, is_path, model_file
@@ -49,7 +50,8 @@ class Evaluation:
 
     @cached_property
     def captions(self) -> list[Caption]:
-        return decode(self.model, self.photos, self.cache, self.beam, self.readout)
+        brief = not find_readout(self.readout).mixes_words  # the marginal's map is the posterior
+        return decode(self.model, self.photos, self.cache, self.beam, self.readout, brief)
 
     @cached_property
     def boxes(self) -> Boxes:

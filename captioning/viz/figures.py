@@ -1,6 +1,5 @@
 """Overlays for a paper or a slide: models in rows, with real text in PDF and SVG."""
 
-import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,10 +74,7 @@ def render_figure(
                 _draw(page, panel, column * across, y, wide, high)
             y -= SMALL_LINE * any(panel.footnote for panel in line)
         y -= 2 * GAP
-    plots.write_plot(
-        page, content := io.BytesIO(), format=kind, dpi=PIXELS / PANEL, bbox_inches="tight"
-    )
-    return content.getvalue()
+    return plots.render(page, kind, dpi=PIXELS / PANEL, bbox_inches="tight")
 
 
 def _draw(

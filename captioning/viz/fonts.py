@@ -1,7 +1,6 @@
 """A font that has the letters of a word."""
 
 import functools
-import itertools
 from collections.abc import Container
 from pathlib import Path
 
@@ -20,11 +19,11 @@ def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
 
 def path_for(text: str) -> str:
     """matplotlib's DejaVu Sans, or else the first installed font that covers `text`."""
-    for path in itertools.chain([BUNDLED], _installed() if not _covers(BUNDLED, text) else []):
-        if _covers(path, text):
-            return path
-    _warn_once()
-    return BUNDLED
+    if _covers(BUNDLED, text):
+        return BUNDLED
+    if not (path := next((path for path in _installed() if _covers(path, text)), None)):
+        _warn_once()
+    return path or BUNDLED
 
 
 def _covers(path: str, text: str) -> bool:

@@ -3,16 +3,13 @@
 import base64
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from PIL import Image
 
 from captioning.viz import maps
 from captioning.viz.tables import NUMBER, with_minus
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 PAGE = Path(__file__).with_name("page")
 # The constants that shared.js draws maps with.
@@ -30,13 +27,6 @@ def data_uri(content: bytes, kind: str) -> str:
 def photo_uri(photo: Image.Image, side: int) -> str:
     maps.fit(photo, side).save(content := io.BytesIO(), "WEBP", quality=80, method=0)
     return data_uri(content.getvalue(), "webp")
-
-
-def plot_uri(figure: "Figure") -> str:
-    from captioning.viz import plots
-
-    plots.write_plot(figure, content := io.BytesIO(), format="png", dpi=220)
-    return data_uri(content.getvalue(), "png")
 
 
 def render_report(**content: Any) -> str:

@@ -1,10 +1,11 @@
 """Plots, drawn without pyplot, so that they need no display."""
 
+import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -21,7 +22,7 @@ COLOURS = ("#0072b2", "#d55e00", "#7f7f7f", "#009e73", "#cc79a7", "#e69f00", "#5
 # With these, lines also differ in grey print. The lengths share no factor, so looks seldom recur.
 DASHES, MARKERS = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^DvPX"
 COLUMN, PHONE = 4.75, 3.5  # inches; the line of LaTeX's article has 4.77
-Curve = Sequence[tuple[float, float]]
+Curves = Mapping[str, Sequence[tuple[str, Sequence[tuple[float, float]]]]]
 Palette = Mapping[str, Mapping[str, Any]]  # for each name, the properties of its line
 
 
@@ -70,11 +71,7 @@ def legend(figure: Figure, palette: Palette) -> None:
         text.set(text=name, parse_math=False, fontproperties=font)  # a name is never a formula
 
 
-def learning_curves(
-    curves: Mapping[str, Sequence[tuple[str, Curve]]],
-    palette: Palette,
-    width: float = COLUMN,
-) -> Figure:
+def learning_curves(curves: Curves, palette: Palette, width: float = COLUMN) -> Figure:
     """A panel for each title, and in it a line for each (arm, points)."""
     figure, axes = panels(len(curves), width, 2.6 if len(curves) == 1 else 1.8)
     for panel, (title, lines) in zip(axes, curves.items(), strict=True):
@@ -107,12 +104,12 @@ def score_by_size(
     return figure
 
 
-def write_plot(figure: Figure, target: Path | IO[bytes], **options: Any) -> None:
+def render(figure: Figure, kind: str, **options: Any) -> bytes:
     """Text stays text: TrueType in PDF, as publishers ask, and not outlines in SVG."""
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-        figure.savefig(target, **options)
+        figure.savefig(content := io.BytesIO(), format=kind, **options)
+    return content.getvalue()
 
 
 def save_plot(figure: Figure, path: Path) -> None:
-    with files.atomic(path) as temporary:
-        write_plot(figure, temporary, dpi=200)
+    files.write_bytes(path, render(figure, path.suffix[1:], dpi=200))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from captioning.system.console import as_markdown
 
-NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?")
+NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?|n/a")
 
 
 class Table(NamedTuple):
@@ -51,7 +51,9 @@ class Table(NamedTuple):
 
 
 def figure_text(figure: float | Mapping[str, Any] | None, digits: int = 1, sign: str = "") -> str:
-    """A number, or a `mean` with any `margin`."""
+    """A count, a number, or a `mean` with any `margin`."""
+    if isinstance(figure, int):
+        return f"{figure:,}"
     if not isinstance(figure, Mapping):
         return "n/a" if figure is None else f"{figure:{sign}z,.{digits}f}"
     margin = "" if figure["margin"] is None else f" ± {figure['margin']:.{digits}f}"
@@ -117,7 +119,7 @@ def _escaped(text: str) -> str:
 
 
 def _alignment(column: Sequence[str]) -> str:
-    return "r" if all(NUMBER.fullmatch(field) or field == "n/a" for field in column[1:]) else "l"
+    return "r" if all(map(NUMBER.fullmatch, column[1:])) else "l"
 
 
 def _latex_column(column: Sequence[str]) -> list[str]:

@@ -19,6 +19,7 @@ ARMS = {
     "soft": "soft",
     "hard-" + "-".join(f"a-long-flag{n}" for n in range(8)): "hard",
     "WIDE_AND_UNBROKEN_" * 6: "soft",
+    "x": "hard",
 }
 
 
@@ -32,10 +33,10 @@ def names(runs, tmp_path_factory):
             image["name"] = f"photo {12 - n}.png"  # in the order of neither the ids nor the letters
         file.write_text(json.dumps(details))
     return {
-        str(altered(runs / kind, root / f"{n}-{size}-{seed}", size, seed=seed)): arm
+        str(altered(runs / kind, root / f"{n}-{size}-{seed}", size, seed=seed, lr=1 + n // 3)): arm
         for n, (arm, kind) in enumerate(ARMS.items())
         for size in (1000, 100_000)
-        for seed in (0, 1)
+        for seed in (n, 9)
     }
 
 
@@ -57,6 +58,19 @@ def browser():
         yield browser
 
 
+@pytest.fixture(scope="module")
+def tab(browser, page):
+    with visit(browser, page.as_uri(), viewport={"width": 1000, "height": 400}) as tab:
+        yield tab
+
+
+def table_rows(tab, name):
+    rows = (
+        row.locator("td").all_inner_texts() for row in tab.locator(f"#table-{name} tbody tr").all()
+    )
+    return {first: others for first, *others in rows}
+
+
 def test_labels_are_short_and_distinct():
     shared = "-resnet18-hidden-size16-batch-size4"
     assert list(short_labels([f"soft{shared}", f"hard-dot{shared}"]).values()) == [
@@ -73,7 +87,7 @@ def test_the_files_fit_an_article(beside, tmp_path):
     parts += [
         rf"\noindent\includegraphics{{{shutil.copy(p, tmp_path)}}}" for p in beside.glob("*.pdf")
     ]
-    assert len(parts) == 10
+    assert len(parts) == 11
     opening = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "paper.tex").write_text("\n\n".join([opening, *parts, r"\end{document}"]))
     command = ["pdflatex", "-interaction=nonstopmode", "paper"]
@@ -91,56 +105,74 @@ def test_plots_have_no_type_3_font(beside):
 def test_every_image_as_csv(beside):
     rows = list(csv.DictReader(io.StringIO((beside / "images.csv").read_text("utf-8"))))
     study = json.loads((beside / "study.json").read_text())
-    for row in study["cells"][:3]:
+    for row in study["cells"][:4]:
         mean = sum(float(line[f"{row['arm']} CIDEr"]) for line in rows) / 7
         assert mean == pytest.approx(row["cider_by_seed"][0], abs=0.05)
     assert all(line["reference 5"] and line["soft caption"] for line in rows)
 
 
 @needs_chromium
-def test_links_and_explanations(browser, page, beside):
-    with visit(browser, page.as_uri()) as tab:
-        links = {unquote(link.get_attribute("href")) for link in tab.locator("a").all()}
-        inner = {link for link in links if link.startswith("#")}
-        assert links - inner == {f"{beside.name}/{path.name}" for path in beside.iterdir()}
-        sections = {f"#{x.get_attribute('id')}" for x in tab.locator("section").all()}
-        assert inner == {*sections, "#the-worst-cases"} and tab.is_visible("#the-worst-cases")
-        tab.keyboard.press("Tab")
-        assert tab.inner_text(":focus").startswith("Skip")
-        assert list(ARMS)[1] in tab.inner_text("#key") and list(ARMS)[1] not in tab.inner_text(
-            "#scores"
-        )
-        assert "likeliest cell" in tab.inner_text("#scores") and "read-out" not in tab.inner_text(
-            "main"
-        )
-        assert "CIDEr measures" in tab.inner_text("main")
-        assert "Left out: " in tab.inner_text("#gallery")
-        assert not tab.evaluate(OVERFLOWING, ".figures td")
+def test_links_and_explanations(tab, beside):
+    links = {unquote(link.get_attribute("href")) for link in tab.locator("a").all()}
+    inner = {link for link in links if link.startswith("#")}
+    assert links - inner == {f"{beside.name}/{path.name}" for path in beside.iterdir()}
+    sections = {f"#{x.get_attribute('id')}" for x in tab.locator("section").all()}
+    assert inner == {*sections, "#the-worst-cases"} and tab.is_visible("#the-worst-cases")
+    tab.keyboard.press("Tab")
+    assert tab.inner_text(":focus").startswith("Skip")
+    assert list(ARMS)[1] in tab.inner_text("#table-key") and list(ARMS)[1] not in tab.inner_text(
+        "#scores"
+    )
+    assert "CIDEr measures" in tab.inner_text("main")
+    assert not tab.evaluate(OVERFLOWING, ".figures td")
+    lines = tab.locator("#arms li").all_inner_texts()
+    assert len(lines) == 4 and all("decoder is votes" in line for line in lines)
+    assert lines[0].startswith("soft. Soft attention") and "estimator" not in lines[0]
+    assert "estimator vimco" in lines[3] and "likeliest cell" in lines[3]
+    assert "METEOR is missing" in tab.inner_text("#captions")
+    for table in tab.locator("table:not(#table-key)").all():
+        assert "argmax" in table.inner_text() and "expected" in table.inner_text()
+    settings = table_rows(tab, "settings")
+    assert settings["lr"] == ["1.0", "1.0", "1.0", "2.0"]
+    assert not settings.keys() & {"seed", "train-images", "hidden-size"}
+    assert "2 seeds" in (verdict := tab.inner_text("#verdict")) and "reverse" not in verdict
 
 
 @needs_chromium
-def test_the_table_of_images(browser, page):
+def test_four_models_have_their_maps_and_leave_room_for_the_references(tab):
+    drawn = tab.locator("figure > .photo canvas").evaluate_all(
+        "all => all.map(x => x.getContext('2d').getImageData(0, 0, x.width, x.height))"
+        ".map(pixels => pixels.data.some(Boolean))"
+    )
+    assert drawn == [True] * 4 * tab.locator("article").count() != []
+    for references in ("#by-image summary", "article ul"):
+        assert tab.locator(references).first.bounding_box()["height"] < 100
+    assert tab.locator("#by-image details").first.bounding_box()["width"] > 600
+    assert not tab.evaluate(OVERFLOWING, "td, figure")
+
+
+@needs_chromium
+def test_the_table_of_images(tab):
     def column(number):
         return tab.locator(f"#by-image td:nth-child({number}) b").all_inner_texts()
 
-    with visit(browser, page.as_uri(), viewport={"width": 1100, "height": 400}) as tab:
-        widths = tab.locator("#by-image img").evaluate_all("all => all.map(x => x.naturalWidth)")
-        assert len(widths) == 7 and all(widths)
-        headings = tab.locator("#by-image th button")
-        for backwards in (True, False):
-            tab.locator(".long").evaluate("table => table.scrollTop = 100")
-            headings.nth(1).click()
-            scores = list(map(int, column(2)))
-            assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
-            assert tab.locator(".long").evaluate("table => table.scrollTop") == 0
-        headings.first.click()
-        assert column(1) == [f"photo {n}.png" for n in range(6, 13)]
-        tab.click("#worst-first")
-        assert column(1)[0] in tab.locator("#the-worst-cases + div header").first.inner_text()
-        pairs = tab.locator("#differences td:first-child").all_inner_texts()
-        assert {heading.inner_text() for heading in headings.all()[4:]} < set(pairs)
-        gaps = tab.locator("#by-image .number").all_inner_texts()
-        assert "0" in gaps and not {"-0", "−0", "+0"} & set(gaps)
+    widths = tab.locator("#by-image img").evaluate_all("all => all.map(x => x.naturalWidth)")
+    assert len(widths) == 7 and all(widths)
+    headings = tab.locator("#by-image th button")
+    for backwards in (True, False):
+        tab.locator(".long").evaluate("table => table.scrollTop = 100")
+        headings.nth(1).click()
+        scores = list(map(int, column(2)))
+        assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
+        assert tab.locator(".long").evaluate("table => table.scrollTop") == 0
+    headings.first.click()
+    assert column(1) == [f"photo {n}.png" for n in range(6, 13)]
+    tab.click("#worst-first")
+    assert column(1)[0] in tab.locator("#the-worst-cases + div header").first.inner_text()
+    pairs = tab.locator("#differences td:first-child").all_inner_texts()
+    assert {heading.inner_text() for heading in headings.all()[5:]} < set(pairs)
+    gaps = tab.locator("#by-image .number").all_inner_texts()
+    assert "0" in gaps and not {"-0", "−0", "+0"} & set(gaps)
 
 
 @needs_chromium
@@ -187,13 +219,11 @@ def test_a_smaller_report_has_only_what_was_run(cli, runs, beside, tmp_path):
     stems = {path.stem for path in folder.iterdir()}
     assert "my notes" in stems and not stems & {"differences", "score-by-size"}
     text = (tmp_path / "r.html").read_text("utf-8")
-    assert not [
-        x for x in ("The control", "Differences", "training size", "first seed") if x in text
-    ]
+    assert not [x for x in ("A control", "Differences", "training size", "first seed") if x in text]
 
 
 def test_names_and_a_baseline(cli, names, tmp_path):
-    given = [f"{name}={run}" for name, run in zip("xyz", list(names)[::4], strict=True)]
+    given = [f"{name}={run}" for name, run in zip("xyz", list(names)[:12:4], strict=True)]
     outcome = cli("report", *given, baseline="y", out=tmp_path / "r.html")
     study = json.loads((tmp_path / "r-files" / "study.json").read_text())
     assert [(x["first"], x["second"]) for x in study["differences"]] == [("x", "y"), ("z", "y")]
@@ -208,4 +238,4 @@ def test_other_encoder_weights_are_another_arm(runs, tmp_path):
     record["provenance"]["encoder"] = "resnet18-96-0123456789abcdef"
     (other / "config.json").write_text(json.dumps(record))
     rows = captioning.report([runs / "soft", other], tmp_path / "r.html")["cells"]
-    assert [row["arm"].split("-")[-2] for row in rows] == ["resnet18", "tuned"]
+    assert len(rows) == 2 and any(row["arm"].endswith("-weights-012345") for row in rows)

@@ -101,6 +101,7 @@ def test_a_model_that_obeys_its_map_is_found_faithful(cli, saved, bright):
     assert tests["replaced_map"]["uniform"]["mean"] == pytest.approx(uniform.mean(), abs=1e-4)
     assert tests["box"]["outside"]["mean"] < 1e-6 and tests["box"]["area"]["mean"] == 1 / 64
     assert tests["swapped"]["first_state"]["mean"] == pytest.approx(0, abs=1e-6)
+    assert tests["swapped"]["cells"]["margin"] > 0.01  # they are another picture's
     probability = np.exp(log_prob_of_dog(bright, np.s_[4, 4])).mean()
     assert sum(x["mean"] for x in tests["sources"].values()) == pytest.approx(probability, abs=1e-4)
     assert found["kinds"]["other"]["deletion"]["attention"]["mean"] == pytest.approx(0, abs=1e-6)

@@ -38,16 +38,16 @@ function unroll(figure) {
 
 for (const figure of $$("figure")) {
   const plain = $(".plain", figure.closest("article")); // the page holds each photograph once
-  if (plain) $("img", figure).src = plain.src;
+  for (const photo of $$("img", figure)) photo.src = plain.src;
   wordsOf(figure).forEach((word, index) => {
     for (const event of ["pointerenter", "focus"]) word.addEventListener(event, () => mark(figure, index));
   });
 }
 
+addEventListener("beforeprint", () => $$(".unrolled figure:has(.photo)").forEach(unroll), { once: true });
 addEventListener("load", () => {
-  $$(".unrolled figure:has(.photo)").forEach(unroll);
-  for (const figure of $$("figure:first-child")) {
-    mark(figure, wordsOf(figure).length - 1); // the last word is most often a noun
+  for (const figure of $$("article").map((card) => $("figure:has([data-map])", card))) {
+    if (figure) mark(figure, wordsOf(figure).length - 1); // the last word is most often a noun
   }
 });
 
