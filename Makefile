@@ -11,7 +11,7 @@ CPU_WHEELS = https://download.pytorch.org/whl/cpu
 # pip's other sources are shut out, or a CPU torch may be paired with a CUDA torchvision.
 ONE_INDEX = PIP_CONFIG_FILE=/dev/null PIP_EXTRA_INDEX_URL= PIP_FIND_LINKS=
 
-.PHONY: help demo explore train-soft train-hard compare test lint bench environment install install-dev
+.PHONY: help demo explore train-soft train-hard compare study test lint bench environment install install-dev
 
 help:
 	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
@@ -19,6 +19,7 @@ help:
 	@echo "make train-soft   train with soft attention, score the test split, draw overlays"
 	@echo "make train-hard   the same with hard attention"
 	@echo "make compare      soft against hard, with controls, in one HTML report"
+	@echo "make study        the README's study on coco-wide: trains what its results lack"
 	@echo "make test         run the tests"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        speed against the plain form of the model"
@@ -40,6 +41,10 @@ train-soft train-hard: install
 
 compare: install
 	@exec $(BIN)/python -m captioning compare --data "$(DATA)" $(ARGS)
+
+study: DATA = coco-wide
+study: install
+	@exec $(BIN)/python -m experiments.soft_vs_hard --data "$(DATA)" $(ARGS)
 
 test: install-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -25,7 +25,7 @@ from experiments.subsets import held_out
 
 RESULTS = Path(__file__).with_name("results")
 
-Job = TypeVar("Job")
+Job, Result = TypeVar("Job"), TypeVar("Result")
 Row = dict[str, Any]
 
 
@@ -39,7 +39,9 @@ class Flags:
     """For the run folders."""
 
 
-def as_finished(work: Callable[[Job], Row], jobs: Sequence[Job], workers: int) -> Iterator[Row]:
+def as_finished(
+    work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
+) -> Iterator[Result]:
     if workers == 1:
         yield from map(work, jobs)
         return
@@ -77,14 +79,12 @@ def score(config: Config) -> Row:
     return row | {"swap": grounding.get("swap"), "best_epoch": summary["best_epoch"]}
 
 
-def _scored(job: tuple[Callable[[Config], Row], Row, Config]) -> Row:
-    measure, trial, config = job
-    return {"settings": trial} | measure(config)
+def _scored(job: tuple[Row, Config]) -> Row:
+    trial, config = job
+    return {"settings": trial} | score(config)
 
 
-def run(
-    name: str, trials: Sequence[Row], flags: Flags, measure: Callable[[Config], Row] = score
-) -> None:
+def run(name: str, trials: Sequence[Row], flags: Flags) -> None:
     """Adds each trial that results/NAME.jsonl lacks to it, as it finishes. A trial is settings."""
     rows = read(name)
     if not (missing := [x for x in trials if x not in [row["settings"] for row in rows]]):
@@ -95,8 +95,7 @@ def run(
         for trial in missing
     ]
     pipeline.encode(configs)
-    jobs = [(measure, *pair) for pair in zip(missing, configs, strict=True)]
-    for row in as_finished(_scored, jobs, flags.workers):
+    for row in as_finished(_scored, list(zip(missing, configs, strict=True)), flags.workers):
         rows.append(row)
         files.write_text(RESULTS / f"{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in rows))
         log.info("Trial %d of %d: CIDEr %s", len(rows), len(trials), row["cider"])

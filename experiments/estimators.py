@@ -1,0 +1,144 @@
+"""What does each way of lowering REINFORCE's variance buy? A ladder that adds one at a time.
+
+Each rung is trained on 2,000 images. Its gradient's variance and its step's cost are taken on one
+model and one batch that all of a decoder's rungs share, so that the estimator alone differs.
+"""
+
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from typing import Literal
+
+import torch
+import tyro
+from torch import Tensor
+
+from captioning import Config, load, train
+from captioning.cli import guarded
+from captioning.evaluation.splits import open_split
+from captioning.model.teacher_forcing import Trace
+from captioning.system import files
+from captioning.training import diagnostics, planning
+from captioning.training.batches import Batches
+from captioning.training.estimators import MovingAverage
+from captioning.training.loop import backpropagate
+from captioning.training.objective import Objective
+from captioning.viz import plots
+from experiments import trials
+from experiments.subsets import held_out
+from experiments.trials import RESULTS, Row
+
+IMAGES, DRAWS, WARM_UP = 2000, 20, 40
+PICTURE = Path(__file__).parents[1] / "docs" / "images" / "estimators.png"
+DecoderName = Literal["votes", "xu"]
+
+
+@dataclass(frozen=True)
+class Flags(trials.Flags):
+    decoders: tuple[DecoderName, ...] = ("votes", "xu")
+    """Ours, the paper's, or both."""
+    seeds: int = 2
+    """Runs of each rung."""
+
+
+class MovingAverageToGo(MovingAverage):
+    """The paper's baseline, for a reward of those words alone that a cell can change."""
+
+    uses = (*MovingAverage.uses, "discount")
+
+    def reward_and_baseline(self, trace: Trace) -> tuple[Tensor, Tensor]:
+        words = trace.mask.to(trace.log_prob.dtype)
+        for_a_word = super().reward_and_baseline(trace)[1] / words.sum(-1, keepdim=True).clamp(1)
+        return self.to_go(trace.log_prob), for_a_word * self.to_go(words)
+
+
+def ladder(decoder: str) -> dict[str, Row]:
+    """No rung has annealing, steps on the expected context, or a reward for entropy."""
+    unweighted = {"reinforce_weight": 1.0, "entropy_weight": 0.0, "expected_share": 0.0}
+    to_go = {"discount": 0.0 if decoder == "votes" else 1.0}  # under votes, a cell has one word
+    rungs: dict[str, Row] = {
+        "REINFORCE": {"estimator": "reinforce"},
+        "+ moving average": {"estimator": "paper"} | unweighted,
+        "+ reward to go": {"estimator": f"{__spec__.name}:MovingAverageToGo"} | unweighted | to_go,
+        "+ leave-one-out, 2 samples": {"estimator": "leave-one-out"} | to_go,
+        "+ 8 samples": {"estimator": "leave-one-out", "samples": 8} | to_go,
+    }
+    if decoder == "votes":
+        rungs |= {"VIMCO, 16 samples": {"estimator": "vimco"}, "exact sum": {"estimator": "exact"}}
+    else:
+        rungs["+ discount of 0.5"] = rungs["+ 8 samples"] | {"discount": 0.5}
+    shared = {"attention": "hard", "decoder": decoder, "train_images": IMAGES, "anneal": 0.0}
+    return {name: shared | rung for name, rung in rungs.items()}
+
+
+def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
+    """On the decoder's default hard model, trained for one epoch. The cost is on one CPU thread."""
+    data, folder = held_out.write(flags.data, flags.out / "held-out"), flags.out / decoder
+    early = {"decoder": decoder, "train_images": IMAGES, "epochs": 1, "anneal": 0.0}
+    train(Config("hard", **early, data=data, out=folder, wandb="off", device="cpu"))
+    model = load(folder, device="cpu")
+    val = open_split(model, folder, "val")
+    batches = Batches(val.photos, val.cache, model.vocabulary, model.settings, torch.device("cpu"))
+    batch, found = batches.first(model.settings.batch_size), {}
+    torch.set_num_threads(1)
+    for name, rung in ladder(decoder).items():
+        settings = planning.resolve(Config(**rung, data=data, precision=model.settings.precision))
+        objective, seconds = Objective(model.decoder, settings).train(), []
+        for _ in range(WARM_UP):  # which also lets a moving average settle
+            start = time.perf_counter()
+            backpropagate(objective, batch, 1.0, settings.clip, settings.precision)
+            seconds.append(time.perf_counter() - start)
+        variance = diagnostics.gradient_variance(objective, batch, DRAWS)
+        found[name] = {"variance": variance, "milliseconds": round(1000 * median(seconds))}
+    return found
+
+
+def measured() -> dict[str, dict[str, Row]]:
+    """For each decoder and rung: the variance, the cost, and each seed's CIDEr by one cell."""
+    found, rows = files.read_json(RESULTS / "estimators.json"), trials.read("estimators")
+    for decoder, rungs in found.items():
+        for name, rung in ladder(decoder).items():
+            runs = [row for row in rows if row["settings"] | {"seed": 0} == rung | {"seed": 0}]
+            rungs[name]["cider"] = [row["cider"]["argmax"] for row in runs]
+    return found
+
+
+def draw() -> None:
+    found = measured()
+    names = list(dict.fromkeys(name for x in sorted(found, reverse=True) for name in found[x]))
+    figure, axes = plots.panels(3, width=8, height=2.8)
+    palette = {name: {**x, "linestyle": ""} for name, x in plots.line_styles(found).items()}
+    for decoder, rungs in found.items():
+        rows = [(x["variance"], x["milliseconds"], fmean(x["cider"])) for x in rungs.values()]
+        for panel, values in zip(axes, zip(*rows, strict=True), strict=True):
+            panel.plot(values, [*map(names.index, rungs)], **palette[decoder] | {"markersize": 5})
+    labels = ("variance of the gradient", "milliseconds a step", "validation CIDEr, one cell")
+    for panel, label in zip(axes, labels, strict=True):
+        panel.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+        panel.set_yticks(range(len(names)), names if panel is axes[0] else [""] * len(names))
+    axes[0].set_xscale("symlog", linthresh=1e-3)  # the exact sum's is zero
+    axes[1].set_xlim(left=0)
+    plots.legend(figure, {f"--decoder {name}": look for name, look in palette.items()})
+    plots.save_plot(figure, PICTURE)
+
+
+def runs(flags: Flags) -> list[Row]:
+    rungs = [rung for decoder in flags.decoders for rung in ladder(decoder).values()]
+    return [rung | {"seed": seed} for seed in range(flags.seeds) for rung in rungs]
+
+
+def main() -> None:
+    flags, file = tyro.cli(Flags, description=__doc__), RESULTS / "estimators.json"
+    trials.run("estimators", runs(flags), flags)
+    found = files.read_json(file) if file.exists() else {}
+    for decoder in flags.decoders:
+        if decoder not in found:
+            found[decoder] = variance_and_cost(decoder, flags)
+            files.write_json(file, found)
+    draw()
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(main))

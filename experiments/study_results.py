@@ -1,0 +1,56 @@
+"""What the study keeps of each run: every test caption with its scores, and a summary."""
+
+import csv
+import gzip
+import io
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from captioning.system import files
+from experiments.trials import RESULTS, Row
+
+COMMITTED = RESULTS / "soft_vs_hard"
+COLUMNS = ("arm", "seed", "readout", "image_id", "caption", "cider", "bleu4")
+
+
+class Results:
+    """A folder with captions.csv.gz and runs.json. A run counts once it is in runs.json.
+
+    `bleu4` is the image's pseudo-value by the jackknife, so that the column's mean is the corpus's.
+    """
+
+    def __init__(self, folder: Path = COMMITTED) -> None:
+        self.folder = folder
+        self.runs_file, self.captions_file = folder / "runs.json", folder / "captions.csv.gz"
+        self.runs: list[Row] = files.read_json(self.runs_file) if self.runs_file.exists() else []
+
+    @cached_property
+    def captions(self) -> list[Row]:
+        if not self.runs:
+            return []
+        with gzip.open(self.captions_file, "rt", encoding="utf-8", newline="") as file:
+            return [row for row in csv.DictReader(file) if self.has(row["arm"], int(row["seed"]))]
+
+    def has(self, arm: str, seed: int) -> bool:
+        return any(run["arm"] == arm and run["seed"] == seed for run in self.runs)
+
+    def add(self, run: Row, captions: list[Row]) -> None:
+        self.captions.extend(captions)
+        self.captions.sort(key=lambda row: (row["arm"], int(row["seed"])))
+        writer = csv.DictWriter(text := io.StringIO(), COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.captions)
+        files.write_bytes(self.captions_file, gzip.compress(text.getvalue().encode(), mtime=0))
+        self.runs = sorted([*self.runs, run], key=lambda run: (run["arm"], run["seed"]))
+        files.write_json(self.runs_file, self.runs)
+
+    def scores(self, metric: str) -> dict[tuple[str, str], np.ndarray]:
+        """(seeds, images) for each arm and read-out, with the images in one order."""
+        found: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(dict)
+        for row in sorted(self.captions, key=lambda row: str(row["image_id"])):
+            seeds = found[row["arm"], row["readout"]]
+            seeds.setdefault(int(row["seed"]), []).append(float(row[metric]))
+        return {key: np.array([x[seed] for seed in sorted(x)]) for key, x in found.items()}
