@@ -1,13 +1,15 @@
-"""Kill runs at random moments, and check that each ends as an unbroken run does.
+"""Kill runs at random moments, and check that each ends as an unbroken run does, bit for bit.
 
     python -m tests.kills [COUNT]
 
-Each trial starts from an empty cache and a COCO stand-in on loopback, so a kill may fall in the
-download, the encoding, training or saving. It takes minutes, and so is not part of `make test`.
+It kills COUNT runs of one rank, and as many of two. Each starts from an empty cache and a COCO
+stand-in on loopback, so a kill may fall in the download, the encoding, training or saving. It takes
+minutes, and so is not part of `make test`.
 """
 
 import os
 import random
+import socket
 import sys
 import tempfile
 import time
@@ -26,13 +28,17 @@ from tests.coco_server import serving
 from tests.support import rows
 
 
-def start(folder, weights):
-    """A forked process, so that its life is the run and not the import of torch."""
+def train_as(rank, ranks, port, folder):
+    """With the variables that torchrun would set."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    place["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ |= {name: str(value) for name, value in place.items()}
     config = Config(
         "hard",
         data="coco-60",
         encoder="resnet18",
-        encoder_weights=str(weights),
+        encoder_weights=str(folder.with_name("weights.safetensors")),
         image_size=96,
         hidden_size=32,
         epochs=3,
@@ -43,9 +49,23 @@ def start(folder, weights):
         cache=str(folder / "cache"),
         out=str(folder / "run"),
     )
-    process = get_context("fork").Process(target=train, args=[config])
-    process.start()
-    return process
+    train(config)
+
+
+def run(folder, ranks, seconds=3600):
+    """Whether it finished within `seconds`. Forked, so that no time goes on importing torch."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    fork = get_context("fork")
+    processes = [fork.Process(target=train_as, args=[n, ranks, port, folder]) for n in range(ranks)]
+    for process in processes:
+        process.start()
+    processes[0].join(seconds)
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.join()
+    return processes[0].exitcode == 0
 
 
 def phase(folder):
@@ -62,40 +82,43 @@ def phase(folder):
 
 
 def outcome(folder):
-    content = (folder / "run" / "model.safetensors").read_bytes()
-    return (
-        content,
-        rows(folder / "run"),
-        (folder / "run" / "eval" / "test-predictions.json").read_bytes(),
-    )
+    results = ("model.safetensors", "eval/test-predictions.json")
+    contents = [(folder / "run" / name).read_bytes() for name in results]
+    return contents, rows(folder / "run"), list(folder.rglob(".partial-*"))
 
 
-def main(count=20):
+def trials(root, ranks, count):
+    """Yields whether each killed run, started again, ended as the unbroken one did."""
+    rng, began = random.Random(ranks), time.monotonic()
+    if not run(unbroken := root / f"unbroken-{ranks}", ranks):
+        sys.exit("The unbroken run failed.")
+    length = time.monotonic() - began
+    while count:
+        if run(folder := Path(tempfile.mkdtemp(dir=root)), ranks, rng.uniform(0, length)):
+            continue
+        when = phase(folder)
+        same = run(folder, ranks) and outcome(folder) == outcome(unbroken)
+        print(
+            f"{ranks} rank(s), killed in {when}: {'the same' if same else 'DIFFERENT'}", flush=True
+        )
+        count -= 1
+        yield same
+
+
+def main(count=10):
+    import timm  # noqa: F401  or most kills would fall in its import
+
     torch.set_num_threads(1)
     log.setLevel("WARNING")
     cache.SHARD_IMAGES = 16
-    rng, killed, same = random.Random(0), 0, 0
     with tempfile.TemporaryDirectory() as name, serving(train=70, val=12, delay=0.1) as server:
         os.environ |= {"CAPTIONING_COCO_URL": server.url, "CAPTIONING_METEOR": "0"}
-        root, weights = Path(name), Path(name, "weights.safetensors")
-        safetensors.torch.save_file(torchvision.models.resnet18().state_dict(), weights)
-        began = time.monotonic()
-        start(root / "unbroken", weights).join()
-        length = time.monotonic() - began
-        while killed < count:
-            process = start(folder := Path(tempfile.mkdtemp(dir=root)), weights)
-            process.join(rng.uniform(0, length))
-            process.kill()
-            process.join()
-            if process.exitcode == 0:  # it had finished
-                continue
-            when = phase(folder)
-            start(folder, weights).join()
-            killed += 1
-            same += (equal := outcome(folder) == outcome(root / "unbroken"))
-            print(f"killed in {when}: {'the same' if equal else 'DIFFERENT'}", flush=True)
-    print(f"{same} of {killed} killed runs ended as the unbroken one did")
-    return int(same < killed)
+        os.environ |= {"CAPTIONING_CACHE": name, "NO_PROXY": "127.0.0.1"}
+        weights = torchvision.models.resnet18().state_dict()
+        safetensors.torch.save_file(weights, Path(name, "weights.safetensors"))
+        same = [*trials(Path(name), 1, count), *trials(Path(name), 2, count)]
+    print(f"{sum(same)} of {len(same)} killed runs ended as the unbroken one did")
+    return int(not all(same))
 
 
 if __name__ == "__main__":
