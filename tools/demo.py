@@ -1,6 +1,6 @@
 """Trains the two demo models, and scores them.
 
-    python -m experiments.demo coco-wide coco-more coco-sample flickr8k
+    python -m tools.demo coco-wide coco-more coco-sample flickr8k
 
 They learn from the training splits of all the data sets given, and no test image.
 """
@@ -19,18 +19,23 @@ from captioning.config.settings import Source
 from captioning.data.sources import read_annotations
 from captioning.runs import models
 from captioning.runs.folder import Run
-from captioning.runs.migrations import DEMO_CREDIT
 
 LIMIT = 10_000_000  # bytes
+CREDIT = (
+    f"{models.COCO_CREDIT} Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; "
+    "the photographs belong to their Flickr owners. Use the model for research and teaching."
+)
 ARCHITECTURE: dict[str, Any] = {
     "encoder": "dinov2-small",
     "hidden_size": 256,
     "embedding_size": 256,
+    "attention_size": 128,
 }
 RECIPE: dict[str, Any] = {
     "max_vocabulary": 3300,
     "epochs": 4,
     "batch_size": 64,
+    "weight_decay": 0.08,
     "dropout": 0.2,
     "cell_dropout": 0.1,
 }
@@ -41,7 +46,7 @@ def pack(run: Run, file: Path) -> None:
     settings, tensors, header = models.read_model(run.folder)
     tensors |= {name: x.half() for name, x in tensors.items() if name.startswith("decoder.")}
     # It captions in fp32 everywhere, so that all readers see the same words.
-    settings = replace(settings, credit=DEMO_CREDIT, wandb="auto", precision="fp32")
+    settings = replace(settings, credit=CREDIT, wandb="auto", precision="fp32")
     file.write_bytes(models.shared_file(settings, tensors, header))
     if (size := file.stat().st_size) > LIMIT:
         raise captioning.CaptioningError(f"{file} has {size:,} bytes. Lower the vocabulary's size.")
