@@ -62,7 +62,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def _left_open(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
     kind: Any = field.type
-    kind = DisallowNone[kind | None] if isinstance(field.default, bool | tuple) else kind | None
+    kind = kind | None
+    if isinstance(field.default, bool | tuple):
+        kind = DisallowNone[kind]  # type: ignore[misc]
     options: dict[str, Any] = {"metadata": field.metadata, "kw_only": field.name != "attention"}
     return field.name, kind, dataclasses.field(default=None, **options)
 

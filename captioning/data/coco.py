@@ -86,7 +86,7 @@ def fingerprint(captions: Iterable[str]) -> str:
 def _wide_images(listed: list[dict[str, str]], official: dict[str, Any]) -> list[dict[str, Any]]:
     """The listed images that `official` has. A caption with a line break counts as two."""
     names = {image["id"]: image["file_name"] for image in official["images"]}
-    captions = defaultdict(list)
+    captions: dict[Any, list[str]] = defaultdict(list)
     for annotation in official["annotations"]:
         captions[annotation["image_id"]] += filter(str.strip, annotation["caption"].splitlines())
     by_fingerprint = {fingerprint(texts): image for image, texts in captions.items()}

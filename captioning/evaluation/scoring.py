@@ -40,10 +40,8 @@ class Prediction(NamedTuple):
 
 
 def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) -> References:
-    """A model of format version 1 is scored as any other."""
     if len(captions) == 1:
         log.warning("CIDEr means nothing on one image: its weights come from the images scored.")
-    tokenizer = "characters" if tokenizer == "v1" else tokenizer
     return References([[tokenizers.tokenize(x, tokenizer) for x in image] for image in captions])
 
 

@@ -57,7 +57,8 @@ def export(
     )
     contents = {**onnx, models.FILE: models.shared_file(settings, tensors, header)}
     refuse_overwriting(folder, contents)
-    files.remove_partial_files(folder)
+    for partial in folder.glob(".partial-*"):  # of a killed export, perhaps in another container
+        partial.unlink()
     for name, content in contents.items():
         files.write_bytes(folder / name, content)
     files.write_text(folder / CARD, text.rstrip() + "\n")

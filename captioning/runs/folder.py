@@ -7,7 +7,7 @@ import platform
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,17 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
 
-@dataclass(frozen=True)
 class Run:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config_file = folder / "config.json"
+        self.metrics_file = folder / "metrics.jsonl"
+        self.model_file = folder / "model.safetensors"
+        self.checkpoint_file = folder / "last.safetensors"
+        self.start_file = folder / "start.safetensors"  # a copy of --init, which may change later
+        self.summary_file = folder / "summary.json"  # written last, so it marks a finished run
+        self.evaluations = folder / "eval"
+        self.overlays = folder / "figures" / "overlays"
 
     @classmethod
     def open(cls, path: str | Path) -> "Run":
@@ -36,40 +44,6 @@ class Run:
                 "made, such as runs/scenes-soft."
             )
         return run
-
-    @property
-    def config_file(self) -> Path:
-        return self.folder / "config.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.folder / "metrics.jsonl"
-
-    @property
-    def model_file(self) -> Path:
-        return self.folder / "model.safetensors"
-
-    @property
-    def checkpoint_file(self) -> Path:
-        return self.folder / "last.safetensors"
-
-    @property
-    def start_file(self) -> Path:
-        """A copy of the model of --init, which may since have changed."""
-        return self.folder / "start.safetensors"
-
-    @property
-    def summary_file(self) -> Path:
-        """Written last of all, so it marks a finished run."""
-        return self.folder / "summary.json"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.folder / "eval"
-
-    @property
-    def overlays(self) -> Path:
-        return self.folder / "figures" / "overlays"
 
     @property
     def finished(self) -> bool:

@@ -1,7 +1,7 @@
 """From MODEL, as a user names it, to a model file and what it holds.
 
 A model file is made to be shared, so it keeps only the last part of each path. The whole paths are
-in the run's config.json. For a file that is copied out of its run, they are also noted in the
+in the run's config.json. For a file that is copied out of its run, they are also kept in the
 cache, under a hash that the file holds.
 """
 
@@ -25,6 +25,8 @@ from captioning.system.errors import CaptioningError
 FILE = "model.safetensors"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 DEMOS = ("demo-soft", "demo-hard")
+PATH_SETTINGS = ("data", "images", "init", "encoder_weights")
+ELIDED = ".../"  # stands for the folders of a path
 COCO_CREDIT = (
     "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
     "licence."
@@ -66,11 +68,7 @@ def read_model(model: str | Path) -> tuple[Settings, dict[str, Tensor], dict[str
             f"epoch, {', '.join(DEMOS)} or hf://owner/name."
         )
     tensors, header = read_tensors(file, "model")
-    return restored(parse_settings(header, file), header, file), tensors, header
-
-
-NAMES = ("data", "images", "init", "encoder_weights")
-ELIDED = ".../"
+    return _with_local_paths(parse_settings(header, file), header, file), tensors, header
 
 
 def is_elided(path: str | None) -> bool:
@@ -80,7 +78,7 @@ def is_elided(path: str | None) -> bool:
 def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
     """The part of a model file's header that holds its settings."""
     config = asdict(replace(settings, out=None, cache=None))
-    whole = {name: config[name] for name in NAMES if _is_absolute(config[name] or "")}
+    whole = {name: config[name] for name in PATH_SETTINGS if _is_absolute(config[name] or "")}
     config |= {name: _elided(path) for name, path in whole.items()}
     if any(map(_is_absolute, settings.more_data)):
         whole["more_data"] = settings.more_data
@@ -89,8 +87,8 @@ def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
         return {"config": config}
     key = hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
     with contextlib.suppress(OSError):  # the user's own cache may be unwritable, and unused
-        if not _note(key).exists():
-            files.write_json(_note(key), whole)
+        if not _paths_file(key).exists():
+            files.write_json(_paths_file(key), whole)
     return {"config": config, "paths": key}
 
 
@@ -117,22 +115,19 @@ def origin(model: str, settings: Settings) -> Origin:
     data = (settings.data, *settings.more_data)
     credit = settings.credit or (COCO_CREDIT if all(map(coco.NAME.fullmatch, data)) else None)
     names = [_elided(name).removeprefix(ELIDED) for name in data]
-    return Origin(name=public_name(model), data=names, credit=credit)
+    name = model if hub.is_address(model) else labels([model])[0]
+    return Origin(name=name, data=names, credit=credit)
 
 
-def public_name(model: str) -> str:
-    return model if hub.is_address(model) else labels([model])[0]
-
-
-def restored(settings: Settings, header: Mapping[str, Any], file: Path) -> Settings:
+def _with_local_paths(settings: Settings, header: Mapping[str, Any], file: Path) -> Settings:
     """With the paths that this machine knows. An encoder's weights may lie beside the model."""
     known: dict[str, Any] = {}
     if str(key := header.get("paths", "")).isalnum():
         with contextlib.suppress(CaptioningError):
             run = Run(file.parent)
             own = run.config_file.exists() and file == run.model_file
-            known = asdict(run.settings()) if own else files.read_json(_note(key))
-    elided = [name for name in NAMES if is_elided(getattr(settings, name))]
+            known = asdict(run.settings()) if own else files.read_json(_paths_file(key))
+    elided = [name for name in PATH_SETTINGS if is_elided(getattr(settings, name))]
     elided += ["more_data"] if any(map(is_elided, settings.more_data)) else []
     found: dict[str, Any] = {name: known[name] for name in elided if known.get(name)}
     if "encoder_weights" in elided and not os.path.exists(found.get("encoder_weights", "")):
@@ -149,5 +144,5 @@ def _is_absolute(path: str) -> bool:
     return PurePosixPath(path).is_absolute() or PureWindowsPath(path).is_absolute()
 
 
-def _note(key: str) -> Path:
+def _paths_file(key: str) -> Path:
     return files.cache_folder() / "paths" / f"{key}.json"

@@ -120,13 +120,11 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         yield
 
 
-def autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-
-
 def for_products(x: torch.Tensor) -> torch.Tensor:
     """`x` in the type that autocast, if it is on, would give it for a matrix product."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if autocasting(x.device) else x
+    kind = x.device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if enabled else x
 
 
 def full_precision(x: torch.Tensor) -> torch.autocast:
