@@ -85,7 +85,7 @@ def sheet(runs: Sequence[FinishedRun]) -> Image.Image | None:
                     view.weights(row),
                     view.hard,
                     view.boxes,
-                    f"{view.title} ({view.run.settings.readout} read-out)",
+                    f"{view.title}: {view.run.settings.description}",
                     picture_share=image["picture_share"],
                 )
                 figures.append(overlays.figure(drawing, 5))

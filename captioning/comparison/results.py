@@ -12,7 +12,6 @@ import numpy as np
 from captioning.config.settings import TABLE, Settings
 from captioning.evaluation import statistics
 from captioning.evaluation.splits import evaluate
-from captioning.model import has_marginal
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_record
 from captioning.runs.naming import UNNAMED, safe, word_for
@@ -58,8 +57,9 @@ class FinishedRun:
 
     def has_other(self, readout: str) -> bool:
         """Whether the model can be decoded by `readout`, and is not by default."""
-        fits = readout != "marginal" or has_marginal(self.settings)
-        return fits and readout != self.settings.readout
+        own = self.settings  # a decoder's class is not looked at, as that would import a plug-in
+        has_marginal = own.attention == "hard" and own.decoder != "xu"
+        return readout != own.readout and (readout != "marginal" or has_marginal)
 
     def with_readout(self, readout: str) -> "FinishedRun":
         """The same model with another read-out, as an arm of its own. It is scored if need be."""

@@ -50,6 +50,7 @@ class Caption:
     # (rows, columns, 4): each cell's left, top, right and bottom, as shares of the photograph.
     boxes: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
     spellings: Mapping[str, str] = field(default_factory=dict, repr=False)  # such as tv: TV
+    model: str = field(default="", repr=False)  # its name and kind, which head an overlay
 
     def __post_init__(self) -> None:
         if not self.boxes.size:
@@ -109,7 +110,8 @@ class Caption:
         from captioning.viz import figures  # matplotlib is slow to import
 
         files.protect_inputs([path], [self.image])
-        figures.save_figure(Path(path), [(self.text, self.drawing(map, style))], columns, words)
+        row = f"{self.text} ({self.model})", self.drawing(map, style)
+        figures.save_figure(Path(path), [row], columns, words)
 
     def details(self) -> dict[str, Any]:
         """What is known of each word, as JSON holds it."""
@@ -138,7 +140,7 @@ class Caption:
         marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
         notes = [
             self.forced
-            and f"GivenMaps: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
+            and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
             self.unknown and f"Unknown to the model: {', '.join(self.unknown)}.",
             self.moved and "Moved: the cell was chosen for the model.",
             self.unfamiliar and "Warning: this picture is unlike those that it was trained on.",
@@ -149,6 +151,7 @@ class Caption:
             weights,
             hard=map == "attention" and self._chose_cells(),
             boxes=self.boxes,
+            title=self.model,
             quantity=QUANTITIES[map],
             style=style,
             picture_share=None if self.picture_share is None else self.picture_share.tolist(),

@@ -50,6 +50,7 @@ class Captioner:
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
+        self.name = Path(settings.out or "model").absolute().name
         with devices.seeded(settings.seed):
             self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
         self.decoder.to(encoder.device).eval()
@@ -265,8 +266,9 @@ class Captioner:
             )
         known = [] if request.brief else self.novelty_detectors
         doubts = novelty.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
+        model = f"{self.name}: {replace(self.settings, readout=request.readout).description}"
         ranked = (
-            [replace(caption, unfamiliar=doubt, spellings=self.spellings) for caption in captions]
+            [replace(c, unfamiliar=doubt, spellings=self.spellings, model=model) for c in captions]
             for captions, doubt in zip(found, doubts, strict=True)
         )
         return [replace(captions[0], top=captions) for captions in ranked]
@@ -357,6 +359,7 @@ def load(
     try:
         vocabulary = Vocabulary(header["words"], settings.tokenizer)
         model = Captioner(settings, vocabulary, encoder)
+        model.name = models.public_name(str(path))
         model.seen = set(tensors["seen"].tolist())
         model.fingerprints = {bytes(row.numpy()) for row in tensors["fingerprints"]}
         model.take_weights(tensors)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
+import captioning
 from captioning.encoders.tiles import grid_boxes
 from captioning.viz import figures, fonts, maps, overlays, plots, tables
 from captioning.viz.tables import Table
@@ -48,6 +49,17 @@ def test_heat_shows_on_any_photograph_and_without_colour_vision(colour):
 def test_the_photograph_can_be_seen_around_a_hard_models_cell():
     _, panel, _ = TWO_CELLS.panels(420)
     assert 100 < lightness(panel.picture)[100, 300] < 130  # of 150
+
+
+def test_an_overlay_names_its_model(runs, toy):
+    photo = toy / "scenes" / "0001.png"
+    caption = captioning.load(runs / "hard").caption(photo, readout="marginal")
+    title = "hard: hard attention, votes decoder, vimco estimator, marginal read-out"
+    assert caption.drawing().title == title
+    named, bare = caption.overlay(), replace(caption, model="").overlay()
+    above = named.height - bare.height
+    assert named.crop((0, above, *named.size)) == bare
+    assert lightness(named)[:above].min() < 50
 
 
 def test_overlapping_cells_are_drawn_as_their_own_boxes():
