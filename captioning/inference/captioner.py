@@ -359,7 +359,7 @@ def load(
     try:
         vocabulary = Vocabulary(header["words"], settings.tokenizer)
         model = Captioner(settings, vocabulary, encoder)
-        model.name = models.public_name(str(path))
+        model.name = models.labels([str(path)])[0]
         model.seen = set(tensors["seen"].tolist())
         model.fingerprints = {bytes(row.numpy()) for row in tensors["fingerprints"]}
         model.take_weights(tensors)
