@@ -1,4 +1,4 @@
-"""What the studies share: running many runs at once, and scoring settings without the test split."""
+"""What the studies share: running many runs at once, and scoring settings without test images."""
 
 import json
 import logging

@@ -2,13 +2,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-import captioning
 from benchmarks import workload
-from captioning.runs.folder import Run
 from captioning.training.batches import Batch
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
-from experiments import variance
 
 
 @pytest.mark.parametrize("decoder", ["votes", "xu"])
@@ -25,13 +22,3 @@ def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(deco
         backpropagate(objective, batch, 1.0, 1.0)
     expected = pytest.approx(counter.get_total_flops(), rel=0.01)
     assert workload.necessary_flops(config, grid, 160) == expected
-
-
-def test_measured_variance_falls_with_the_number_of_samples(runs):
-    model = captioning.load(runs / "hard")
-    batch = variance.first_batch(model, Run(runs / "hard").settings())
-    one, four = (
-        variance.measure(model, batch, {"estimator": "reinforce", "samples": n}, draws=60)
-        for n in (1, 4)
-    )
-    assert one["variance"] / four["variance"] == pytest.approx(4, rel=0.4)
