@@ -60,9 +60,7 @@ def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
     if 2 * len(_missing(dataset)) > len(dataset.examples):
         reasons |= _search(dataset, on_disk, loose_name)
     if len(_missing(dataset)) == len(dataset.examples):  # a key starts the name: 17 of 17_front.png
-        reasons |= _search(
-            dataset, on_disk, loose_name, lambda name: loose_name(name).split("_")[0]
-        )
+        reasons |= _search(dataset, on_disk, loose_name, lambda x: loose_name(x).split("_")[0])
     dataset.skipped += [Skip(e.name, reasons.get(e.name, NOT_FOUND)) for e in _missing(dataset)]
 
 
@@ -92,9 +90,8 @@ def _search(
         name = (form_on_disk or form)(_reversed_parts(path.name)[0])
         on_disk[name].add(path)
         on_disk[os.path.splitext(name)[0] if is_image_name(name) else name].add(path)
-    uses = Counter(
-        form(parts[0]) for parts in {tuple(_reversed_parts(e.name)) for e in dataset.examples}
-    )
+    listed = {tuple(_reversed_parts(example.name)) for example in dataset.examples}
+    uses = Counter(form(parts[0]) for parts in listed)
     for example in _missing(dataset):
         name, *folders = _reversed_parts(example.name)
         likeness = {path: _likeness(folders, path) for path in on_disk.get(form(name), ())}

@@ -109,19 +109,11 @@ def write_scenes(folder: Path, splits: dict[str, int]) -> None:
         file = f"{number:04}.png"
         draw_scene(things, rng.randint(115, 135)).save(folder / "scenes" / file, compress_level=1)
         sentences = [{"raw": wording.format(*names)} for wording in WORDINGS[len(things)]]
-        images.append(
-            {
-                "imgid": number,
-                "filepath": "scenes",
-                "filename": file,
-                "split": split,
-                "sentences": sentences,
-            }
-        )
+        entry = {"imgid": number, "filepath": "scenes", "filename": file, "split": split}
+        images.append(entry | {"sentences": sentences})
         for name, (_, _, x, y, size) in zip(names, things, strict=True):
-            boxes.append(
-                {"image_id": number, "category_id": categories[name], "bbox": [x, y, size, size]}
-            )
+            box = [x, y, size, size]
+            boxes.append({"image_id": number, "category_id": categories[name], "bbox": box})
     instances = {
         "images": [{"id": n, "width": SIDE, "height": SIDE} for n in range(len(images))],
         "annotations": [{"id": n, **box} for n, box in enumerate(boxes)],

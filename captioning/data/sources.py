@@ -67,11 +67,8 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
 def _report_no_photographs(dataset: Dataset) -> None:
     """Raises where the names are plainly not files. Otherwise the annotations can be counted."""
     origin, names = dataset.origin, [example.name for example in dataset.examples]
-    if (
-        dataset.format == "blip"
-        and dataset.fields["image"] == "image_id"
-        and all(map(str.isdecimal, names))
-    ):
+    by_id = dataset.format == "blip" and dataset.fields["image"] == "image_id"
+    if by_id and all(map(str.isdecimal, names)):
         raise CaptioningError(
             f"{origin} looks like a results file: its ids match no photograph. Score it with "
             "`captioning score`, or give the photographs' folder as --images."

@@ -12,15 +12,14 @@ import tarfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, split_in
 from captioning.data.formats import fields, objects, tables
-from captioning.data.formats.fields import ImageFile, RawTable, Row
+from captioning.data.formats.fields import ImageFile, RawTable, Row, named
 from captioning.data.images import is_image_name
 from captioning.system import files
 from captioning.system.console import log, progress
@@ -49,7 +48,7 @@ def read_archives(origin: Path, paths: Sequence[Path], source: Source) -> RawTab
             for number, sample in enumerate(samples, 1):
                 yield Row(f"{name}, row {number}", objects.with_chat(sample), split)
 
-    return RawTable.of(kind, origin, list(progress(rows(), "Unpacking", "row")), source)
+    return fields.table_of(kind, origin, list(progress(rows(), "Unpacking", "row")), source)
 
 
 def _warn_of_gaps(paths: Sequence[Path]) -> None:
@@ -116,37 +115,43 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
 def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]]:
     """A sample's files share a key. Its fields are their extensions, as in 0.jpg and 0.seg.png."""
 
-    def keys(name: str) -> list[str]:  # the shortest first
-        return [name[: dot.start()] for dot in re.finditer(r"\.(?!.*/)", name)]
+    def keys(name: str) -> list[str]:  # the longest first, since a key may hold dots too
+        return [name[: dot.start()] for dot in re.finditer(r"\.(?!.*/)", name)][::-1]
 
     captioned = False
-    for part in _members(path, store):
-        texts = {key for name in part if not is_image_name(name) for key in keys(name)}
-        stems = texts & {keys(name)[-1] for name in part if is_image_name(name)}
-        samples: dict[str, dict[str, Any]] = {}
-        for name in sorted(part, key=lambda name: posixpath.splitext(name)[1].lower()):
-            key = next((key for key in keys(name)[::-1] if key in stems), keys(name)[0])
-            sample = samples.setdefault(key, {"id": key})
-            end, value = name[len(key) + 1 :], part[name]
-            if isinstance(value, ImageFile):
-                sample["image" if "." not in end and "image" not in sample else end] = value
-                continue
-            text = files.decode_text(value, f"{path}: {name}", source.encoding)
-            if not end.lower().endswith("json"):
-                sample[end if "." in end else "caption"] = files.split_lines(text.strip())
-            elif isinstance(content := files.parse_json(text, f"{path}: {name}"), dict):
-                samples[key] = ({end: content} if "." in end else content) | sample
-            else:
-                sample.setdefault(end if "." in end else "caption", content)
-        order = (next((k for k in keys(name)[::-1] if k in samples), "") for name in part)
-        for sample in map(samples.__getitem__, dict.fromkeys(order)):
-            captioned |= len({isinstance(x, ImageFile) for k, x in sample.items() if k != "id"}) > 1
-            yield sample
+    for members in _members(path, store):
+        of_texts = {key for name in members if not is_image_name(name) for key in keys(name)}
+        stems = of_texts & {keys(name)[0] for name in members if is_image_name(name)}
+        groups: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, content in members.items():
+            key = next((key for key in keys(name) if key in stems), keys(name)[-1])
+            groups[key][name[len(key) + 1 :]] = content
+        for key, group in groups.items():
+            captioned |= len(set(map(type, group.values()))) > 1
+            yield _sample(group, path, key, source.encoding)
     if not captioned:
         raise CaptioningError(
             f"{path} is not a WebDataset shard: no photograph in it has its .txt or .json. "
             "Unpack it, and give the folder."
         )
+
+
+def _sample(group: dict[str, Any], path: Path, key: str, encoding: str | None) -> dict[str, Any]:
+    """`group` holds photographs and the bytes of text files, by their extensions."""
+    sample: dict[str, Any] = {"id": key}
+    for end, content in sorted(group.items()):
+        origin, field = f"{path}: {key}.{end}", end if "." in end else "caption"
+        if isinstance(content, ImageFile):
+            sample["image" if "." not in end and "image" not in sample else end] = content
+            continue
+        text = files.decode_text(content, origin, encoding)
+        if not end.lower().endswith("json"):
+            sample[field] = files.split_lines(text.strip())
+        elif isinstance(parsed := files.parse_json(text, origin), dict) and "." not in end:
+            sample = parsed | sample
+        else:
+            sample.setdefault(field, parsed)
+    return sample
 
 
 def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
@@ -189,23 +194,21 @@ def read_workbook(path: Path, source: Source) -> RawTable:
                     files.limit_unpacking(path, size := size + 50 * len(cells))
                     lines.append((number, ["" if cell is None else str(cell) for cell in cells]))
 
-    def has_row(*tests: Callable[[list[str]], object]) -> Callable[[str], bool]:
-        return lambda title: any(all(t(x) for t in tests) for _, x in sheets[title][:50])
+    def likeness(title: str) -> tuple[bool, bool, bool]:
+        wide = [cells for _, cells in sheets[title][:50] if sum(map(bool, cells)) > 1]
+        data = any(any(map(is_image_name, x)) and any(map(fields.is_text, x)) for x in wide)
+        header = any(named(fields.IMAGE, x) and named(fields.CAPTION, x) for x in wide)
+        return data, header, bool(wide)
 
     splits = [title for title in sheets if title.strip().lower() in SPLIT_NAMES]
-    likely = fields.narrow(
-        sheets,
-        has_row(lambda cells: sum(map(bool, cells)) > 1),
-        has_row(lambda x: any(map(is_image_name, x)), lambda x: any(map(fields.is_text, x))),
-        has_row(partial(fields.named, fields.IMAGE), partial(fields.named, fields.CAPTION)),
-    )
+    best = max(sheets, key=likeness)
     if not splits and len(sheets) > 1:
-        log.warning("%s: only its sheet %s is read, of %s.", path, likely[0], ", ".join(sheets))
-    for title in splits or likely[:1]:
+        log.warning("%s: only its sheet %s is read, of %s.", path, best, ", ".join(sheets))
+    for title in splits or [best]:
         header, body = tables.split_header(path, sheets[title], source)
         keys, split = tables.column_names(header), split_in(title) if splits else None
         rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
-    return RawTable("excel", path, rows, fields.choose(path, rows, source))
+    return fields.table_of("excel", path, rows, source)
 
 
 @contextlib.contextmanager

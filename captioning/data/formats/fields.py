@@ -39,6 +39,8 @@ EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # of `capt
 # VizWiz flags its stock answer for a useless photograph, and spam. The last is Label Studio's.
 REJECTED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
 ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # matched against text
+CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z_])")  # likewise: a name such as SCAN_02
+NUMBERED = re.compile(r"(?<=\w)(#[a-z]+)?#\d+\s*$")  # as Flickr numbers an image's captions
 SAMPLE, MAX_FIELDS = 200, 10_000
 
 
@@ -75,17 +77,6 @@ class RawTable(NamedTuple):
     origin: Path
     rows: Iterable[Row]
     fields: Fields
-
-    @classmethod
-    def of(
-        cls,
-        format: str,
-        origin: Path,
-        rows: list[Row],
-        source: Source,
-        default: Fields | None = None,
-    ) -> "RawTable":
-        return cls(format, origin, rows, choose(origin, rows, source, default))
 
 
 def plain(key: object) -> str:
@@ -130,7 +121,7 @@ def leaves(value: Any, field: Field = (), depth: int = 0) -> Iterator[tuple[Fiel
 
 
 def is_file_name(value: Any) -> bool:
-    return isinstance(value, str) and is_image_name(re.sub(r"#\d+$", "", value))
+    return isinstance(value, str) and is_image_name(NUMBERED.sub("", value))
 
 
 def is_text(value: Any) -> bool:
@@ -154,10 +145,10 @@ def narrow(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[A
     return left
 
 
-def choose(
-    origin: Path, rows: Sequence[Row], source: Source, default: Fields | None = None
-) -> Fields:
-    """By the flags, else by the format's `default`, else by names and by what the rows hold."""
+def table_of(
+    format: str, origin: Path, rows: list[Row], source: Source, default: Fields | None = None
+) -> RawTable:
+    """Fields go by the flags, else by the format's `default`, else by names and by contents."""
     sample = _Sample(origin, rows, isinstance(source, Results))
     if not rows:
         fault = "holds no results" if sample.results else "names no image"
@@ -180,7 +171,8 @@ def choose(
     else:
         captions = sample.captions(flagged["caption"], [split, image])
     alias = None if default else sample.alias(image)
-    return Fields(image, captions, None if source.split_column == "none" else split, alias)
+    chosen = Fields(image, captions, None if source.split_column == "none" else split, alias)
+    return RawTable(format, origin, rows, chosen)
 
 
 class _Sample:
@@ -245,9 +237,7 @@ class _Sample:
     def image(self, flagged: list[Field], taken: list[Any]) -> Field:
         """The tests are in order of strength: a known file, a file's name, the field's name."""
         stored, files = self.some(lambda x: isinstance(x, ImageFile)), self.mostly(is_file_name)
-        like_a_code = self.some(
-            lambda x: re.match(r"(?=.*\d)(?=.*[A-Za-z_])", str(x))
-        )  # like SCAN_02
+        coded = self.some(lambda x: CODE.match(str(x)))
 
         def has_image_key(field: Field) -> bool:
             return named(IMAGE, [field[-1], "".join(field[-2:]).removesuffix("url")])
@@ -261,9 +251,7 @@ class _Sample:
             lambda f: not self.mostly(lambda x: "://" in str(x))(f),
             lambda f: len(f) > 1 and any(f[0] == other[0] for other in taken[1:]),
             lambda f: len(f) == 1,
-            lambda f: (
-                not has_image_key(f) and like_a_code(f) and self.varied(f) and not self.results
-            ),
+            lambda f: not has_image_key(f) and coded(f) and self.varied(f) and not self.results,
             lambda f: plain(f[-1]) == "id",
         )
         if len(found) != 1 and not (found and self.results):

@@ -1,4 +1,4 @@
-"""Which annotations in a folder to read, and the layouts that are sample_of over many files."""
+"""Which annotations in a folder to read, and the layouts that are spread over many files."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, BoxFile, Dataset, split_in
 from captioning.data.formats import archives, fields, read_table, read_text
-from captioning.data.formats.fields import Fields, ImageFile, RawTable, Row
+from captioning.data.formats.fields import Fields, ImageFile, Row
 from captioning.data.formats.records import collect
 from captioning.data.images import IMAGE_FOLDER, find_files, is_image_name
 from captioning.system import files
@@ -102,9 +102,8 @@ def _read_folder(folder: Path, source: Source) -> Dataset:
         return _read_together(folder, shards, source)
     others = [path for path in every if path.suffix in SIDECARS and path not in sidecars]
     has_table = any(x.suffix != ".txt" or re.search("(?i)caption|annot", x.name) for x in tables)
-    if not has_table and 4 * len(apart := _sidecars_apart(folder, pictures, others)) > len(
-        pictures
-    ):
+    apart = {} if has_table else _sidecars_apart(folder, pictures, others)
+    if 4 * len(apart) > len(pictures):
         return _read_sidecars(folder, apart, source)
     if not (has_table or pictures) and len(others) > 4:  # the pictures are elsewhere
         return _read_sidecars(folder, {x.with_suffix(""): {"caption": x} for x in others}, source)
@@ -179,18 +178,15 @@ def _sidecars_apart(top: Path, pictures: list[Path], texts: list[Path]) -> Sidec
 
 def _read_sidecars(folder: Path, sidecars: Sidecars, source: Source) -> Dataset:
     """A text file for each picture, with a caption on each line."""
-
-    def row(picture: Path) -> Row:
+    rows = []
+    for picture, by_field in sidecars.items():
         name = picture.relative_to(folder).as_posix()
-        texts = {key: _lines(sidecar, source) for key, sidecar in sidecars[picture].items()}
-        split = SPLIT_NAMES.get(name.partition("/")[0].lower())
+        texts = {key: _lines(sidecar, source) for key, sidecar in by_field.items()}
         image = ImageFile(name, picture) if is_image_name(name) else name
-        return Row("", {"image": image, **texts}, split)
-
+        split = SPLIT_NAMES.get(name.partition("/")[0].lower())
+        rows.append(Row("", {"image": image, **texts}, split))
     default = Fields() if all(found.keys() <= {"caption"} for found in sidecars.values()) else None
-    return collect(
-        RawTable.of("sidecar", folder, list(map(row, sidecars)), source, default), source
-    )
+    return collect(fields.table_of("sidecar", folder, rows, source, default), source)
 
 
 def _lines(path: Path, source: Source) -> list[str]:
@@ -245,5 +241,5 @@ def _read_parallel(folder: Path, found: dict[Path, list[Path]], source: Source) 
             for n, (name, caption) in enumerate(zip(names, captions, strict=True), 1)
             if name.strip() or caption.strip()
         ]
-    table = RawTable.of("parallel", folder, rows, source, Fields(captions=((kind,),)))
+    table = fields.table_of("parallel", folder, rows, source, Fields(captions=((kind,),)))
     return collect(table, source)

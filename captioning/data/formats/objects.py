@@ -33,18 +33,19 @@ def read_objects(path: Path, text: str, source: Source) -> RawTable:
         match None if isinstance(source, fields.Results) else content:
             case {"images": [{"sentences": _, "filename": _}, *_] as images}:
                 default = Fields(("filename",), (("sentences", "raw"),), ("split",))
-                return RawTable.of("karpathy", path, list(map(_karpathy, images)), source, default)
+                rows = list(map(_karpathy, images))
+                return fields.table_of("karpathy", path, rows, source, default)
             case {"images": [dict() as first, *_]} if "annotations" in content or (
                 "id" in first and not _has_text(first)
             ):
                 split = ("split",) if "split" in first else None
                 default = Fields(("file_name",), (("annotations", "caption"),), split)
-                return RawTable.of("coco", path, list(_coco(path, content)), source, default)
+                return fields.table_of("coco", path, list(_coco(path, content)), source, default)
     except (KeyError, TypeError, AttributeError) as error:
         fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
         raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
     kind = "jsonl" if lines else "blip" if isinstance(content, list) else "json"
-    return RawTable.of(kind, path, list(_rows(path, content)), source)
+    return fields.table_of(kind, path, list(_rows(path, content)), source)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -71,11 +72,8 @@ def _karpathy(image: dict[str, Any]) -> Row:
 def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
     """Captions are matched by image id alone: pycocotools mixes up repeated annotation ids."""
     annotations = content.get("annotations") or content.get("captions", [])
-    if (
-        annotations
-        and "bbox" in annotations[0]
-        and not any(map(_has_text, annotations[: fields.SAMPLE]))
-    ):
+    head = annotations[: fields.SAMPLE]
+    if head and "bbox" in head[0] and not any(map(_has_text, head)):
         raise CaptioningError(
             f"{path} holds no captions: it looks like an instances file, with objects and "
             "boxes. Give the captions file, such as captions_val2017.json."

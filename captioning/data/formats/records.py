@@ -12,21 +12,13 @@ from typing import Any
 
 from captioning.config.settings import Source
 from captioning.data.dataset import Dataset, Example, Skip, id_key, split_named
-from captioning.data.formats.fields import (
-    SAMPLE,
-    Field,
-    ImageFile,
-    RawTable,
-    Row,
-    rejection,
-    values_at,
-)
+from captioning.data.formats import fields
+from captioning.data.formats.fields import Field, ImageFile, RawTable, Row, values_at
 from captioning.data.tokenizers import unmarked
 from captioning.system.console import log
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)+\]", re.S)
-_NUMBERED = re.compile(r"(?<=\.\w{3})#\d+$")  # as Flickr numbers an image's captions
 _PHRASE = re.compile(r"\[/EN#\d+\S* ([^][]*)\]")  # as Flickr30k Entities marks one
 _MARKUP = re.compile(r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|\{\s*["']|\[/|&(lt|quot|#\d+);|\*\*\w""")
 SEPARATORS, DOUBTFUL = ("|||", "||", "|", "<sep>", "###"), (";", "\n", "\t", " / ")
@@ -59,7 +51,8 @@ def image_in(row: Row, table: RawTable) -> tuple[str, Path | None]:
     """Its name, which is empty if it has none, and its file if the container knows it."""
     image = first_at(row, table.fields.image)
     name, path = image if isinstance(image, ImageFile) else (image, None)
-    name = _NUMBERED.sub("", "" if name is None else str(name)).strip().replace("\\", "/")
+    name = "" if name is None else str(name).strip().replace("\\", "/")
+    name = fields.NUMBERED.sub("", name) if fields.is_file_name(name) else name
     return name and posixpath.normpath(name), path
 
 
@@ -80,13 +73,13 @@ def texts_in(row: Row, table: RawTable) -> list[Any]:
 
 def collect(table: RawTable, source: Source) -> Dataset:
     """One example for each photograph."""
-    fields, rows, count = table.fields, rows_of(table), 0
+    chosen, rows, count = table.fields, rows_of(table), 0
     dataset = Dataset(table.format, table.origin, files=[table.origin])
-    roles = {"image": [fields.image], "caption": fields.captions, "split": [fields.split]}
+    roles = {"image": [chosen.image], "caption": chosen.captions, "split": [chosen.split]}
     dataset.fields = {k: ", ".join(".".join(f) for f in x if f) for k, x in roles.items() if x[0]}
-    head = list(itertools.islice(rows, SAMPLE))
+    head = list(itertools.islice(rows, fields.SAMPLE))
     separator = _separator(table, [x for row in head for x in texts_in(row, table)], source)
-    if any(1 < len(values_at(x.values, fields.image)) == len(texts_in(x, table)) for x in head):
+    if any(1 < len(values_at(x.values, chosen.image)) == len(texts_in(x, table)) for x in head):
         log.warning(
             "%s: a row lists as many images as captions, and its first image gets them all. If "
             "each has its own, give each a row.",
@@ -100,16 +93,16 @@ def collect(table: RawTable, source: Source) -> Dataset:
             dataset.skipped.append(Skip(row.place, row.fault or "it names no image"))
             continue
         place = f"{table.origin}, {row.place or name}"
-        split = split_named(first_at(row, fields.split), place) or row.split
+        split = split_named(first_at(row, chosen.split), place) or row.split
         key = count if row.id is not None else (path, split) if path else name
         if key not in examples:
             name = f"{row.place}/{name}" if path and name in names else name  # shards repeat names
             names.add(name)
-            alias = None if (other := first_at(row, fields.alias)) is None else id_key(other)
+            alias = None if (other := first_at(row, chosen.alias)) is None else id_key(other)
             image_id = name if row.id is None else row.id
             examples[key] = Example(image_id, name, path=path, alias=alias)
         (example := examples[key]).put_in(split, place)
-        if fault := row.fault or rejection(row.values):
+        if fault := row.fault or fields.rejection(row.values):
             dataset.skipped.append(Skip(f"{name} ({row.place})", fault))
             continue
         texts, before = texts_in(row, table), len(example.captions)

@@ -15,7 +15,7 @@ from clevercsv.dialect import SimpleDialect
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES
 from captioning.data.formats import fields
-from captioning.data.formats.fields import CAPTION, IMAGE, Fields, RawTable, Row, named
+from captioning.data.formats.fields import Fields, RawTable, Row, is_file_name, named
 from captioning.data.images import SUFFIXES, is_image_name
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -25,15 +25,15 @@ Line = tuple[int, list[str]]  # its number, and its cells
 MAX_LINE = 100_000  # characters
 DELIMITERS = "\t|;,"  # of two that fit equally, the first is taken: it is rarer in a caption
 SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
-# Flickr8k-CN has #zhc#0. A spreadsheet may have changed the tab, and added quotation marks.
-_TOKEN = re.compile(
-    r'(?P<quote>"?)(?P<name>[^\t"]{1,255}?\.[\w.]{1,12}|[\w-]{1,255})(?:#[a-z]+)?#\d+(?P<closed>"?)'
-    r"(?: *(?P<gap>[\t,;|])|[ \xa0]+|$)(?P<caption>.*)"
+_TOKEN = re.compile(  # as in 1.jpg#0, or in Flickr8k-CN 1.jpg#zhc#0
+    r'([^\t"]{1,255}?\.[\w.]{1,12}|[\w-]{1,255})(?:#[a-z]+)?#\d+(?:\s++(?![,;|])|$)(.*)'
 )
 _SPACED = re.compile(  # a name with a suffix or a digit, a space, and the caption
     rf"([^\t,;|\"]{{1,255}}?{SUFFIX}|(?=[\w./-]*\d)[\w./-]{{1,255}}+(?![^\t,;|]*{SUFFIX}))"
     r"[ \xa0]+(?![\s,;|])(.*)"
 )
+_ANY_NAME = re.compile(r"(\S+)\s+(.*)")
+_QUOTED = re.compile(r'"[^"]*+(""[^"]*+)++"')  # as a spreadsheet saves text with quotation marks
 _DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence, so no header
 _NO_FORMULA = re.compile(r"^'(?=\s*[-=+@])")  # as a spreadsheet, and we, keep a cell as text
 
@@ -46,37 +46,32 @@ def read_lines(path: Path, lines: list[str], source: Source) -> RawTable:
     head = [line[:1000].strip() for line in itertools.islice(filter(str.strip, lines), 20)]
     if long and len(head) < 2:
         raise CaptioningError(f"{path}, {long[0].place}: {fault}. Put each row on its own line.")
-    numbered = ((f"line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
-    tokens = [match["name"] for match in map(_TOKEN.match, head) if match]
-    by_space = source.delimiter in ("space", " ")
-    looks_spaced = 2 * sum(map(bool, map(_SPACED.match, head))) > len(head)
+    tokens = [match[1] for match in map(_TOKEN.match, head) if match]
     if any(map(is_image_name, tokens)) or 2 * len(tokens) > len(head):  # #1.jpg is not enough
-        rows = [_token_row(*line) for line in numbered]
-        tabbed = [row.place for row in rows if "\t" in row.values.get("caption", "")]
-        _warn(path, tabbed, "a second tab was read as a part of the caption")
-        return RawTable.of("flickr", path, rows + long, source, Fields())
-    if by_space or (looks_spaced and not source.delimiter):
-        rows = [_spaced_row(*line, by_space) for line in numbered]
-        return RawTable.of("lines", path, rows + long, source, Fields())
-    table = _read_delimited(path, lines, source)
+        table = _read_pairs("flickr", path, lines, [_TOKEN], source)
+    elif source.delimiter in ("space", " "):
+        table = _read_pairs("lines", path, lines, [_SPACED, _ANY_NAME], source)
+    elif not source.delimiter and 2 * sum(bool(_SPACED.match(x)) for x in head) > len(head):
+        table = _read_pairs("lines", path, lines, [_SPACED], source)
+    else:
+        table = _read_delimited(path, lines, source)
     return table._replace(rows=itertools.chain(table.rows, long))
 
 
-def _token_row(place: str, line: str) -> Row:
-    if not (match := _TOKEN.match(line)):
-        return Row(place, {}, fault="it is not name#number and a caption")
-    gap = match["gap"] or "\t"
-    caption = '"' * bool(match["quote"] and not match["closed"]) + match["caption"].strip(f"{gap} ")
-    saved_as_csv = match["quote"] or gap != "\t" or '""' in caption
-    if saved_as_csv and re.fullmatch(r'"(?:[^"]|"")*+"', caption):
-        caption = caption[1:-1].replace('""', '"')
-    return Row(place, {"image": match["name"], "caption": caption})
-
-
-def _spaced_row(place: str, line: str, any_name: bool) -> Row:
-    if match := _SPACED.match(line) or (any_name and re.match(r"(\S+)\s+(.*)", line)):
-        return Row(place, {"image": match[1], "caption": match[2]})
-    return Row(place, {}, fault="it is not a name, a space and a caption")
+def _read_pairs(
+    format: str, path: Path, lines: list[str], patterns: list[re.Pattern[str]], source: Source
+) -> RawTable:
+    """A line's name and caption are the groups of the first pattern that matches it."""
+    rows = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if match := next(filter(None, (pattern.match(line) for pattern in patterns)), None):
+            caption = next(csv.reader([match[2]]))[0] if _QUOTED.fullmatch(match[2]) else match[2]
+            rows.append(Row(f"line {number}", {"image": match[1], "caption": caption}))
+        elif line:
+            rows.append(Row(f"line {number}", {}, fault="it is not a name and then a caption"))
+    tabbed = [row.place for row in rows if "\t" in row.values.get("caption", "")]
+    _warn(path, tabbed, "a second tab was read as a part of the caption")
+    return fields.table_of(format, path, rows, source, Fields())
 
 
 def _warn(path: Path, places: list[str], text: str) -> None:
@@ -91,15 +86,16 @@ def _read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
     spaced = delimiter in ",;" and 2 * sum(rest.startswith(" ") for rest in rests) > len(rests)
     header, body = split_header(path, list(_cells(path, lines, delimiter, spaced)), source)
     keys = column_names(header)
-    chosen = fields.choose(path, [as_row(keys, *line) for line in fields.sample_of(body)], source)
-    caption = keys.index(chosen.captions[0][0])
+    some_rows = [as_row(keys, *line) for line in fields.sample_of(body)]
+    table = fields.table_of("table", path, some_rows, source)
+    caption = keys.index(table.fields.captions[0][0])
     ragged = any(len(cells) < len(header) for _, cells in body[:50])  # so it was typed by hand
 
     def rows() -> Iterator[Row]:
         rejoined = []
         for number, cells in body:
             extra = _overflow(cells, header, caption, ragged)
-            if extra and len(chosen.captions) > 1:
+            if extra and len(table.fields.captions) > 1:
                 fault = "it has more fields than the header; put its captions in quotes"
                 yield Row(f"line {number}", {}, fault=fault)
                 continue
@@ -111,7 +107,7 @@ def _read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
             yield as_row(keys, number, cells)
         _warn(path, rejoined, f"a {delimiter!r} outside quotes was read as a part of the caption")
 
-    return RawTable("table", path, rows(), chosen)
+    return table._replace(rows=rows())
 
 
 def column_names(header: list[str]) -> list[str]:
@@ -131,7 +127,7 @@ def _delimiter(path: Path, sample: list[str], given: str | None) -> str:
 
     def fit(delimiter: str) -> tuple[int, float]:
         cells = (cell.strip('" ') for line in sample for cell in line.split(delimiter))
-        names = sum(is_image_name(cell) and set(cell).isdisjoint(DELIMITERS) for cell in cells)
+        names = sum(is_file_name(cell) and set(cell).isdisjoint(DELIMITERS) for cell in cells)
         return names, pattern_score(text, SimpleDialect(delimiter, '"', ""))
 
     delimiter = "\t" if given in ("tab", r"\t") else given
@@ -157,7 +153,7 @@ def _cells(path: Path, lines: list[str], delimiter: str, spaced: bool) -> Iterat
         with contextlib.suppress(csv.Error):
             for cells in reader:
                 inner = (x for cell in cells for x in cell.split("\n")[1:] if delimiter in x)
-                if any(is_image_name(cell) for line in inner for cell in line.split(delimiter)):
+                if any(is_file_name(cell) for line in inner for cell in line.split(delimiter)):
                     break  # a quotation mark has swallowed the next rows
                 yield start + 1, cells
                 start = first + reader.line_num
@@ -184,7 +180,7 @@ def _overflow(cells: list[str], header: list[str], caption: int, ragged: bool) -
         if before[-1:].isdecimal() and re.match(r"\d+( +\w|\W*$)", cell):  # as in 1,5
             return True
         word = cell.strip().lower()
-        return cell[:1] == " " and word not in ("", *SPLIT_NAMES) and not is_image_name(word)
+        return cell[:1] == " " and word not in ("", *SPLIT_NAMES) and not is_file_name(word)
 
     width, uneven = _width(header) or len(header), ragged or len(cells) != len(header)
     if not uneven and width == len(header):
@@ -197,13 +193,13 @@ def _overflow(cells: list[str], header: list[str], caption: int, ragged: bool) -
 def split_header(path: Path, lines: list[Line], source: Source) -> tuple[list[str], list[Line]]:
     """The column names, blank if the table has none, and the rows below them. Titles go."""
     lines = [line for line in lines if _width(line[1])]
-    wanted = re.compile(re.escape(fields.plain(source.image_column or "")) or IMAGE)
+    wanted = re.compile(re.escape(fields.plain(source.image_column or "")) or fields.IMAGE)
     wide = [(n, cells) for n, (_, cells) in enumerate(lines[:50]) if _width(cells) > 1]
-    by_number = (source.image_column or "").isdecimal()
-    starts = [n for n, cells in wide if any(map(is_image_name, cells))]  # of the data
-    starts += [n + 1 for n, cells in wide if named(wanted, cells) and named(CAPTION, cells)]
+    starts = [n for n, cells in wide if any(map(is_file_name, cells))]  # of the data
+    headers = [(n + 1, cells) for n, cells in wide if named(wanted, cells)]
+    starts += [n for n, cells in headers if named(fields.CAPTION, cells)]
     starts.sort()  # the earliest of those sure signs, and failing them the weaker ones
-    starts += [n + 1 for n, cells in wide if named(wanted, cells) and not by_number]
+    starts += [n for n, _ in headers if not (source.image_column or "").isdecimal()]
     starts += [n for n, cells in wide if any(map(_DATA.match, cells))]
     if not starts:
         raise CaptioningError(
@@ -214,7 +210,7 @@ def split_header(path: Path, lines: list[Line], source: Source) -> tuple[list[st
     width = min((_width(cells) for n, cells in wide if n >= start), default=0)
     above = lines[start - 1][1] if start else []
     is_header = _width(above) >= width or (named(wanted, above) and _width(above) > 1)
-    if not is_header or any(map(is_image_name, above)):
+    if not is_header or any(map(is_file_name, above)):
         return [""] * width, lines[start:]
     names = above[: _width(above)]  # files that were joined end to end repeat them
     return above, [line for line in lines[start:] if line[1][: len(names)] != names]
