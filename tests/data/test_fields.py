@@ -132,6 +132,11 @@ def test_commands_say_what_they_read(cli, home, tmp_path):
             {"caption_column": "plain"},
         ),
         (
+            table([(n, f"\x1b[32m{c}\x1b[0m", c) for n, c in PAIRS], ("image", "caption", "plain")),
+            "markup would count as words",
+            {"caption_column": "plain"},
+        ),
+        (
             table([(n, "; ".join(x)) for n, x in TRUTH.items()]),
             "parts joined by ';'",
             {"caption_separator": ";"},

@@ -1,6 +1,7 @@
 """The rarer layouts, the slips of typed files, and the remedies that messages name."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import captioning
 from captioning import CaptioningError
 from captioning.system import files
-from tests.data.test_readers import PAIRS, TRUTH, coco, load, read, table
+from tests.data.test_readers import FILES, PAIRS, TRUTH, coco, load, read, table
 
 
 def chat(name, caption):
@@ -66,6 +67,7 @@ TEXTS = {
     "tokens without suffix": lines("{stem}#enc#0 {caption}"),
     "tokens with commas": lines("{name}#0,{caption}"),
     "tokens as CSV": table([(f"{n}#0", c) for n, c in PAIRS], ()),
+    "tokens as TSV": table([(f"{n}#0", c) for n, c in PAIRS], (), delimiter="\t"),
     "tokens all quoted": table([(f"{n}#0", c) for n, c in PAIRS], (), delimiter="\t", quoting=1),
     "a second tab": lines("{name}#0\t{caption}").replace("A ", "A\t"),
     "a second tab in a table": lines("{name}\t{caption}").replace("A c", "A\tc"),
@@ -103,11 +105,16 @@ def test_a_split_list_may_be_named_in_capitals(folder):
     assert [e.split for e in load(folder / "data.csv").examples] == ["test", "train", "val"]
 
 
-def test_a_blank_caption_among_cocos_is_named(write_json):
-    content = coco()
-    content["annotations"].append({"image_id": 12, "caption": ""})
-    skipped = load(write_json("captions.json", content)).skipped
-    assert ("b.jpg", "a caption is blank, or has no words") in skipped
+@pytest.mark.parametrize("lack", ['"{}": ""', '"{}": null', '"other": "{}"'])
+@pytest.mark.parametrize(
+    "name", ["annotations/captions_val2014.json", "dataset_coco.json", "blip_train.json"]
+)
+def test_a_caption_that_is_blank_null_or_absent_is_named(folder, name, lack):
+    key, text = re.search(r'"(\w+)": "A \\"quiet\\" street"', FILES[name]).group(1, 0)
+    (data := folder / "data.json").write_text(FILES[name].replace(text, lack.format(key)))
+    assert read(data) == TRUTH | {"a.jpg": TRUTH["a.jpg"][:1]}
+    ((item, reason),) = load(data).skipped
+    assert "a.jpg" in item and reason == "a caption is blank, or has no words"
 
 
 @pytest.mark.parametrize("saved", ["{}\n\n \n", "```text\n{}\n```\n"])

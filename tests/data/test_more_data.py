@@ -127,3 +127,11 @@ def test_a_stored_run_keeps_the_splits_that_it_had(tmp_path, splits, expected):
     data = collection(tmp_path, splits)
     source = Source(data=data, val_images=2, test_images=3, whole_splits=True)
     assert sizes(load_dataset(source)) == expected
+
+
+def test_a_trial_run_trains_on_everything_and_scores_the_smaller_splits(tiny, tmp_path):
+    settings = tiny | {"epochs": 1, "val_images": 2, "test_images": 3}
+    summary = captioning.train(captioning.Config("soft", **settings, out=tmp_path))
+    assert (summary["train_images"], summary["test"]["images"]) == (33, 3)
+    assert captioning.evaluate(tmp_path, split="val")["images"] == 2
+    assert captioning.evaluate(tmp_path, test_images=5)["images"] == 5

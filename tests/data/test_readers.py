@@ -163,6 +163,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, name, start
     [
         ("", "is empty"),
         ("PK\3\4\0\0", "not a text file"),
+        ("image,caption\na.jpg,a dog\0\n", "line 2 holds a NUL"),
         ('{"images": [{"id": 1', "not valid JSON"),
         ('{"images": [{"file_name": "a.jpg"}], "annotations": []}', "lacks 'id'"),
         ('{"images": [{"id": 1}], "annotations": [{"bbox": []}]}', "instances file"),

@@ -36,8 +36,11 @@ def read_table(path: Path, source: Source) -> RawTable:
     text = read_text(path, source.encoding)
     if not text or text.isspace():
         raise CaptioningError(f"{path} is empty. Give a file of image names and captions.")
-    if "\0" in text[:4096]:
-        raise CaptioningError(f"{path} is not a text file. Unpack it, or save it as CSV or JSON.")
+    if (zero := text.find("\0", 0, 4096)) >= 0:
+        raise CaptioningError(
+            f"{path} is not a text file: line {len(files.split_lines(text[:zero]))} holds a NUL "
+            "character. Remove that; or unpack the file, or save it as CSV or JSON."
+        )
     if objects.START.match(text):
         return objects.read_objects(path, text, source)
     return tables.read_lines(path, files.split_lines(text), source)

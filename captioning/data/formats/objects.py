@@ -64,8 +64,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _karpathy(image: dict[str, Any]) -> Row:
     name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
     for sentence in image["sentences"]:
-        if isinstance(sentence, dict) and "raw" not in sentence:
-            sentence["raw"] = " ".join(sentence["tokens"])
+        if isinstance(sentence, dict) and sentence.get("raw") is None:
+            sentence["raw"] = " ".join(sentence.get("tokens", []))
     return Row("", image | {"filename": name}, id=image.get("cocoid", image.get("imgid", name)))
 
 
@@ -90,9 +90,9 @@ def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
         elif why := fields.rejection(annotation):
             yield Row(str(images[key]["file_name"]), {}, fault=why)
         else:
-            if "caption" not in annotation:
+            if annotation.get("caption") is None:
                 texts = (text for field, text in annotation.items() if named(TEXT, [field]))
-                annotation["caption"] = next(texts, "")
+                annotation["caption"] = next(filter(None, texts), "")
             images[key]["annotations"].append(annotation)
     yield from (Row("", image, id=image["id"]) for image in images.values())
 

@@ -20,7 +20,9 @@ from captioning.system.console import log
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)+\]", re.S)
 _PHRASE = re.compile(r"\[/EN#\d+\S* ([^][]*)\]")  # as Flickr30k Entities marks one
-_MARKUP = re.compile(r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|\{\s*["']|\[/|&(lt|quot|#\d+);|\*\*\w""")
+_MARKUP = re.compile(  # HTML, JSON, BBCode, Markdown, or a terminal's colours
+    r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|&(lt|quot|#\d+);|\{\s*["']|\[/|\*\*\w|\x1b\["""
+)
 SEPARATORS, DOUBTFUL = ("|||", "||", "|", "<sep>", "###"), (";", "\n", "\t", " / ")
 
 
@@ -108,6 +110,8 @@ def collect(table: RawTable, source: Source) -> Dataset:
         texts, before = texts_in(row, table), len(example.captions)
         if separator:
             texts = [part for x in texts for part in str(x).split(separator) if part.strip()]
+        if not texts and row.place:  # the row is there for its caption, so the lack is named
+            texts = [""]
         for text in texts:
             bare = _PHRASE.sub(r"\1", text) if isinstance(text, str) else text
             dataset.add_caption(example, bare, row.place)
