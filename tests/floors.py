@@ -18,6 +18,7 @@ from pathlib import Path
 USUAL = [  # a minute's worth: the readers, the command line, timm and the Hub
     "tests/data/test_fields.py",
     "tests/encoders/test_timm.py",
+    "tests/system/test_hub.py",
     "tests/cli/test_sharing.py::test_export_and_the_hub",
 ]
 
