@@ -8,31 +8,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from captioning.comparison.report import report
-    from captioning.config.options import Config
-    from captioning.evaluation.faithfulness import faithfulness
-    from captioning.evaluation.scoring import score
-    from captioning.evaluation.splits import evaluate
-    from captioning.inference.caption import Caption
-    from captioning.inference.captioner import Captioner, load
-    from captioning.system.errors import CaptioningError
-    from captioning.training.pipeline import resume, train
+    from captioning.comparison.report import report as report
+    from captioning.config.options import Config as Config
+    from captioning.evaluation.faithfulness import faithfulness as faithfulness
+    from captioning.evaluation.scoring import score as score
+    from captioning.evaluation.splits import evaluate as evaluate
+    from captioning.inference.caption import Caption as Caption
+    from captioning.inference.captioner import Captioner as Captioner
+    from captioning.inference.captioner import load as load
+    from captioning.system.errors import CaptioningError as CaptioningError
+    from captioning.training.pipeline import resume as resume
+    from captioning.training.pipeline import train as train
 
 __version__ = "0.6.0"
-__all__ = [
-    "Caption",
-    "Captioner",
-    "CaptioningError",
-    "Config",
-    "evaluate",
-    "faithfulness",
-    "load",
-    "report",
-    "resume",
-    "score",
-    "train",
-]
-
 _HOMES = {
     "Caption": "inference.caption",
     "Captioner": "inference.captioner",
@@ -46,6 +34,7 @@ _HOMES = {
     "score": "evaluation.scoring",
     "train": "training.pipeline",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,38 +1,33 @@
-"""How often a caption that is steered to one object's box names that object first.
+"""What a caption names when it is steered to one object's box, and when it is not.
 
 The picture has several kinds of object that each fill a 64th of it. One that is not a person is
-drawn at random, and the region is the box of the largest of its kind. `region` is what
-`Captioner.caption` does; the other ways are there to compare with it.
+drawn at random, and the region is the box of the largest of its kind.
 """
 
 import json
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
-import torch
 import tyro
 
 import captioning
 from captioning.cli import guarded
 from captioning.config.settings import Source
 from captioning.data.dataset import ImageId
-from captioning.data.images import load_image, load_pixels
 from captioning.data.sources import load_dataset
 from captioning.encoders.tiles import Box, areas
 from captioning.evaluation.grounding import Boxes
 from captioning.evaluation.statistics import over_images
-from captioning.inference.request import Steering
-from captioning.model.attention.readouts import find_readout
-from captioning.model.generate import beam_search
-from captioning.system.process import in_chunks, prefetch
+from captioning.runs.models import DEMOS, labels
+from captioning.system import files
+from captioning.system.console import progress
 
+RESULTS = Path(__file__).with_name("results") / "steering.json"
 SMALLEST = 1 / 64
-WAYS = {"not steered": False, "region": True, "cells alone": True, "crop": False}  # hides cells?
 
 
 def targets(boxes: Boxes) -> dict[ImageId, tuple[str, Box]]:
@@ -46,63 +41,33 @@ def targets(boxes: Boxes) -> dict[ImageId, tuple[str, Box]]:
     return chosen
 
 
-def pictures(model: captioning.Captioner, path: Path, region: Box) -> list[np.ndarray]:
-    """What the encoder is shown, in each of the `WAYS`."""
-    whole, photo = model.pixels(path), load_image(path, 2 * model.encoder.size)
-    crop = photo.crop(tuple(np.multiply(region, photo.size * 2)))
-    return [whole, model.pixels(path, region), whole, load_pixels(crop, model.encoder.size)]
-
-
-def captions(
-    model: captioning.Captioner, grids: np.ndarray, regions: Sequence[Box] | None
-) -> list[list[str]]:
-    """A batch, in which each picture has a region of its own."""
-    settings, encoder = model.settings, model.encoder
-    features = torch.from_numpy(grids).to(encoder.device)
-    masks = [Steering(region=region).visible(encoder.boxes) for region in regions or ()]
-    visible = torch.stack([mask for mask in masks if mask is not None]) if masks else None
-    with model.running():
-        found = beam_search(
-            *(model.decoder, features, find_readout(settings.readout), settings.beam),
-            *(settings.max_words, settings.length_penalty, settings.no_repeat),
-            visible=visible,
-        )
-    return [model.vocabulary.decode(tokens) for tokens in found.trace.tokens[:, 0].tolist()]
-
-
-def measure(name: str, data: str, split: str, limit: int | None) -> dict[str, object]:
-    model, dataset = captioning.load(name), load_dataset(Source(data=data))
-    paths = {example.id: example.path for example in dataset.split(split) if example.path}
+def main(data: str, models: tuple[str, ...] = DEMOS, limit: int = 200, out: Path = RESULTS) -> None:
+    """Steer `models` on at most `limit` validation images of `data`, which must have boxes."""
+    dataset = load_dataset(Source(data=data))
+    paths = {example.id: example.path for example in dataset.split("val") if example.path}
     boxes = Boxes(dataset.instances, paths)
-    chosen, rows = list(targets(boxes).items())[:limit], defaultdict(list)
-    for chunk in in_chunks(chosen, 128):
-        kinds, regions = zip(*(target for _, target in chunk), strict=True)
-        shown = np.stack(
-            list(prefetch(lambda x: pictures(model, paths[x[0]], x[1][1]), chunk, 4)), 1
-        )
-        whole = model.encoder.encode(shown[0])
-        for (way, hides), pixels in zip(WAYS.items(), shown, strict=True):
-            grids = whole if np.array_equal(pixels, shown[0]) else model.encoder.encode(pixels)
-            written = captions(model, grids, regions if hides else None)
-            for kind, words in zip(kinds, written, strict=True):
-                named = [mention.category for mention in boxes.names.find(words)]
-                rows[way].append((named[:1] == [kind], kind in named))
-    result: dict[str, object] = {"split": split, "images": len(chosen)}
-    for way, hits in rows.items():
-        first, at_all = (over_images(100.0 * x, np.arange(len(x))) for x in np.array(hits).T)
-        result[way] = {"first": first, "at_all": at_all}
-    return result
-
-
-def main(
-    name: str,
-    /,
-    data: str = "scenes",
-    split: Literal["val", "test"] = "val",
-    limit: int | None = None,
-) -> None:
-    """Steer the model `name` on at most `limit` images of `data`, which must have boxes."""
-    print(json.dumps(measure(name, data, split, limit)))
+    chosen = list(targets(boxes).items())[:limit]
+    loaded = dict(zip(labels(list(models)), map(captioning.load, models), strict=True))
+    rows: dict[tuple[str, str], list[tuple[bool, ...]]] = defaultdict(list)
+    for image, (kind, box) in progress(chosen, "Steering", "image"):
+        encoded: dict[Any, np.ndarray] = {}  # models may share an encoder, and ways their pixels
+        for name, model in loaded.items():
+            for way, region in (("not steered", None), ("steered", box)):
+                pixels = model.pixels(paths[image], region)[None]
+                if (key := (model.encoder.identity, pixels.tobytes())) not in encoded:
+                    encoded[key] = model.encoder.encode(pixels, fill_batches=False)
+                request = model.request(None, region, None)
+                (caption,) = model.describe(encoded[key], [paths[image]], request)
+                named = [mention.category for mention in boxes.names.find(caption.words)]
+                twice = len(set(named)) < len(named)
+                rows[name, way].append((named[:1] == [kind], kind in named, twice))
+    found: dict[str, Any] = {name: {} for name in loaded}
+    for (name, way), hits in rows.items():
+        shares = (over_images(100.0 * x, np.arange(len(x))) for x in np.array(hits).T)
+        found[name][way] = dict(zip(("first", "at_all", "twice"), shares, strict=True))
+    result = {"data": Path(data).name, "split": "val", "images": len(chosen), "models": found}
+    files.write_json(out, result)
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ class ExplainFlags(Opening):
     text: Positional[str]
     """The caption, in quotes."""
     readout: str | None = None
-    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
+    """In place of its own read-out: expected, argmax, sample, marginal or module:Class."""
     region: str | None = None
     """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
     json: bool = False
@@ -145,21 +145,25 @@ def run_explain(arguments: Sequence[str]) -> None:
     if flags.json:
         say(json.dumps(record(flags.photo, result, details=True)))
         return
-    rows = []
-    for word, log_prob, weights, alternatives in zip(
-        result.words, result.word_log_probs, result.distribution, result.alternatives, strict=True
-    ):
-        row, column = divmod(int(weights.argmax()), weights.shape[1])
-        rows.append(
-            [
-                f"{word} (unknown)" if word in result.unknown else word,
-                f"{math.exp(log_prob):.1%}",
-                f"row {row + 1}, column {column + 1} ({weights.max():.0%})",
-                ", ".join(f"{name} {chance:.0%}" for name, chance in alternatives[:3]),
-            ]
-        )
-    say(Table(["word", "probability", "looks most at", "likeliest there"], rows).text())
+    columns = {
+        "word": [f"{word} (unknown)" if word in result.unknown else word for word in result.words],
+        "probability": [f"{math.exp(log_prob):.1%}" for log_prob in result.word_log_probs],
+        "looks most at": list(map(peak, result.distribution)),
+    }
+    if result.posterior is not None:
+        columns["posterior's peak"] = list(map(peak, result.posterior))
+    columns["likeliest there"] = [
+        ", ".join(f"{name} {chance:.0%}" for name, chance in pairs[:3])
+        for pairs in result.alternatives
+    ]
+    say(Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)]).text())
     say(f"\nLog-probability {result.log_prob:.2f}, confidence {result.confidence:.2f}")
+
+
+def peak(weights: Any) -> str:
+    """Of a map (rows, columns)."""
+    row, column = divmod(int(weights.argmax()), weights.shape[1])
+    return f"row {row + 1}, column {column + 1} ({weights.max():.0%})"
 
 
 COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error")

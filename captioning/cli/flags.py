@@ -68,6 +68,6 @@ class ModelFlags(Opening):
     beam: int | None = None
     """Beam width; else the model's own."""
     readout: str | None = None
-    """What is read for each word: expected, argmax, sample or module:Class; else its own."""
+    """In place of its own read-out: expected, argmax, sample, marginal or module:Class."""
     json: bool = False
     """Print JSON alone."""

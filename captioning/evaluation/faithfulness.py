@@ -124,7 +124,8 @@ def sampled_words(test: Evaluation) -> Iterator[tuple[Probe, dict[int, str], np.
             for position in random.permutation(sorted(places[kind]))[:most]
         }
         tokens = test.model.vocabulary.ids(caption.words[: max(kinds) + 1])
-        yield Probe(test.model, tokens, find_readout(test.readout)), kinds, random
+        probe = Probe(test.model.encoder, test.model.decoder, tokens, find_readout(test.readout))
+        yield probe, kinds, random
 
 
 def by_kind_of_word(found: Sequence[tuple[dict[int, str], Measures]]) -> dict[str, Any]:

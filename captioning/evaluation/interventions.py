@@ -30,7 +30,7 @@ def on_pixels(
     agreement: bool,
 ) -> Measures:
     """The tests that encode a changed `image` again. `features` are its own."""
-    encoder, own = probe.model.encoder, probe.on_features(features)
+    encoder, own = probe.encoder, probe.on_features(features)
     free, held = probe.steadied(own)
     boxes, cells = BoxMasks(encoder.boxes, image), encoder.shape[0] * encoder.shape[1]
     alpha, saliency = own.alpha[0, words, :cells], held.saliency(image, words)
@@ -103,7 +103,7 @@ def _outside_the_box(
     """How far a word moves, up or down, when all but its `top` cell's box is grey."""
     outside = ~boxes.inside(top)
     log_probs = probe.greyed(image, [torch.cat([torch.zeros_like(outside[:1]), outside])])[:, words]
-    shares = image.new_tensor(areas(probe.model.encoder.boxes)).flatten()
+    shares = image.new_tensor(areas(probe.encoder.boxes)).flatten()
     return {
         ("box", "outside"): (log_probs[0] - log_probs[1:].diagonal()).abs(),
         ("box", "area"): shares[top],

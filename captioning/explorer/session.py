@@ -9,15 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from captioning.data.images import load_image
 from captioning.encoders.tiles import Box
 from captioning.inference.caption import Caption
 from captioning.inference.captioner import Captioner
-from captioning.inference.request import Request, Steering
-from captioning.model.generate import _forbid_repeats
+from captioning.inference.request import Request
+from captioning.model import has_marginal
 from captioning.system.devices import seeded
 from captioning.system.errors import CaptioningError
 from captioning.viz import maps
@@ -31,6 +30,7 @@ READOUTS = {
     "argmax": "the likeliest cell",
     "sample": "a cell drawn at random",
     "expected": "a blend of the cells",
+    "marginal": "a blend of each cell's words",
 }
 
 
@@ -93,7 +93,8 @@ def _are_moves(moves: Any) -> bool:
 
 def readouts_of(model: Captioner) -> list[str]:
     """Those that the page may choose from, the model's own first."""
-    others = READOUTS if model.settings.attention == "hard" else ()
+    others = list(READOUTS) if model.settings.attention == "hard" else []
+    others = [name for name in others if name != "marginal" or has_marginal(model.settings)]
     return list(dict.fromkeys([model.settings.readout, *others]))
 
 
@@ -102,51 +103,37 @@ class Answer:
 
     def __init__(self, name: str, model: Captioner, upload: Upload, query: Query) -> None:
         self.name, self.model, self.upload, self.query = name, model, upload, query
-        self.readout = query.readouts.get(name, model.settings.readout)
-        if self.readout not in (offered := readouts_of(model)):
+        readout = query.readouts.get(name, model.settings.readout)
+        if readout not in (offered := readouts_of(model)):
             raise CaptioningError(f"Choose the read-out of {name} from: {', '.join(offered)}.")
-        given = Steering.of(
-            model.vocabulary, model.settings.max_words, query.text, query.region, bool(query.whole)
-        )
-        self.region, features = given.region, upload.features_for(model, given.region)
+        given = model.request(query.text, query.region, readout, whole=bool(query.whole))
+        features = upload.features_for(model, given.region)
 
-        def search(steering: Steering) -> Caption:
-            decoding = model.decoding(1 if given.whole else None, self.readout)
+        def search(request: Request) -> Caption:
             with seeded(0, model.encoder.device):  # so that sampled cells are the same again
-                return model.describe(
-                    features, [upload.shown], Request(*decoding, steering=steering)
-                )[0]
+                return model.describe(features, [upload.shown], request)[0]
 
         caption, moves = search(given), query.moves.get(name, ())
         for word, cell in moves:
             caption = search(_with_move(given, caption, word, cell))
         self.caption = replace(caption, forced=len(given.words), moved=[word for word, _ in moves])
+        self.replay = replace(given, words=caption.words, maps=self.caption.unrepeatable_maps)
         self.chosen = [n for n in range(len(caption.words)) if n in query.words.get(name, ())]
 
     def attributions(self, method: str) -> dict[int, np.ndarray]:
         """Those made so far, by the word's position."""
-        cells = self.caption.unrepeatable_maps
-        held = None if cells is None else cells.tobytes()
-        key = self.name, self.region, self.readout, self.caption.text, held, method
+        replay = self.replay
+        held = None if replay.maps is None else replay.maps.tobytes()
+        key = self.name, replay.region, replay.readout, tuple(replay.words), held, method
         return self.upload.attributions.setdefault(key, {})
 
     def attribute(self) -> None:
         """Attributes the chosen words, unless that is done."""
-        caption, method, made = (
-            self.caption,
-            self.query.method,
-            self.attributions(self.query.method),
-        )
+        made = self.attributions(self.query.method)
         if wanted := [n for n in self.chosen if n not in made]:
-            found = self.model.attribute(
-                self.upload.content,
-                caption.text,
-                method,  # type: ignore[arg-type]
-                readout=self.readout,
-                region=self.region,
-                attention=caption.unrepeatable_maps,
-            )
-            made.update({n: found[n] for n in wanted})
+            image = self.model.image_tensor(self.upload.content, self.replay.region)
+            found = self.model.probe(self.replay).attribute(image, wanted, self.query.method)
+            made.update(zip(wanted, found, strict=True))
 
     def as_json(self) -> dict[str, Any]:
         facts = ("text", "readout", "confidence", "unfamiliar", "forced", "moved")
@@ -164,18 +151,9 @@ class Answer:
             "visible": None if drawing.visible is None else drawing.visible.tolist(),
             "hard": drawing.hard,
             "movable": self.caption.reads_one_cell,
-            "banned": self._banned(),
+            "no_repeat": self.model.settings.no_repeat,
             "attributions": attributions,
         }
-
-    def _banned(self) -> list[list[str]]:
-        """For each word, those that the ban on repeats ruled out in its place."""
-        vocabulary, size = self.model.vocabulary, self.model.settings.no_repeat
-        tokens = torch.tensor(vocabulary.ids(self.caption.words))
-        log_probs = torch.zeros(len(tokens), len(vocabulary))
-        for n, row in enumerate(log_probs if size else ()):
-            _forbid_repeats(row, tokens[:n], size)
-        return [vocabulary.decode(row.isinf().nonzero()[:, 0].tolist()) for row in log_probs]
 
     def figure_rows(self) -> list[Row]:
         """The chosen words, or else all, and under them those that have been attributed."""
@@ -183,8 +161,8 @@ class Answer:
         drawing = caption.drawing(
             "attention" if caption.posterior is None else query.map, query.style
         )
-        own = self.readout == self.model.settings.readout
-        name = self.name if own else f"{self.name} ({self.readout})"
+        own = caption.readout == self.model.settings.readout
+        name = self.name if own else f"{self.name} ({caption.readout})"
         words, made = self.chosen or range(len(caption.words)), self.attributions(query.method)
         rows = [(f"{name}: {caption.text}", _only(drawing, words))]
         if done := [n for n in words if n in made]:
@@ -203,7 +181,7 @@ def _only(drawing: Drawing, words: Sequence[int]) -> Drawing:
     )
 
 
-def _with_move(given: Steering, caption: Caption, word: int, cell: int) -> Steering:
+def _with_move(given: Request, caption: Caption, word: int, cell: int) -> Request:
     """The earlier words and their cells stay. From `word` on, all that was not given is free."""
     if not caption.reads_one_cell:
         raise CaptioningError("Only a model that reads one cell for each word has a cell to move.")

@@ -4,25 +4,25 @@ Captum explains one output for each call, and occludes by a sliding window. Here
 a caption share their forward passes, and what is occluded is each cell's own box.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from captioning.config.settings import whole_number
-from captioning.data.vocabulary import START
+from captioning.encoders.encoder import Encoder
 from captioning.encoders.tiles import pixel_spans
 from captioning.model.attention.readouts import Argmax, Expected, GivenMaps, Readout
+from captioning.model.decoder import Decoder
+from captioning.model.teacher_forcing import teacher_force
 from captioning.system import devices
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
-
-if TYPE_CHECKING:
-    from captioning.inference.captioner import Captioner
 
 Method = Literal["gradient", "occlusion", "integrated-gradients"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -68,7 +68,8 @@ class BoxMasks:
 class Probe:
     """A model that is led through one caption, on pictures and features of the caller's making."""
 
-    model: "Captioner"
+    encoder: Encoder
+    decoder: Decoder
     tokens: Sequence[int]
     readout: Readout
     visible: Tensor | None = None
@@ -79,19 +80,14 @@ class Probe:
 
     def on_features(self, features: Tensor, first: Tensor | None = None) -> Words:
         """From (B, rows, columns, D). The first state is made from `first`, if that is given."""
-        decoder, device = self.model.decoder.eval(), features.device
-        tokens = torch.tensor([START, *self.tokens], device=device).expand(len(features), -1)
-        steps = []
-        with devices.autocast(device, self.model.encoder.precision):
+        decoder = self.decoder.eval()
+        tokens = torch.tensor(self.tokens).expand(len(features), 1, -1)
+        with devices.autocast(features.device, self.encoder.precision):
             memory = decoder.prepare_for(self.readout, features, self.visible)
             origin = memory if first is None else decoder.prepare(first, self.visible)
             state = decoder.start(origin, 1)
-            for t, word in enumerate(tokens[:, :-1].split(1, dim=1)):
-                position = torch.full_like(word, t)
-                state, logits, attention = decoder.step(memory, state, word, position, self.readout)
-                log_prob = logits.log_softmax(-1, dtype=memory.mean.dtype)[..., self.tokens[t]]
-                steps.append((log_prob, attention.weights, attention.log_alpha.exp()))
-        return Words(*(torch.cat(column, dim=1) for column in zip(*steps, strict=True)))
+            trace = teacher_force(decoder.step, nn.Identity(), memory, state, tokens, self.readout)
+        return Words(trace.log_prob[:, 0], trace.weights[:, 0], trace.log_alpha[:, 0].exp())
 
     @torch.no_grad()
     def greyed(self, image: Tensor, masks: Iterable[Tensor]) -> Tensor:
@@ -99,16 +95,15 @@ class Probe:
 
         The masks come in batches of (n, S, S).
         """
-        encoder = self.model.encoder
-        parts = (part for batch in masks for part in batch.split(encoder.batch_size))
-        features = [encoder(image.masked_fill(part[:, None], GREY)) for part in parts]
+        parts = (part for batch in masks for part in batch.split(self.encoder.batch_size))
+        features = [self.encoder(image.masked_fill(part[:, None], GREY)) for part in parts]
         return self.on_features(torch.cat(features)).log_prob
 
     def gradients(self, images: Tensor, words: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The words' log-probabilities (B, W), and their gradients (B, W, 3, S, S)."""
         with torch.enable_grad():
             images = images.detach().requires_grad_()
-            log_probs = self.on_features(self.model.encoder(images)).log_prob[:, list(words)]
+            log_probs = self.on_features(self.encoder(images)).log_prob[:, list(words)]
             found = [
                 torch.autograd.grad(word, images, retain_graph=True, materialize_grads=True)[0]
                 for word in log_probs.sum(0)
@@ -127,12 +122,15 @@ class Probe:
         An encoder recognises a picture at a hundredth of its contrast, so the `steps` are even in
         the contrast's logarithm. The worst are then halved, until each word's parts add up.
         """
-        probe = replace(self, model=self.model.in_fp32())  # bf16 would round faint pictures away
+        probe = self
+        if self.encoder.precision != "fp32":  # bf16 would round faint pictures away
+            probe = replace(self, encoder=copy.deepcopy(self.encoder).float())
+            probe.encoder.precision = "fp32"
 
         def along(places: Tensor, words: list[int]) -> list[Tensor]:
             """Log-probabilities (n, W), and their slopes in all (n, W) and by box (n, W, L)."""
             parts = []
-            for place in places.split(self.model.encoder.batch_size):
+            for place in places.split(self.encoder.batch_size):
                 rate = FAINT * place.exp()[:, None, None, None]  # of the contrast
                 values, found = probe.gradients(GREY + (rate - FAINT) * (image - GREY), words)
                 slopes = rate * (found * (image - GREY)).sum(2)
@@ -162,7 +160,7 @@ class Probe:
 
     def occlusion(self, image: Tensor, boxes: BoxMasks) -> Tensor:
         """(T, L): the nats that each word loses when each box is grey."""
-        size = self.model.encoder.batch_size
+        size = self.encoder.batch_size
         masks = (boxes.inside(slice(n, n + size)) for n in range(0, len(boxes), size))
         whole = self.greyed(image, [torch.zeros_like(image[:, 0], dtype=torch.bool)])
         return (whole - self.greyed(image, masks)).T
@@ -179,22 +177,21 @@ class Probe:
         chosen_by = self.readout.otherwise if isinstance(self.readout, GivenMaps) else self.readout
         return (self if isinstance(chosen_by, Argmax) else held), held
 
-
-@torch.no_grad()
-def attribute(probe: Probe, image: Tensor, method: str, steps: int = STEPS) -> np.ndarray:
-    """(words, rows, columns), for the picture (1, 3, S, S)."""
-    if method not in METHODS:
-        raise CaptioningError(
-            f"The method cannot be {method!r}. Choose from: {', '.join(METHODS)}."
-        )
-    steps = whole_number("steps", steps)
-    encoder, words = probe.model.encoder, range(len(probe.tokens))
-    boxes = BoxMasks(encoder.boxes, image)
-    free, held = probe.steadied(probe.on_features(encoder(image)))
-    if method == "occlusion":
-        found = free.occlusion(image, boxes)
-    elif method == "gradient":
-        found = boxes.sums(held.saliency(image, words)) / boxes.areas
-    else:
-        found = held.integrated_gradients(image, words, boxes, steps)
-    return found.unflatten(1, encoder.shape[:2]).cpu().numpy()
+    @torch.no_grad()
+    def attribute(
+        self, image: Tensor, words: Sequence[int], method: str, steps: int = STEPS
+    ) -> np.ndarray:
+        """(W, rows, columns), for the picture (1, 3, S, S)."""
+        if method not in METHODS:
+            raise CaptioningError(
+                f"The method cannot be {method!r}. Choose from: {', '.join(METHODS)}."
+            )
+        steps, boxes = whole_number("steps", steps), BoxMasks(self.encoder.boxes, image)
+        free, held = self.steadied(self.on_features(self.encoder(image)))
+        if method == "occlusion":
+            found = free.occlusion(image, boxes)[list(words)]
+        elif method == "gradient":
+            found = boxes.sums(held.saliency(image, words)) / boxes.areas
+        else:
+            found = held.integrated_gradients(image, words, boxes, steps)
+        return found.unflatten(1, self.encoder.shape[:2]).cpu().numpy()

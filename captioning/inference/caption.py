@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from PIL import Image
 from captioning.config.settings import Tokenizer
 from captioning.data.images import PictureSource, load_image
 from captioning.data.tokenizers import detokenize, scored, sentence
-from captioning.encoders.tiles import grid_boxes
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 from captioning.viz import overlays
@@ -21,40 +20,37 @@ from captioning.viz.maps import Style
 
 MapName = Literal["attention", "posterior"]
 QUANTITIES = {"attention": "attention before the word", "posterior": "the map after the word"}
+BLENDS = ("expected", "marginal")  # read-outs that choose no cell, even if a region leaves one
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Caption:
     """A caption and where the model looked. It shows itself in a notebook."""
 
     words: list[str]
     log_prob: float
     score: float  # what the search ranks by: `log_prob` under the length penalty
-    attention: np.ndarray = field(repr=False)  # (words, rows, columns): the weights that were read
-    distribution: np.ndarray = field(repr=False)  # the same shape: what a hard model chose from
+    word_log_probs: np.ndarray  # (words,)
+    alternatives: list[list[tuple[str, float]]]  # the likeliest few in each word's place
+    attention: np.ndarray  # (words, rows, columns): the weights that were read
+    distribution: np.ndarray  # the same shape: what a hard model chose from
+    posterior: np.ndarray | None  # the same shape, given the word
+    picture_share: np.ndarray | None  # with a sentinel, the sum of each word's `attention`
+    boxes: np.ndarray  # (rows, columns, 4): left, top, right, bottom, as shares of the photograph
+    visible: np.ndarray | None  # the cells that a region kept
+    image: PictureSource
+    unfamiliar: bool | None  # whether the picture is unlike the training ones, if known
+    unknown: list[str]  # given words that the model does not have
+    forced: int  # how many of the first words were given
+    model: str  # its name and kind
     readout: str
-    image: PictureSource = field(repr=False)
-    top: list["Caption"] = field(default_factory=list, repr=False)  # the best few, this one first
-    posterior: np.ndarray | None = field(default=None, repr=False)  # a map given the word
-    unfamiliar: bool | None = None  # whether the picture is unlike the training ones, if known
-    word_log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # (words,)
-    # For each word, the likeliest few in its place, with their probabilities.
-    alternatives: list[list[tuple[str, float]]] = field(default_factory=list, repr=False)
-    unknown: list[str] = field(default_factory=list)  # given words that the model does not have
-    tokenizer: Tokenizer = field(default="characters", repr=False)
-    # With a sentinel, how much each word used the picture, from 0 to 1: the sum of its `attention`.
-    picture_share: np.ndarray | None = field(default=None, repr=False)
-    forced: int = 0  # how many of the first words were given
-    visible: np.ndarray | None = field(default=None, repr=False)  # the cells that a region kept
-    moved: Sequence[int] = field(default=(), repr=False)  # words whose cell was chosen for them
-    # (rows, columns, 4): each cell's left, top, right and bottom, as shares of the photograph.
-    boxes: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)
-    spellings: Mapping[str, str] = field(default_factory=dict, repr=False)  # such as tv: TV
-    model: str = field(default="", repr=False)  # its name and kind, which head an overlay
+    tokenizer: Tokenizer
+    spellings: Mapping[str, str]  # such as tv: TV
+    top: Sequence["Caption"] = ()  # the best few, this one first
+    moved: Sequence[int] = ()  # words whose cell was chosen for them
 
-    def __post_init__(self) -> None:
-        if not self.boxes.size:
-            object.__setattr__(self, "boxes", grid_boxes(*self.attention.shape[1:]))
+    def __repr__(self) -> str:
+        return f"Caption({self.text!r}, log_prob={self.log_prob:.2f})"
 
     @property
     def text(self) -> str:
@@ -115,21 +111,17 @@ class Caption:
 
     def details(self) -> dict[str, Any]:
         """What is known of each word, as JSON holds it."""
-
-        def listed(x: np.ndarray | None) -> Any:
-            return None if x is None else x.tolist()
-
-        arrays = ("word_log_probs", "attention", "distribution", "posterior", "picture_share")
+        maps = "attention", "distribution", "posterior"
+        arrays = "word_log_probs", *maps, "picture_share", "boxes"
         return {
             **{name: getattr(self, name) for name in ("log_prob", "words", "unknown")},
-            **{name: listed(getattr(self, name)) for name in arrays},
-            "boxes": self.boxes.tolist(),
+            **{name: np.asarray(getattr(self, name)).tolist() for name in arrays},  # None stays
             "alternatives": [dict(pairs) for pairs in self.alternatives],
         }
 
     def drawing(self, map: str = "attention", style: Style = "heat") -> overlays.Drawing:
         """What overlays, figures and the explorer draw."""
-        if map not in ("attention", "posterior"):
+        if map not in QUANTITIES:
             raise CaptioningError(f"--map cannot be {map!r}. Choose from: attention, posterior.")
         if (weights := getattr(self, map)) is None:
             raise CaptioningError(
@@ -139,8 +131,7 @@ class Caption:
         marks = dict.fromkeys(range(self.forced), "forced") | dict.fromkeys(self.moved, "moved")
         marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
         notes = [
-            self.forced
-            and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
+            self.forced and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
             self.unknown and f"Unknown to the model: {', '.join(self.unknown)}.",
             self.moved and "Moved: the cell was chosen for the model.",
             self.unfamiliar and "Warning: this picture is unlike those that it was trained on.",
@@ -163,7 +154,7 @@ class Caption:
     @property
     def reads_one_cell(self) -> bool:
         """Whether the model chose a single cell for each word, or else its sentinel."""
-        return self.readout != "expected" and bool(np.isin(self.attention, (0, 1)).all())
+        return self.readout not in BLENDS and bool(np.isin(self.attention, (0, 1)).all())
 
     @property
     def unrepeatable_maps(self) -> np.ndarray | None:
@@ -174,7 +165,7 @@ class Caption:
     def _chose_cells(self) -> bool:
         """Whether each word read a few whole cells, and not a blend. Each head may choose one."""
         most = np.count_nonzero(self.attention, axis=(1, 2)).max(initial=0)
-        return bool(most <= 1 or (self.readout != "expected" and most < self.attention[0].size))
+        return bool(most <= 1 or (self.readout not in BLENDS and most < self.attention[0].size))
 
     def _repr_png_(self) -> bytes:
         self.overlay().save(content := io.BytesIO(), "PNG")

@@ -1,9 +1,8 @@
 """The object that turns photographs into words and attention maps."""
 
-import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from captioning.config.settings import PrecisionName, Settings, whole_number
 from captioning.data import copies
@@ -27,14 +27,16 @@ from captioning.data.images import (
     photos_at,
 )
 from captioning.data.screening import Photo
-from captioning.data.vocabulary import Vocabulary
+from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
-from captioning.inference import attribution, novelty
+from captioning.inference import attribution, novelty, repeats
 from captioning.inference.caption import Caption
-from captioning.inference.request import Request, Steering, describe
+from captioning.inference.request import Request, checked_maps, checked_region, checked_words
 from captioning.model import build_decoder, has_marginal
 from captioning.model.attention.readouts import find_readout
+from captioning.model.generate import Hypotheses, beam_search, penalised_log_prob
+from captioning.model.votes import Votes
 from captioning.runs import formats, models
 from captioning.runs.models import read_model
 from captioning.system import devices, plugins
@@ -43,6 +45,8 @@ from captioning.system.errors import CaptioningError
 from captioning.system.process import prefetch
 
 SEARCH_ROWS = 384  # hypotheses in one batch of beam search
+ALTERNATIVES = 5  # for each word
+ROOM = 10  # words that may follow a prefix, however long it is
 
 
 class Captioner:
@@ -50,10 +54,10 @@ class Captioner:
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
-        self.name = Path(settings.out or "model").absolute().name
         with devices.seeded(settings.seed):
             self.decoder = build_decoder(settings, len(vocabulary), encoder.grid)
         self.decoder.to(encoder.device).eval()
+        self.name = Path(settings.out or "model").absolute().name
         self.seen: set[int] = set()  # short hashes of the files that it was trained on
         self.fingerprints: set[bytes] = set()  # of the same photographs, to tell their copies
         self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
@@ -77,7 +81,7 @@ class Captioner:
         No phrase of `no_repeat` words comes twice; 0 allows any. The caption starts with
         `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
         """
-        return self._one(photo, self._request(beam, readout, top, no_repeat, prefix, region))
+        return self._one(photo, self.request(prefix, region, readout, beam, top, no_repeat))
 
     def caption_many(
         self,
@@ -97,7 +101,7 @@ class Captioner:
         several: Any = [photos] if is_one_picture(photos) else photos
         if isinstance(photos, str | os.PathLike):
             several = photos_at(Path(photos))
-        return self._many(several, self._request(beam, readout, top, no_repeat, prefix, region))
+        return self._many(several, self.request(prefix, region, readout, beam, top, no_repeat))
 
     def explain(
         self,
@@ -112,7 +116,7 @@ class Captioner:
 
         It reads the weights in `attention`, (words, rows, columns), in place of its own.
         """
-        return self._one(photo, self._forced_request(text, readout, region, attention))
+        return self._one(photo, self.request(text, region, readout, whole=True, maps=attention))
 
     def attribute(
         self,
@@ -129,26 +133,9 @@ class Captioner:
 
         Integrated gradients take at least `steps`. The other arguments are those of `explain`.
         """
-        request = self._forced_request(text, readout, region, attention)
-        steering = request.steering
-        probe = attribution.Probe(
-            self,
-            steering.tokens(self.vocabulary)[:-1],
-            steering.readout(request.readout, self.encoder.device),
-            steering.visible(self.encoder.boxes),
-        )
-        return attribution.attribute(
-            probe, self.image_tensor(photo, steering.region), method, steps
-        )
-
-    def in_fp32(self) -> "Captioner":
-        """This model, or one that shares its decoder and computes in fp32."""
-        if self.encoder.precision == "fp32":
-            return self
-        model = copy.copy(self)
-        model.encoder = copy.deepcopy(self.encoder).float()
-        model.encoder.precision = "fp32"
-        return model
+        request = self.request(text, region, readout, whole=True, maps=attention)
+        image = self.image_tensor(photo, request.region)
+        return self.probe(request).attribute(image, range(len(request.words)), method, steps)
 
     def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
         """The photograph as `encoder.encode` takes it: (size, size, 3) bytes.
@@ -166,68 +153,36 @@ class Captioner:
 
     def token_tensor(self, text: str) -> Tensor:
         """The caption as `decoder` takes it: (1, 1, words + 1), with the end token."""
-        steering = Steering.of(self.vocabulary, self.settings.max_words, text, whole=True)
-        return torch.tensor([[steering.tokens(self.vocabulary)]])
+        words = checked_words(text, self.vocabulary, self.settings.max_words, whole=True)
+        return torch.tensor([[[*self.vocabulary.ids(words), END]]])
 
     @reporting()
-    def _request(
+    def request(
         self,
-        beam: int | None,
-        readout: str | None,
-        top: int,
-        no_repeat: int | None,
         text: str | None,
         region: Any,
+        readout: str | None,
+        beam: int | None = None,
+        top: int = 1,
+        no_repeat: int | None = None,
+        *,
         whole: bool = False,
+        maps: ArrayLike | None = None,
     ) -> Request:
-        beam, readout = self.decoding(beam, readout)
-        top = whole_number("top", top)
-        no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat, 0)
-        if top > beam:
+        """The caller's arguments, checked. The caption starts with `text`, or is it `whole`."""
+        beam, readout = self.decoding(1 if whole else beam, readout)
+        if (top := whole_number("top", top)) > beam:
             log.warning(
                 "--top %d widens the beam from %d to %d, which may change the best caption.",
                 *(top, beam, top),
             )
-        steering = Steering.of(self.vocabulary, self.settings.max_words, text, region, whole)
-        if unknown := self.vocabulary.unknown(steering.words):
+        words = checked_words(text, self.vocabulary, self.settings.max_words, whole)
+        if unknown := self.vocabulary.unknown(words):
             log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
-        return Request(max(beam, top), readout, top, no_repeat, steering)
-
-    def _forced_request(
-        self, text: str, readout: str | None, region: Any, attention: ArrayLike | None
-    ) -> Request:
-        """For a caption that is given whole, with any maps of the caller's."""
-        request = self._request(1, readout, 1, None, text, region, whole=True)
-        steering = request.steering.with_maps(attention, self.encoder.shape[:2])
-        return replace(request, steering=steering)
-
-    def _one(self, photo: Picture, request: Request) -> Caption:
-        (result,) = self._many([photo], request)
-        if isinstance(result, CaptioningError):
-            raise result
-        return result
-
-    def _many(
-        self, photos: Iterable[Picture], request: Request
-    ) -> Iterator[Caption | CaptioningError]:
-        sources = map(_source_or_error, photos)  # here, as the caller may close each file in turn
-        loaded = prefetch(lambda p: self._pixels(p, request.steering.region), sources, threads=2)
-        size = min(64, max(1, SEARCH_ROWS // request.beam))
-        while batch := list(itertools.islice(loaded, size)):
-            captions: Iterator[Caption] = iter(())
-            if good := [item for item in batch if isinstance(item, tuple)]:
-                images, pixels = zip(*good, strict=True)
-                features = self.encoder.encode(np.stack(pixels), fill_batches=False)
-                found = self.describe(features, images, request)
-                captions = map(self._with_own_boxes, found)
-            yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
-
-    def _with_own_boxes(self, caption: Caption) -> Caption:
-        """Enlarging a small photograph mixes more of it into a tile, so its boxes are wider."""
-        if not self.encoder.tiles:
-            return caption
-        boxes = self.encoder.tiles.boxes(load_image(caption.image, USUAL_SIDE).size)
-        return replace(caption, boxes=boxes, top=[replace(c, boxes=boxes) for c in caption.top])
+        no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat, 0)
+        region = None if region is None else checked_region(region)
+        maps = None if maps is None else checked_maps(maps, words, self.encoder.shape[:2])
+        return Request(max(beam, top), readout, top, no_repeat, words, whole, region, maps)
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
         """The caller's choices, checked, or else the model's own."""
@@ -247,31 +202,119 @@ class Captioner:
         with torch.no_grad(), devices.autocast(self.encoder.device, self.encoder.precision):
             yield
 
+    def probe(self, request: Request) -> attribution.Probe:
+        """The model, led through the request's words."""
+        encoder, tokens = self.encoder, self.vocabulary.ids(request.words)
+        readout, visible = request.reader(encoder.device), request.visible(encoder.boxes)
+        return attribution.Probe(encoder, self.decoder, tokens, readout, visible)
+
+    def _one(self, photo: Picture, request: Request) -> Caption:
+        source = as_source(photo)
+        pixels = self.pixels(source, request.region)[None]
+        return self.describe(self.encoder.encode(pixels, fill_batches=False), [source], request)[0]
+
+    def _many(
+        self, photos: Iterable[Picture], request: Request
+    ) -> Iterator[Caption | CaptioningError]:
+        def read(source: Any) -> tuple[PictureSource, np.ndarray]:
+            return source, self.pixels(source, request.region)
+
+        # Not on the threads, as the caller may close each file in turn.
+        sources = (_or_error(as_source, photo) for photo in photos)
+        loaded = prefetch(lambda source: _or_error(read, source), sources, threads=2)
+        size = min(64, max(1, SEARCH_ROWS // request.beam))
+        while batch := list(itertools.islice(loaded, size)):
+            if good := [item for item in batch if isinstance(item, tuple)]:
+                images, pixels = zip(*good, strict=True)
+                features = self.encoder.encode(np.stack(pixels), fill_batches=False)
+                captions = iter(self.describe(features, images, request))
+            yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
+
+    def _search(self, cells: Tensor, request: Request, visible: Tensor | None) -> Hypotheses:
+        """Each image's `request.top` captions, on the CPU."""
+        settings, given = self.settings, self.vocabulary.ids(request.words)
+        no_repeat = settings.no_repeat if request.no_repeat is None else request.no_repeat
+        steered = visible is not None and not visible.all()
+        decoder: Any = self.decoder
+        if steered and no_repeat and len(self.vocabulary) >= repeats.FEWEST_WORDS:
+            decoder = repeats.WithoutRepeats(decoder, forced=len(given) + request.whole)
+        found = beam_search(
+            decoder,
+            cells,
+            request.reader(cells.device),
+            request.beam,
+            max(settings.max_words, len(given) + ROOM if given else 0),
+            settings.length_penalty,
+            no_repeat,
+            [*given, END] if request.whole else given,
+            visible,
+            0 if request.brief else ALTERNATIVES,
+        )
+        return tree_map(lambda x: x[:, : request.top].cpu(), found)
+
+    def _posterior(self, cells: Tensor, tokens: Tensor, visible: Tensor | None) -> Tensor | None:
+        """A few images at a time, as each needs a row of logits for every cell."""
+        if not isinstance(self.decoder, Votes) or self.decoder.has_own_step():
+            return None
+        parts = zip(cells.split(8), tokens.split(8), strict=True)
+        found = [self.decoder.cell_log_probs(*part, 0, visible).posterior for part in parts]
+        return torch.cat(found).cpu()
+
     def describe(
         self, features: np.ndarray, images: Sequence[Any], request: Request
     ) -> list[Caption]:
         """Caption images that are already encoded, (B, ..., D)."""
-        grids = torch.from_numpy(features).view(-1, *self.encoder.shape).to(self.encoder.device)
-        if request.no_repeat is None:
-            request = replace(request, no_repeat=self.settings.no_repeat)
+        encoder, vocabulary, given = self.encoder, self.vocabulary, request.words
+        rows, columns, depth = encoder.shape
+        cells = torch.from_numpy(features).view(-1, rows * columns, depth).to(encoder.device)
+        visible = request.visible(encoder.boxes)
         with self.running():
-            found = describe(
-                self.decoder,
-                self.vocabulary,
-                self.settings,
-                grids,
-                self.encoder.boxes,
-                images,
-                request,
+            trace, rivals, rival_log_probs = self._search(cells, request, visible)
+            posterior = None if request.brief else self._posterior(cells, trace.tokens, visible)
+        scores = penalised_log_prob(trace, self.settings.length_penalty)
+        alpha, names = trace.log_alpha.exp(), np.array(vocabulary.words, object)[rivals.numpy()]
+        detectors = [] if request.brief else self.novelty_detectors
+        unfamiliar = novelty.unfamiliar(detectors, cells, encoder.grid)
+        description = replace(self.settings, readout=request.readout).description
+
+        def caption(b: int, n: int, boxes: np.ndarray) -> Caption:
+            words = [*given, *vocabulary.decode(trace.tokens[b, n, len(given) :].tolist())]
+            own = b, n, slice(len(words))
+
+            def maps(x: Tensor) -> np.ndarray:  # without a sentinel's share
+                return x[own][:, : rows * columns].unflatten(1, (rows, columns)).numpy().copy()
+
+            chances = zip(names[own], rival_log_probs[own].exp().tolist(), strict=True)
+            return Caption(
+                words=words,
+                log_prob=trace.log_prob[b, n].sum().item(),
+                score=scores[b, n].item(),
+                word_log_probs=trace.log_prob[own].numpy().copy(),
+                alternatives=[list(zip(*pair, strict=True)) for pair in chances],
+                attention=maps(trace.weights),
+                distribution=maps(alpha),
+                posterior=None if posterior is None else maps(posterior),
+                picture_share=maps(trace.weights).sum((1, 2)) if self.decoder.sentinel else None,
+                boxes=boxes.copy(),
+                visible=None if visible is None else visible.view(rows, columns).numpy(),
+                image=images[b],
+                unfamiliar=unfamiliar[b],
+                unknown=vocabulary.unknown(given),
+                forced=len(given),
+                model=f"{self.name}: {description}",
+                readout=request.readout,
+                tokenizer=vocabulary.tokenizer,
+                spellings=self.spellings,
             )
-        known = [] if request.brief else self.novelty_detectors
-        doubts = novelty.unfamiliar(known, grids.flatten(1, 2), self.encoder.grid)
-        model = f"{self.name}: {replace(self.settings, readout=request.readout).description}"
-        ranked = (
-            [replace(c, unfamiliar=doubt, spellings=self.spellings, model=model) for c in captions]
-            for captions, doubt in zip(found, doubts, strict=True)
-        )
-        return [replace(captions[0], top=captions) for captions in ranked]
+
+        results = []
+        for b, count in enumerate(trace.mask.any(-1).sum(-1).tolist()):
+            boxes = encoder.boxes
+            if encoder.tiles and not request.brief:  # a small photograph's tiles reach further
+                boxes = encoder.tiles.boxes(load_image(images[b], USUAL_SIDE).size)
+            top = [caption(b, n, boxes) for n in range(count)]
+            results.append(replace(top[0], top=top))
+        return results
 
     def remember(self, photos: Sequence[Photo]) -> None:
         """Notes that it is trained on these."""
@@ -295,29 +338,16 @@ class Captioner:
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
         """From the tensors that `save` wrote."""
-        own = {
-            name.removeprefix("decoder."): x
-            for name, x in tensors.items()
-            if name.startswith("decoder.")
-        }
-        self.decoder.load_state_dict(own)
-
-    def _pixels(
-        self, photo: PictureSource | UnreadableImage, region: Box | None
-    ) -> tuple[PictureSource, np.ndarray] | UnreadableImage:
-        if isinstance(photo, UnreadableImage):
-            return photo
-        try:
-            return photo, self.pixels(photo, region)
-        except UnreadableImage as error:
-            return error.with_traceback(None)
+        own = (name for name in tensors if name.startswith("decoder."))
+        self.decoder.load_state_dict({name.removeprefix("decoder."): tensors[name] for name in own})
 
 
-def _source_or_error(photo: Picture) -> PictureSource | UnreadableImage:
+def _or_error(work: Callable[[Any], Any], photo: Any) -> Any:
+    """What `work` makes of a photograph, or the error that it or an earlier step met."""
     try:
-        return as_source(photo)
+        return photo if isinstance(photo, UnreadableImage) else work(photo)
     except UnreadableImage as error:
-        return error
+        return error.with_traceback(None)
 
 
 def _short_hash(key: str) -> int:

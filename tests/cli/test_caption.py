@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from PIL import Image
 
 import captioning
 from captioning.cli import COMMANDS
+from captioning.config.settings import TABLE, flag
 from captioning.data.images import load_pixels
 from captioning.encoders.cache import FeatureCache
 from captioning.runs import formats
@@ -134,9 +136,19 @@ from captioning.cli import main
 for command in [[], *([name] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
+main(["train", "--help-all"])
 assert "torch" not in sys.modules
 """
     assert "--batch-size" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_the_help_of_train_fits_a_screen_and_leads_to_every_flag(cli):
+    short, whole = cli("train", "--help").out, cli("train", "--help-all").out
+    assert len(short.splitlines()) <= 50 and max(map(len, short.splitlines())) <= 100
+    assert all(name in short for name in ("--data", "--preset", "--estimator", "--help-all"))
+    listed = set(re.findall(r"^  (--[\w-]+)", whole, re.MULTILINE))
+    assert listed >= {flag(name) for name in TABLE if name != "attention"}
+    assert len(re.findall(r"^\S.*:\n  --", whole, re.MULTILINE)) > 4  # named groups
 
 
 def test_the_public_names():

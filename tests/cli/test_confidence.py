@@ -4,8 +4,8 @@ import csv
 import io
 import math
 import shutil
+from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -59,10 +59,11 @@ def test_a_model_of_few_pictures_cannot_tell(runs, tmp_path):
     assert captioning.load(runs / "soft").caption(picture(tmp_path / "a.png")).unfamiliar is None
 
 
-def test_confidence_is_the_mean_probability_less_any_loop():
+def test_confidence_is_the_mean_probability_less_any_loop(runs, toy):
+    any_caption = captioning.load(runs / "soft").caption(toy / "scenes" / "0001.png")
+
     def caption(text):
-        maps = np.zeros((6, 1, 1))
-        return captioning.Caption(text.split(), 7 * math.log(0.5), 0, maps, maps, "", None)
+        return replace(any_caption, words=text.split(), log_prob=7 * math.log(0.5))
 
     fresh, looping = caption("a dog on a red rug"), caption("a dog and a dog and")
     assert (fresh.confidence, fresh.repeats) == (pytest.approx(0.5), False)

@@ -37,6 +37,37 @@ def test_an_unknown_word_is_kept_and_named(cli, runs, photo):
     assert told.keys() == line.keys()
     assert told["word_log_probs"] == pytest.approx(line["word_log_probs"], abs=1e-5)
     assert "zebra (unknown)" in cli("explain", runs / "soft", photo, "a zebra").out
+    drawing = captioning.load(runs / "soft").explain(photo, "a zebra").drawing()
+    assert "Forced: “a zebra”. Unknown to the model: zebra." in drawing.legend
+
+
+def test_the_marginal_and_its_posterior_equal_a_sum_over_every_cell(cli, runs, photo, tmp_path):
+    line = cli("caption", runs / "hard", photo, "--json", "--details", readout="marginal").json
+    model, text = captioning.load(runs / "hard"), line["caption"]
+    alpha = np.reshape(line["distribution"], (-1, 9))
+    each_cell = np.eye(9).reshape(9, 1, 3, 3).repeat(len(alpha), 1)
+    given = [model.explain(photo, text, attention=maps).word_log_probs for maps in each_cell]
+    joint = alpha * np.exp(given).T
+    told = cli("explain", runs / "hard", photo, text, "--json", readout="marginal").json
+    for found in (line, told):
+        assert np.exp(found["word_log_probs"]) == pytest.approx(joint.sum(1), rel=1e-4)
+        assert np.reshape(found["attention"], (-1, 9)) == pytest.approx(alpha, abs=1e-5)
+        posterior = np.reshape(found["posterior"], (-1, 9))
+        assert posterior == pytest.approx(joint / joint.sum(1, keepdims=True), abs=1e-5)
+    table = cli("explain", runs / "hard", photo, text, readout="marginal").out.splitlines()
+    row, column = divmod(joint[0].argmax(), 3)
+    under_heading = table[1][table[0].index("posterior") :]
+    assert under_heading.startswith(f"row {row + 1}, column {column + 1}")
+    assert "for hard attention" in cli("caption", runs / "soft", photo, readout="marginal").err
+
+
+def test_a_steered_marginal_is_drawn_as_a_blend(runs, photo):
+    model = captioning.load(runs / "hard")
+    blend, cell = (
+        model.caption(photo, region=(0, 0, 1, 0.3), readout=name).drawing()
+        for name in ("marginal", "argmax")
+    )
+    assert "Colour" in blend.legend and "Outline" in cell.legend
 
 
 def test_a_long_text_has_every_map_up_to_the_limit(runs, photo):

@@ -367,6 +367,23 @@ def test_the_map_can_be_the_posterior(tab, models, photo):
     tab.select_option("#map", "attention")
 
 
+def test_a_hard_model_can_be_read_by_its_marginal(tab, models, photo):
+    soft, hard = tab.locator("article").all()
+    expected = list(models.values())[1].caption(photo, readout="marginal")
+    assert not soft.locator(".readout").is_visible()
+    hard.locator(".readout").select_option("marginal")
+    assert captions(tab)[1] == expected.words and not hard.locator(".move").is_visible()
+    assert tab.evaluate("panels[1].result.log_prob") == pytest.approx(expected.log_prob)
+    hard.locator(".words button").nth(1).click()
+    for name in ("posterior", "attention"):
+        tab.select_option("#map", name)
+        assert f"peak is {getattr(expected, name)[1].max():.0%}" in hard.inner_text()
+        assert hard.locator(".attention .grey + figcaption").inner_text() == name
+    assert "(marginal)" in " ".join(saved_text(tab))
+    hard.locator(".readout").select_option("argmax")
+    captions(tab)
+
+
 def test_each_term_is_explained_in_sight(tab):
     notes = " ".join(tab.locator(".note:visible").all_inner_texts())
     assert all(

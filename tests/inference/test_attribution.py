@@ -21,7 +21,7 @@ def small_network():
     return torch.nn.Sequential(*layers)
 
 
-def untrained(attention="soft", **settings):
+def untrained(attention="soft", words=None, **settings):
     plain = {
         "encoder": "tests.inference.test_attribution:small_network",
         "image_size": 64,
@@ -29,11 +29,11 @@ def untrained(attention="soft", **settings):
     }
     settings = resolve(Config(attention, **plain | settings))
     encoder = build_encoder(settings, torch.device("cpu"), settings.precision)
-    return captioning.Captioner(settings, Vocabulary(TEXT.split()), encoder)
+    return captioning.Captioner(settings, Vocabulary(words or TEXT.split()), encoder)
 
 
 def faithful(**settings):
-    preset = Config.from_preset("faithful")
+    preset = resolve(Config.from_preset("faithful"))
     kept = {name: getattr(preset, name) for name in ("tiles", "grid", "blind_start", "sentinel")}
     return untrained("hard", **kept | {"image_size": 32} | settings)
 
@@ -115,6 +115,19 @@ def test_integrated_gradients_add_up_to_the_difference_from_grey(attention):
     grey = np.full_like(PHOTO, 128)
     gained = log_probs(model, PHOTO, attention=maps) - log_probs(model, grey, attention=maps)
     assert found.sum((1, 2)) == pytest.approx(gained, abs=0.02) and abs(gained).max() > 0.06
+
+
+def test_integrated_gradients_add_up_where_a_faint_picture_is_already_recognised():
+    """As with a pretrained encoder, nearly all the change comes in the path's first hundredth."""
+    model = untrained()
+    backbone, image = model.encoder.backbone, model.image_tensor(PHOTO)
+    images = torch.cat([image, torch.full_like(image, 0.5)])
+    grey = backbone(backbone.preprocess(images[1:]))
+    backbone.register_forward_hook(lambda _, __, cells: grey + (300 * (cells - grey)).tanh())
+    tokens = model.token_tensor(TEXT).expand(2, -1, -1)
+    ends = model.decoder(model.encoder(images), tokens).log_prob[:, 0, :-1].detach().numpy()
+    found = model.attribute(PHOTO, TEXT, "integrated-gradients", steps=2)
+    assert found.sum((1, 2)) == pytest.approx(ends[0] - ends[1], rel=0.1)
 
 
 @pytest.mark.parametrize("decoder", DECODERS + EXAMPLES)

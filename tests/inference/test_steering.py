@@ -1,16 +1,18 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from captioning import CaptioningError
-from captioning.data.vocabulary import END, UNKNOWN, Vocabulary
+from captioning.data.vocabulary import END, UNKNOWN
 from captioning.encoders.tiles import grid_boxes
-from captioning.inference.request import Steering
+from captioning.inference.request import Request, checked_region
 from captioning.model.attention.readouts import Expected, find_readout
 from captioning.model.generate import beam_search
 from captioning.model.teacher_forcing import pad
+from tests.inference.test_attribution import PHOTO, untrained
 from tests.support import DECODERS, EXAMPLES, search, small_model, teacher_force
 
 
@@ -66,7 +68,7 @@ def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(
     ],
 )
 def test_the_cells_of_a_region(region, cells):
-    visible = Steering.of(Vocabulary([]), 20, None, region).visible(grid_boxes(2, 4))
+    visible = Request(1, "expected", region=checked_region(region)).visible(grid_boxes(2, 4))
     assert visible.nonzero()[:, 0].tolist() == list(cells)
 
 
@@ -75,7 +77,7 @@ def test_the_cells_of_a_region(region, cells):
 )
 def test_a_bad_region_is_explained(region):
     with pytest.raises(CaptioningError, match="lower left quarter"):
-        Steering.of(Vocabulary([]), 20, None, region)
+        checked_region(region)
 
 
 def test_each_image_may_have_its_own_visible_cells():
@@ -84,3 +86,36 @@ def test_each_image_may_have_its_own_visible_cells():
     visible = torch.tensor([[True, True, False, False], [False, True, True, True]])
     alone = [model(features[[b]], tokens[[b]], visible=visible[b]).log_prob for b in range(2)]
     assert_close(model(features, tokens, visible=visible).log_prob, torch.cat(alone))
+
+
+def fond_of_horses(words=300, **settings):
+    """It would write horse, and then its near twin horses, for ever. w0 is its commonest word."""
+    model = untrained(words=[*(f"w{n}" for n in range(words)), "horse", "horses"], **settings)
+    output = model.decoder.output
+    output.weight.data[-1] = 0.9 * output.weight.data[-2]
+    output.bias.data[[END, *model.vocabulary.ids(["w0", "horse", "horses"])]] = torch.tensor(
+        [-20.0, 10, 16, 14]
+    )
+    return model
+
+
+def horses(caption):
+    return sum(word.startswith("horse") for word in caption.words[:10])
+
+
+@pytest.mark.parametrize("decoder", DECODERS + EXAMPLES)
+def test_a_steered_caption_names_a_thing_once_and_keeps_its_probabilities(decoder):
+    model, region = fond_of_horses(decoder=decoder), (0, 0, 0.5, 0.5)
+    steered = model.caption(PHOTO, region=region)
+    assert horses(steered) == 1 < horses(model.caption(PHOTO))
+    assert steered.words.count("w0") > 1
+    led = model.explain(PHOTO, steered.text, region=region)
+    np.testing.assert_allclose(steered.word_log_probs, led.word_log_probs, atol=1e-4)
+
+
+def test_when_a_steered_caption_may_repeat_a_word():
+    model, region = fond_of_horses(), (0, 0, 0.5, 0.5)
+    assert horses(model.caption(PHOTO, region=region, prefix="horse horse")) == 2
+    assert horses(model.caption(PHOTO, region=region, no_repeat=0)) == 10
+    assert model.caption(PHOTO, region=(0, 0, 1, 1)).words == model.caption(PHOTO).words
+    assert horses(fond_of_horses(words=20).caption(PHOTO, region=region)) > 1

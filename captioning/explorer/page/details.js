@@ -24,12 +24,18 @@ function bars(pairs) {
     element("span", {}, name), element("meter", { value: share, ariaLabel: name }), percent(share)));
 }
 
+// Whether `next` after the words `before` it would complete a phrase of `size` for the second time.
+function repeatsPhrase(before, next, size) {
+  const words = [...before, next], phrase = (start) => words.slice(start, start + size).join(" ");
+  return size > 0 && words.slice(size).some((_, start) => phrase(start) === phrase(words.length - size));
+}
+
 // Why the likeliest word in this place was not written.
-function aboutChoice({ words, forced, alternatives, banned, word_log_probs: logProbs }, word) {
+function aboutChoice({ words, forced, alternatives, no_repeat: size, word_log_probs: logProbs }, word) {
   if (word < forced) return "You gave it.";
   const likelier = Object.keys(alternatives[word]).filter((other) =>
     other !== words[word] && alternatives[word][other] > Math.exp(logProbs[word]));
-  const repeats = likelier.filter((other) => banned[word].includes(other));
+  const repeats = likelier.filter((other) => repeatsPhrase(words.slice(0, word), other, size));
   const beaten = likelier.filter((other) => !repeats.includes(other) && (word > 0 || other !== "<end>"));
   return joined([
     repeats.length && `The ban on repeats ruled out the likelier ${quoted(repeats)}.`,
