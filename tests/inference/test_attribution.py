@@ -121,7 +121,7 @@ def test_integrated_gradients_add_up_where_a_faint_picture_is_already_recognised
     """As with a pretrained encoder, nearly all the change comes in the path's first hundredth."""
     model = untrained()
     backbone, image = model.encoder.backbone, model.image_tensor(PHOTO)
-    images = torch.cat([image, torch.full_like(image, 0.5)])
+    images = torch.cat([image, torch.full_like(image, 128 / 255)])
     grey = backbone(backbone.preprocess(images[1:]))
     backbone.register_forward_hook(lambda _, __, cells: grey + (300 * (cells - grey)).tanh())
     tokens = model.token_tensor(TEXT).expand(2, -1, -1)
