@@ -72,7 +72,7 @@ class Timm(Wrapped):
         return torch.cat([tokens[:, 0], tokens[:, self.network.num_prefix_tokens :].mean(1)], -1)
 
 
-def usual_size(name: str) -> int:
+def default_size(name: str) -> int:
     """The pixels a side that an encoder takes, unless the user says otherwise."""
     if name in BUILT_IN:
         return BUILT_IN[name].image_size
@@ -81,7 +81,7 @@ def usual_size(name: str) -> int:
     return _timm_config(name).input_size[-1]
 
 
-def usual_grid(name: str, size: int) -> int | None:
+def default_grid(name: str, size: int) -> int | None:
     """The rows and columns to which a built-in ViT's cells are pooled, if it has more."""
     vit = BUILT_IN.get(name)
     return vit.grid if vit and vit.patch and vit.grid and size // vit.patch > vit.grid else None

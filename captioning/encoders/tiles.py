@@ -16,7 +16,7 @@ from captioning.system.devices import full_precision
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
 REACH = 2.5  # of bicubic resizing, in pixels of the smaller of the two pictures
-USUAL_SIDE = 224  # the least that a photograph is taken to have, where its size is not known
+PHOTO_SIDE = 224  # the least that a photograph is taken to have, where its size is not known
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Tiles:
         left, top = (np.round(along[n] * (self.picture_size - side)) for n in (column, row))
         return np.stack([left, top, left + side, top + side], -1).astype(int)
 
-    def boxes(self, photo_size: tuple[int, int] = (USUAL_SIDE, USUAL_SIDE)) -> np.ndarray:
+    def boxes(self, photo_size: tuple[int, int] = (PHOTO_SIDE, PHOTO_SIDE)) -> np.ndarray:
         """(rows, columns, 4), in shares: each tile, and what resizing the photograph mixes in."""
-        margin = REACH / np.minimum(photo_size, min(self.picture_size, USUAL_SIDE))
+        margin = REACH / np.minimum(photo_size, min(self.picture_size, PHOTO_SIDE))
         return (self.corners() / self.picture_size + np.concatenate([-margin, margin])).clip(0, 1)
 
     def encode(self, embed: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from captioning.data.images import (
 from captioning.data.screening import Photo
 from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
-from captioning.encoders.tiles import USUAL_SIDE, Box, grey_outside
+from captioning.encoders.tiles import PHOTO_SIDE, Box, grey_outside
 from captioning.inference import attribution, novelty, repeats
 from captioning.inference.caption import Caption
 from captioning.inference.request import Request, checked_maps, checked_region, checked_words
@@ -311,7 +311,7 @@ class Captioner:
         for b, count in enumerate(trace.mask.any(-1).sum(-1).tolist()):
             boxes = encoder.boxes
             if encoder.tiles and not request.brief:  # a small photograph's tiles reach further
-                boxes = encoder.tiles.boxes(load_image(images[b], USUAL_SIDE).size)
+                boxes = encoder.tiles.boxes(load_image(images[b], PHOTO_SIDE).size)
             top = [caption(b, n, boxes) for n in range(count)]
             results.append(replace(top[0], top=top))
         return results

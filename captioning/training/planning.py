@@ -13,7 +13,7 @@ from typing import Any
 from captioning.config.options import Config
 from captioning.config.settings import ARCHITECTURE, DEFAULTS, Settings, flag
 from captioning.data.sources import absolute
-from captioning.encoders.networks import usual_grid, usual_size
+from captioning.encoders.networks import default_grid, default_size
 from captioning.model import find_decoder
 from captioning.model.votes import tries_every_cell
 from captioning.runs import models, naming
@@ -53,8 +53,8 @@ def _placeholder(config: Config) -> DataStats:
 def _of_parts(values: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     """What the kind of attention, the encoder, the decoder and the estimator each bring along."""
     own: dict[str, Any] = dict(READOUTS.get(values["attention"], {}))
-    own["image_size"] = size = asked.get("image_size") or usual_size(values["encoder"])
-    own["grid"] = TILES_A_SIDE if values["tiles"] else usual_grid(values["encoder"], size)
+    own["image_size"] = size = asked.get("image_size") or default_size(values["encoder"])
+    own["grid"] = TILES_A_SIDE if values["tiles"] else default_grid(values["encoder"], size)
     if not tries_every_cell(find_decoder(values["decoder"])):
         own |= RECURRENT_CELLS
     if values["attention"] == "hard":

@@ -67,7 +67,7 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
         return str(tmp_path / filename)
 
     monkeypatch.setattr(timm.models._hub, "hf_hub_download", download)
-    assert networks.usual_size("hf-hub:me/mine") == 96
+    assert networks.default_size("hf-hub:me/mine") == 96
     encoder = Encoder("hf-hub:me/mine", 96, None, CPU)
     assert encoder.digest == Encoder("test_resnet", 96, str(file), CPU).digest
     assert list(encoder.backbone.mean) == [0.1] * 3
