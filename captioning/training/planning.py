@@ -75,7 +75,7 @@ def _from_parent(config: Config) -> dict[str, Any]:
     plugins.require_trust(config.init, parent.parts, config.trust)
     kept = {name: getattr(parent, name) for name in ARCHITECTURE}
     for name, value in config.typed.items():
-        if kept.get(name, value) != value:
+        if kept.get(name, value) != value and name not in unused_settings(parent):
             raise CaptioningError(
                 f"{config.init} has {flag(name)} {kept[name]}, and fine-tuning keeps a model's "
                 f"architecture. Leave out {flag(name)} {value}."

@@ -78,7 +78,7 @@ def _for_photographs(images: int) -> dict[str, Any]:
         "attention_size": width // 2,
         "epochs": math.ceil(_between(6, 200 / steps, 50)),
         # The weights then forget in three or four epochs, at any size.
-        "weight_decay": round(_between(0.05, 65 / steps, 1), 2),
+        "weight_decay": round(_between(0.05, 65 / steps, 1.0), 2),
     }
 
 

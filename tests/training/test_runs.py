@@ -16,7 +16,7 @@ from captioning.model.attention.scores import SCORES
 from captioning.model.attention.windows import WINDOWS
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import final_evaluation, fine_tuning, loop, planning
+from captioning.training import final_evaluation, loop, planning
 from tests.support import picture, rows, snapshot
 
 
@@ -235,15 +235,9 @@ def test_fine_tuning_grows_the_vocabulary_and_keeps_shared_words(cli, runs, own_
     )
 
 
-def test_the_best_preset_fine_tunes_a_demo_model_on_that_models_encoder(caplog, tmp_path):
-    config = captioning.Config.from_preset("best", "soft", init="demo-soft")
-    run = Run(tmp_path)
-    kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config, run), run)
-    assert (kept.encoder, kept.grid) == ("dinov2-small", 8)
-    assert "--encoder siglip-base does nothing here" in caplog.text
-    config = captioning.Config.from_preset("best", encoder="dinov2-small", init="demo-soft")
-    kept = fine_tuning.with_parents_architecture(fine_tuning.without_overruled(config, run), run)
-    assert kept.image_size == 224 and "--image-size 336 does nothing here" in caplog.text
+def test_the_best_preset_fine_tunes_a_demo_model_on_that_models_encoder():
+    kept = planning.resolve(captioning.Config.from_preset("best", "soft", init="demo-soft"))
+    assert (kept.encoder, kept.image_size, kept.grid) == ("dinov2-small", 224, 8)
 
 
 def test_evaluating_on_other_data(cli, runs, toy, own_data, tmp_path):
@@ -293,7 +287,7 @@ def test_no_evaluation_overwrites_the_runs_own_test_record(cli, runs, toy, tmp_p
 
 
 REPORT = "The heart is normal. No fluid. Air lies under one dome, at -5 cm. " + (
-    "Bones look intact and every rib can be seen clearly from end to end."
+    "Bones look intact and every rib can be seen clearly from top to base."
 )
 
 

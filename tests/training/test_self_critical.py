@@ -13,7 +13,7 @@ from captioning.comparison import report
 from captioning.comparison.results import read_results
 from captioning.data.dataset import Example
 from captioning.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from captioning.model.attention.readouts import Expected, Pick, Sample
+from captioning.model.attention.readouts import Expected, Pick, Readout, Sample
 from captioning.model.teacher_forcing import pad
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
@@ -74,11 +74,19 @@ def test_the_mean_gradient_is_that_of_the_expected_reward(attention, settings):
     word_loss = self_critical.SelfCritical(
         cider, Sample() if attention == "hard" else Expected(), 1
     )
-    batch = Batch(features.expand(2000, -1, -1), every, 0, ["x"] * 2000)
+    batch = Batch(features.expand(10_000, -1, -1), every, 0, ["x"] * 10_000)
     loss = Objective(decoder, config, word_loss)(batch)
-    assert (gradient(loss.total, decoder) / 10_000 - truth).norm() < 0.06 * truth.norm()
+    assert (gradient(loss.total, decoder) / 50_000 - truth).norm() < 0.06 * truth.norm()
     expected = 100 * (chances * cider(["x"], every)).sum().item()
-    assert loss.sums["reward"].item() / 10_000 == pytest.approx(expected, rel=0.05)
+    assert loss.sums["reward"].item() / 50_000 == pytest.approx(expected, rel=0.05)
+
+
+class Along(Readout):
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, log_alpha, position):
+        return Pick.one_cell(self.path[position], log_alpha)
 
 
 @pytest.mark.parametrize("decoder", ["xu", "votes"])
@@ -90,16 +98,16 @@ def test_under_a_path_estimator_it_is_that_of_the_reward_over_words_and_cells(de
     every = pad([[[END], *([word, last] for word in (4, 5) for last in (4, 5, END))]])
     chances = 0
     for path in map(torch.tensor, itertools.product(range(4), repeat=2)):
-        trace = model(features, every, lambda x, t, path=path: Pick.one_cell(path[t], x))
+        trace = model(features, every, Along(path))
         repeats = 4 ** (~trace.mask).sum(-1)  # a caption of one word is met on four paths
         chances = chances + (trace.log_prob + trace.log_pick).sum(-1).exp() / repeats
     assert chances.sum().item() == pytest.approx(1)
     value = -(chances * cider(["x"], every)).sum()
 
     word_loss = self_critical.SelfCritical(cider, Sample(), 1, keep_cells=True)
-    batch = Batch(features.expand(6000, -1, -1), every, 0, ["x"] * 6000)
+    batch = Batch(features.expand(24_000, -1, -1), every, 0, ["x"] * 24_000)
     found, truth = (
-        gradient(Objective(model, config, word_loss)(batch).total / 30_000, model),
+        gradient(Objective(model, config, word_loss)(batch).total / 120_000, model),
         gradient(value, model),
     )
     assert (found - truth).norm() < 0.04 * truth.norm()

@@ -41,20 +41,15 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
     assert run["config"]["update"]["estimator"] == "vimco"
     history = [record["history"]["item"] for record in records if "history" in record]
     for row in rows(tmp_path):
-        assert any(row.items() <= logged.items() for logged in history), row
-    assert {
-        "loss",
-        "entropy",
-        "baseline",
-        "advantage_std",
-        "val_cider",
-        "val_cells_read",
-        "val_one_cell",
-        "test_swap",
-        "test_cider",
-    } <= set().union(*history)
-    assert len([logged for logged in history if "overlays.filenames" in logged]) == 2
-    assert list(folder.glob("files/media/images/overlays*.jpg"))
+        assert any(all(x in logged.values() for x in row.values()) for logged in history), row
+    keys = {key for logged in history for key in logged if not key.startswith("_")}
+    assert keys >= {
+        *("train/loss", "train/reinforce", "train/baseline", "train/advantage_std"),
+        *("train/grad_variance", "attention/entropy", "val/loss", "val/cider", "test/cider"),
+    }
+    assert max(map(len, keys)) < 40
+    assert len([logged for logged in history if "attention/overlays.filenames" in logged]) == 2
+    assert list(folder.glob("files/media/images/attention/overlays*.jpg"))
 
 
 @pytest.mark.parametrize("more", [False, True])
@@ -64,7 +59,7 @@ def test_only_public_photographs_are_sent_unasked(cli, tiny, tmp_path, monkeypat
     outcome = cli("train", *["--more-data", tiny["data"]] * more, **line, out=tmp_path / "run")
     assert ("and no photographs" in outcome.err) == more
     assert bool(list(tmp_path.glob("run/wandb/**/*.jpg"))) != more
-    assert any("val_cider" in row for row in history(*tmp_path.glob("run/wandb/offline-run-*")))
+    assert any("val/cider" in row for row in history(*tmp_path.glob("run/wandb/offline-run-*")))
 
 
 def test_a_sweep_run_takes_the_agents_id(cli, tiny, tmp_path, monkeypatch):
