@@ -104,13 +104,16 @@ def test_under_a_path_estimator_it_is_that_of_the_reward_over_words_and_cells(de
     assert chances.sum().item() == pytest.approx(1)
     value = -(chances * cider(["x"], every)).sum()
 
-    word_loss = self_critical.SelfCritical(cider, Sample(), 1, keep_cells=True)
-    batch = Batch(features.expand(24_000, -1, -1), every, 0, ["x"] * 24_000)
-    found, truth = (
-        gradient(Objective(model, config, word_loss)(batch).total / 120_000, model),
-        gradient(value, model),
-    )
-    assert (found - truth).norm() < 0.04 * truth.norm()
+    truth = gradient(value, model)
+
+    def error(keep_cells, images):
+        word_loss = self_critical.SelfCritical(cider, Sample(), 1, keep_cells)
+        batch = Batch(features.expand(images, -1, -1), every, 0, ["x"] * images)
+        found = gradient(Objective(model, config, word_loss)(batch).total / (5 * images), model)
+        return (found - truth).norm() / truth.norm()
+
+    assert error(True, 24_000) < 0.1  # three times the noise of the draws
+    assert error(False, 2000) > 0.3  # cells that are drawn afresh
 
 
 def test_every_weight_learns_under_autocast():
