@@ -90,17 +90,8 @@ def run_compare(arguments: Sequence[str]) -> None:
     for job in jobs:
         say(f"{job.state:<10}{job.run.folder}", aside=not flags.dry_run)
     say(what_is_left(jobs), aside=not flags.dry_run)
-    if flags.dry_run:
-        return
-
-    page = running.page_of(jobs)
-    try:
-        study = running.compare(jobs, flags.jobs, flags.baseline)
-    except running.Stopped as stopped:
-        say(f"{stopped.study['text']}\n\nReport of the finished runs: {page}")
-        raise stopped.cause from None
-    say(f"{study['text']}\n\nReport: {page}")
-    say(f"Tables, plots and overlays: {page.with_name(page.stem)}-files")
+    if not flags.dry_run:
+        running.compare(jobs, flags.jobs, flags.baseline)
 
 
 @dataclass(frozen=True)
@@ -119,7 +110,7 @@ class ReportFlags:
 
 def run_report(arguments: Sequence[str]) -> None:
     flags = parse(ReportFlags, "report", arguments)
-    from captioning.comparison.report import report
+    from captioning.comparison.report import files_folder, report
 
     runs, names = [], {}
     for given in flags.runs:
@@ -130,4 +121,4 @@ def run_report(arguments: Sequence[str]) -> None:
     study = report(runs, flags.out, names=names, baseline=flags.baseline, readouts=flags.readouts)
     say(study["text"])
     say(f"\nReport: {flags.out}")
-    say(f"Tables and plots for a paper: {os.path.splitext(flags.out)[0]}-files")
+    say(f"Tables and plots for a paper: {files_folder(Path(flags.out))}")

@@ -54,13 +54,17 @@ def report(
     results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
     study = pool_runs(results, _find_arm(baseline, results) if baseline else None)
     study["verdict"] = findings.verdict(study)
-    folder = page.with_name(f"{page.stem}-files")
+    folder = files_folder(page)
     written = _write_files(folder, results, study)
     links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
     files.write_text(page, _page(results, study, links))
     tables = findings.tables(study)
     printed = [tables[name].text() for name in PRINTED if tables[name].rows]
     return study | {"text": "\n\n".join([*printed, findings.method(study), study["verdict"]])}
+
+
+def files_folder(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-files")
 
 
 def _find_arm(name: str, results: Sequence[FinishedRun]) -> str:
@@ -115,6 +119,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
     pairs = gallery.subtractions(firsts, study["baseline"])
     soft = [view.boxes for view in views if not view.hard]
     images = progress(runs[0].images, "Making thumbnails", "image")
+    thumbnails = [gallery.photo_uri(image, gallery.THUMBNAIL_SIDE) for image in images]
     return html.render_report(
         study=study,
         rows=study[ROWS],
@@ -134,7 +139,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
         photo_uri=gallery.photo_uri,
         subtractions=[f"{runs[a].arm} − {runs[b].arm}" for a, b in pairs],
         lines=gallery.lines(runs, pairs),
-        thumbnails=[gallery.photo_uri(image, gallery.THUMBNAIL_SIDE) for image in images],
+        thumbnails=thumbnails,
     )
 
 

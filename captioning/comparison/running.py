@@ -9,67 +9,60 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from captioning.comparison import findings
 from captioning.comparison.jobs import Job, what_is_left
-from captioning.comparison.report import report
+from captioning.comparison.report import files_folder, report
 from captioning.runs import naming
 from captioning.system import process
-from captioning.system.console import log, reporting
+from captioning.system.console import log, reporting, say
 from captioning.system.devices import choose_device
 from captioning.system.errors import CaptioningError
 from captioning.training.pipeline import encode, train
 from captioning.training.planning import resolve
 from captioning.training.tracking import WandbRun
 
-
-class Stopped(Exception):
-    """A comparison ended early. `study` is of the runs that had finished."""
-
-    def __init__(self, study: dict[str, Any], cause: BaseException) -> None:
-        self.study, self.cause = study, cause
+MOST = 4  # runs side by side, unless more are asked for: each needs a gigabyte or two
 
 
-def page_of(jobs: Sequence[Job]) -> Path:
-    data = naming.source_name(resolve(jobs[0].config))
-    return jobs[0].run.folder.with_name(f"{data}-compare.html")
-
-
-def compare(
-    jobs: Sequence[Job], side_by_side: int | None, baseline: str | None = None
-) -> dict[str, Any]:
-    """Train what is missing. Returns the numbers of the report."""
-    page, waiting = page_of(jobs), [job for job in jobs if not job.run.finished]
+def compare(jobs: Sequence[Job], side_by_side: int | None, baseline: str | None = None) -> None:
+    """Train what is missing, and report on it all; or, if it is stopped, on the finished runs."""
+    settings, waiting = resolve(jobs[0].config), [job for job in jobs if not job.run.finished]
+    page = jobs[0].run.folder.with_name(f"{naming.source_name(settings)}-compare.html")
     os.environ.setdefault("WANDB_RUN_GROUP", page.stem)
     done: list[Job] = []
+
+    def write_report() -> dict[str, Any]:
+        names = {str(job.run.folder): job.arm for job in jobs if job in done}
+        against = baseline if baseline in names.values() else None
+        return report(list(names), page, names=names, baseline=against)
+
     try:
         for job in jobs:
             if job not in waiting:
                 train(job.config)  # on a finished run, this only checks its settings and data
                 done.append(job)
-        count = how_many(waiting, side_by_side)
-        with closing(train_all(waiting, count) if count > 1 else _in_turn(waiting)) as ends:
+        count = _how_many(waiting, side_by_side)
+        with closing(_side_by_side(waiting, count) if count > 1 else _in_turn(waiting)) as ends:
             for job in ends:
                 done.append(job)
-                left = {other.config.seed for other in jobs if other not in done}
-                if left and job.config.seed not in left:
-                    _conclude(sorted(done, key=jobs.index), page, baseline)  # in case it is killed
+                seeds_left = {other.config.seed for other in jobs if other not in done}
+                if seeds_left and job.config.seed not in seeds_left:
+                    write_report()  # so that even a killed study leaves one
                     log.info(what_is_left(jobs))
-    except (KeyboardInterrupt, CaptioningError) as cause:
+    except (KeyboardInterrupt, CaptioningError):
         if done:
-            raise Stopped(_conclude(done, page, baseline), cause) from cause
+            say(f"{write_report()['text']}\n\nReport of the finished runs: {page}")
         raise
-    study = _conclude(jobs, page, baseline)
-    wandb_run = WandbRun(
-        resolve(jobs[0].config).wandb, page.parent, name=page.stem, job_type="summary"
-    )
+    study = write_report()
+    say(f"{study['text']}\n\nReport: {page}")
+    say(f"Tables, plots and overlays: {files_folder(page)}")
+    wandb_run = WandbRun(settings.wandb, page.parent, name=page.stem, job_type="summary")
     wandb_run.log_table("scores", *findings.tables(study)["scores"])
     wandb_run.close()
-    return study
 
 
 def _in_turn(jobs: Sequence[Job]) -> Generator[Job, None, None]:
@@ -79,26 +72,14 @@ def _in_turn(jobs: Sequence[Job]) -> Generator[Job, None, None]:
         yield job
 
 
-def _conclude(jobs: Sequence[Job], page: Path, baseline: str | None) -> dict[str, Any]:
-    names = {str(job.run.folder): job.arm for job in jobs}
-    return report(
-        list(names), page, names=names, baseline=baseline if baseline in names.values() else None
-    )
-
-
-MOST = 4  # unless asked for: each needs a gigabyte or two
-
-
-def how_many(jobs: Sequence[Job], asked: int | None) -> int:
+def _how_many(jobs: Sequence[Job], asked: int | None) -> int:
     if "WORLD_SIZE" in os.environ:  # torchrun has already shared the cores out
         return 1
-    on_cpu = all(
-        choose_device(name).type == "cpu" for name in {resolve(job.config).device for job in jobs}
-    )
+    on_cpu = all(choose_device(resolve(job.config).device).type == "cpu" for job in jobs)
     return min(asked or (min(torch.get_num_threads(), MOST) if on_cpu else 1), len(jobs))
 
 
-def train_all(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
+def _side_by_side(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
     """Yields each job as it ends. Closing the generator stops the others, which save first."""
     encode([job.config for job in jobs])  # once, on all the cores
     waiting, share = deque(jobs), max(torch.get_num_threads() // count, 1)

@@ -35,6 +35,7 @@ GPU_IMAGES = 300
 CPU_FLOPS = 3e11  # of one pass over a CPU's sample, whose tests then take a few minutes
 ROUNDING = 0.005  # nats; a smaller change is none
 FEW_WORDS = 30
+Kinds = dict[int, str]  # "object" or "other", by a tested word's position
 
 
 @reporting()
@@ -75,14 +76,14 @@ def faithfulness(
     test.photos, found = photos[:limit], []
     log.info("Testing the maps of %d images; --limit sets their number.", len(test.photos))
     with devices.seeded(model.settings.seed, model.encoder.device):
-        for n, (probe, kinds, random) in enumerate(sampled_words(test)):
+        for n, (probe, kinds, random) in enumerate(_sampled_words(test)):
             pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
             features, words = model.encoder(images), list(kinds)
             agreement = n % AGREEMENT_EVERY == 0
             measures = on_pixels(probe, images[:1], features[:1], words, random, agreement)
             found.append((kinds, measures | in_the_decoder(probe, features, words, random)))
-    by_kind = by_kind_of_word(found)
+    by_kind = _by_kind_of_word(found)
     objects = by_kind.get("object")
     result = {
         "split": split,
@@ -110,7 +111,7 @@ def _default_limit(encoder: Encoder) -> int:
     return int(np.clip(CPU_FLOPS / max(counter.get_total_flops(), 1), 4, 100))
 
 
-def sampled_words(test: Evaluation) -> Iterator[tuple[Probe, dict[int, str], np.random.Generator]]:
+def _sampled_words(test: Evaluation) -> Iterator[tuple[Probe, Kinds, np.random.Generator]]:
     """For each image: a probe of its caption, the kind of each word to test, and a generator."""
     test.cache.fill({photo.key: photo.path for photo in test.photos})
     names = test.boxes.names if test.boxes.categories else ObjectWords(SYNONYMS)
@@ -128,7 +129,7 @@ def sampled_words(test: Evaluation) -> Iterator[tuple[Probe, dict[int, str], np.
         yield probe, kinds, random
 
 
-def by_kind_of_word(found: Sequence[tuple[dict[int, str], Measures]]) -> dict[str, Any]:
+def _by_kind_of_word(found: Sequence[tuple[Kinds, Measures]]) -> dict[str, Any]:
     """Means and intervals, from each image's kinds of word and their measures."""
     rows: dict[tuple[str, str, str], list[tuple[np.ndarray, int]]] = defaultdict(list)
     for image, (kinds, measures) in enumerate(found):

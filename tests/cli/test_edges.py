@@ -143,7 +143,7 @@ def test_output_on_windows(runs, tmp_path, monkeypatch):
     line = [f"软={runs / 'soft'}", str(runs / "hard"), "--out", str(tmp_path / "r.html")]
     assert main(["report", *line]) == 0
     out.seek(0)
-    assert r" - \u8f6f" in out.read()
+    assert r"\u8f6f - " in out.read()
     monkeypatch.setattr(sys, "platform", "win32")
     assert [console.quoted(x) for x in (r"runs\a", r"my runs\a")] == [r"runs\a", r'"my runs\a"']
 

@@ -8,7 +8,7 @@ from captioning import CaptioningError
 from captioning.cli import compare
 from captioning.comparison import jobs, running
 from captioning.runs.folder import Run
-from captioning.training import final_evaluation, pipeline
+from captioning.training import final_evaluation, pipeline, planning
 from tests.support import flags, snapshot
 
 
@@ -33,17 +33,8 @@ def test_a_dry_run_trains_nothing(study, tmp_path, capsys):
 
 
 def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, capsys):
-    words = [
-        "--seeds",
-        "2",
-        "--sizes",
-        "4",
-        "8",
-        "--arms",
-        "none",
-        "--arm",
-        "mine=hard --score dot",
-    ]
+    words = ["--seeds=2", "--sizes", "4", "8", "--arms", "none", "--arm=mine=hard --score dot"]
+    monkeypatch.setattr(planning, "recipe", lambda data: {"beam": data.images // 2})
 
     def first_seed_only(config):
         if config.seed:
@@ -54,7 +45,7 @@ def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, 
         patch.setattr(running, "train", first_seed_only)
         study(*words)
     assert study_rows(tmp_path) == [(arm, size, [0]) for size in (8, 4) for arm in ("none", "mine")]
-    capsys.readouterr()
+    assert "Report of the finished runs" in capsys.readouterr().out
     study(*words, "--dry-run")
     assert "4 of 8 runs are left: about 1 min" in capsys.readouterr().out
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/model.safetensors")}
@@ -64,6 +55,9 @@ def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, 
     ]
     assert len(before) == 4 and all(path.stat().st_mtime_ns == before[path] for path in before)
     assert (tmp_path / "toy-compare-files" / "score-by-size.pdf").exists()
+    content = json.loads((tmp_path / "toy-compare-files" / "study.json").read_text())
+    assert content["settings"].keys() == {"attention", "score", "readout", "samples"}
+    assert {row["beam"] for row in content["cells"]} == {4}  # the largest size's recipe
 
 
 def test_it_aims_at_the_folders_that_training_makes(toy):

@@ -12,7 +12,7 @@ import pytest
 
 import captioning
 from captioning.comparison.study import LONGEST, short_labels
-from tests.browser import OVERFLOWING, brightness, chromium, needs_chromium, visit
+from tests.browser import OVERFLOWING, brightness, needs_chromium, visit
 from tests.support import altered
 
 ARMS = {
@@ -50,12 +50,6 @@ def page(names, tmp_path_factory):
 @pytest.fixture(scope="module")
 def beside(page):
     return page.with_name(f"{page.stem}-files")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -239,3 +233,18 @@ def test_other_encoder_weights_are_another_arm(runs, tmp_path):
     (other / "config.json").write_text(json.dumps(record))
     rows = captioning.report([runs / "soft", other], tmp_path / "r.html")["cells"]
     assert len(rows) == 2 and any(row["arm"].endswith("-weights-012345") for row in rows)
+
+
+@needs_chromium
+def test_the_settings_of_many_models_keep_their_words_whole(browser, runs, tmp_path):
+    arms = {f"model{n}": [altered(runs / "hard", tmp_path / str(n), lr=1 + n)] for n in range(12)}
+    captioning.report(arms, page := tmp_path / "r.html")
+    lines = """cell => {
+        const text = new Range();
+        text.selectNodeContents(cell);
+        return text.getClientRects().length;
+    }"""
+    with visit(browser, page.as_uri(), viewport={"width": 900, "height": 400}) as tab:
+        assert table_rows(tab, "settings")["lr"] == [f"{1 + n}.0" for n in range(12)]
+        assert tab.locator("#table-settings td", has_text="estimator").evaluate(lines) == 1
+        assert tab.evaluate("document.documentElement.scrollWidth") == 900

@@ -15,7 +15,7 @@ from captioning.evaluation.statistics import interval
 from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.system.files import content_hash
-from tests.browser import LIT, chromium, needs_chromium, visit
+from tests.browser import LIT, needs_chromium, visit
 from tests.support import altered, picture
 
 NASTY = '<script>window.hacked=1</script>"><img src=x> $x_1$'
@@ -55,12 +55,6 @@ def page(runs, tmp_path_factory):
     names = {str(folder / "hard"): f"={NASTY}"}
     captioning.report([folder / "soft", folder / "hard"], folder / "out.html", names=names)
     return folder / "out.html"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
