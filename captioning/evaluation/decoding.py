@@ -78,7 +78,8 @@ def losses_under_uniform(
     model: Captioner, photos: Sequence[Photo], captions: Sequence[Caption], cache: FeatureCache
 ) -> list[np.ndarray]:
     """The nats that each word of `captions` loses when all cells are read alike, for every word."""
-    uniform = _Uniform(model.encoder.shape[0] * model.encoder.shape[1])
+    cells = model.encoder.shape[0] * model.encoder.shape[1]
+    uniform = _Uniform(cells, find_readout(captions[0].readout).mixes_words)
 
     def batch(pairs: Sequence[tuple[Photo, Caption]]) -> list[np.ndarray]:
         tokens = pad([[model.vocabulary.ids(c.words)] for _, c in pairs])
@@ -96,6 +97,7 @@ class _Uniform(Readout):
     """The mean of the cells. A sentinel keeps its share."""
 
     cells: int
+    mixes_words: bool
 
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         weights = log_alpha.exp()

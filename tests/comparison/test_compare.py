@@ -34,7 +34,7 @@ def test_a_dry_run_trains_nothing(study, tmp_path, capsys):
 
 def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, capsys):
     words = ["--seeds=2", "--sizes", "4", "8", "--arms", "none", "--arm=mine=hard --score dot"]
-    monkeypatch.setattr(planning, "recipe", lambda data: {"beam": data.images // 2})
+    monkeypatch.setattr(planning, "recipe", lambda data: {"beam": 1 + data.images // 2})
 
     def first_seed_only(config):
         if config.seed:
@@ -57,7 +57,7 @@ def test_a_stopped_study_reports_and_then_goes_on(study, tmp_path, monkeypatch, 
     assert (tmp_path / "toy-compare-files" / "score-by-size.pdf").exists()
     content = json.loads((tmp_path / "toy-compare-files" / "study.json").read_text())
     assert content["settings"].keys() == {"attention", "score", "readout", "samples"}
-    assert {row["beam"] for row in content["cells"]} == {4}  # the largest size's recipe
+    assert {row["beam"] for row in content["cells"]} == {5}  # the largest size's recipe
 
 
 def test_it_aims_at_the_folders_that_training_makes(toy):

@@ -141,6 +141,22 @@ def test_the_arrays_and_the_table_by_word(cli, saved, bright, tmp_path):
     assert float(dog["faithfulness"]) == pytest.approx(lost.mean(), abs=1e-3)
 
 
+def test_the_marginal_is_set_against_the_marginal_of_a_uniform_map(runs, tmp_path):
+    captioning.evaluate(runs / "hard", readout="marginal", out=tmp_path)
+    model, lost = captioning.load(runs / "hard"), []
+    for image in json.loads((tmp_path / "test-marginal-details.json").read_text())["images"]:
+        words = image["words"]
+        own, uniform = (
+            model.explain(image["path"], " ".join(words), readout="marginal", attention=maps)
+            for maps in (None, np.full((len(words), 3, 3), 1 / 9))
+        )
+        lost += list(own.word_log_probs - uniform.word_log_probs)
+    rows = csv.DictReader((tmp_path / "test-marginal-words.csv").read_text().splitlines())
+    total = sum(int(row["count"]) * float(row["faithfulness"]) for row in rows)
+    assert total == pytest.approx(sum(lost), abs=0.01)
+    assert captioning.faithfulness(model, readout="marginal", limit=1)["readout"] == "marginal"
+
+
 def entities(folder, annotation):
     for name in ("Sentences", "Annotations"):
         (folder / name).mkdir(parents=True)
