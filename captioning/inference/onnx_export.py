@@ -55,9 +55,8 @@ def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
         graphs["encoder.onnx"] = _graph(model.encoder, encode, {"pixels": pixels}, ["cells"])
         if int8:
             graphs = {name: in_int8(graph) for name, graph in graphs.items()}
-    if int8 and len(graphs["encoder.onnx"]) > 3 * sum(
-        x.numel() for x in model.encoder.parameters()
-    ):
+    weights = sum(x.numel() for x in model.encoder.parameters())
+    if int8 and len(graphs["encoder.onnx"]) > 3 * weights:
         log.warning("--int8 leaves convolutions in fp32, so %s hardly shrinks.", model.encoder.name)
     return graphs | {
         "onnx.json": json.dumps(_config(model)).encode(),

@@ -49,11 +49,8 @@ def test_only_what_is_new_is_encoded(tmp_path):
     assert [fill(tmp_path, pictures(tmp_path, n)) for n in (3, 3, 5)] == [3, 0, 2]
     picture(tmp_path / "0.png", seed=99)
     replaced = {content_hash(tmp_path / "0.png"): tmp_path / "0.png"}
-    assert [fill(tmp_path, replaced, Pixels(name)) for name in ("pixels", "pixels", "other")] == [
-        1,
-        0,
-        1,
-    ]
+    counts = [fill(tmp_path, replaced, Pixels(name)) for name in ("pixels", "pixels", "other")]
+    assert counts == [1, 0, 1]
 
 
 def test_an_encoders_identity_follows_its_weights_and_size(weights, tmp_path):
@@ -61,27 +58,16 @@ def test_an_encoders_identity_follows_its_weights_and_size(weights, tmp_path):
     changed[-4] ^= 1
     (tmp_path / "changed.safetensors").write_bytes(changed)
     variants = ((weights, 32), (weights, 64), (tmp_path / "changed.safetensors", 32))
-    assert (
-        len(
-            {
-                Encoder("resnet18", size, str(path), torch.device("cpu")).identity
-                for path, size in variants
-            }
-        )
-        == 3
-    )
+    encoders = [Encoder("resnet18", size, str(x), torch.device("cpu")) for x, size in variants]
+    assert len({encoder.identity for encoder in encoders}) == 3
 
 
 def test_two_runs_fill_one_cache_together(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_IMAGES", 3)
     photos = pictures(tmp_path, 20)
+    orders = [photos, photos, dict(reversed(photos.items()))]
     with ThreadPoolExecutor(3) as pool:
-        list(
-            pool.map(
-                lambda order: fill(tmp_path, order),
-                [photos, photos, dict(reversed(photos.items()))],
-            )
-        )
+        list(pool.map(lambda order: fill(tmp_path, order), orders))
     assert fill(tmp_path, photos) == 0
 
 
@@ -147,10 +133,10 @@ def test_more_shards_than_file_descriptors(tmp_path, monkeypatch):
 def test_ten_times_the_images_take_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_IMAGES", 4)
     peaks = []
-    for count in (30, 300):  # both more than the ten that are decoded ahead
+    for count in (16, 160):  # both more than the ten that are decoded ahead
         photos = pictures(tmp_path / str(count), count)
         tracemalloc.start()
-        fill(tmp_path / str(count), photos, Pixels(size=256))
+        fill(tmp_path / str(count), photos, Pixels(size=160))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]

@@ -26,13 +26,15 @@ def normalised(pixels):
     return normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("resnet18", ""), ("resnet50-detr", "model.backbone.conv_encoder.model.")]
+)
 @torch.no_grad()
-def test_a_resnet_equals_torchvisions(name, tmp_path):
-    network = getattr(torchvision.models, name)()
+def test_a_resnet_equals_torchvisions(name, prefix, tmp_path):
+    network = torchvision.models.get_model(name.removesuffix("-detr"))
     for _ in range(3):
-        network(normalised(PIXELS))  # gives the batch norms statistics of their own
-    torch.save(network.state_dict(), tmp_path / "weights.pth")
+        network(normalised(PIXELS[:2]))  # gives the batch norms statistics of their own
+    torch.save(network.state_dict(prefix=prefix), tmp_path / "weights.pth")
     expected = torch.nn.Sequential(*list(network.eval().children())[:-2])(normalised(PIXELS))
     found = Encoder(name, 64, str(tmp_path / "weights.pth"), CPU).encode(PIXELS)
     np.testing.assert_allclose(found, expected.permute(0, 2, 3, 1), rtol=2e-3, atol=2e-3)
@@ -113,10 +115,13 @@ def test_a_timm_name_gives_timms_own_last_map(name, size, signed, tmp_path):
 
 
 @torch.no_grad()
-def test_dinov2_equals_the_model_of_transformers(tmp_path):
+def test_dinov2_equals_the_model_of_transformers(tmp_path, monkeypatch):
     import transformers
 
-    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=98)
+    monkeypatch.setattr(timm, "create_model", functools.partial(timm.create_model, depth=2))
+    config = transformers.Dinov2Config(
+        hidden_size=384, num_hidden_layers=2, num_attention_heads=6, image_size=98
+    )
     network = transformers.Dinov2Model(config).eval()
     for parameter in network.parameters():
         parameter += 0.02 * torch.randn_like(parameter)

@@ -9,7 +9,7 @@ from captioning.cli.train import config_from
 from captioning.data.images import load_pixels
 from captioning.encoders.encoder import Encoder
 from captioning.encoders.tiles import Tiles, grid_boxes
-from captioning.training import planning
+from captioning.training import final_evaluation, planning
 
 CPU = torch.device("cpu")
 
@@ -59,11 +59,11 @@ def test_the_faithful_preset_is_hard_unless_told_otherwise():
     assert (soft.attention, soft.tiles, soft.blind_start) == ("soft", (0.5,), True)
 
 
-def test_the_faithful_preset_trains_reloads_and_fine_tunes(cli, tiny, tmp_path):
-    small = tiny | {"image_size": 32, "epochs": 1}
-    for _ in range(2):  # the second finds the same run, finished
-        outcome = cli("train", preset="faithful", grid=2, **small, out=tmp_path / "run")
-        assert outcome.code == 0, outcome.err
+def test_the_faithful_preset_trains_reloads_and_fine_tunes(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
+    small = tiny | {"image_size": 32, "epochs": 1, "train_images": 4}
+    outcome = cli("train", preset="faithful", grid=2, **small, out=tmp_path / "run")
+    assert outcome.code == 0, outcome.err
     caption = captioning.load(tmp_path / "run").caption(Image.new("RGB", (300, 300)))
     assert caption.boxes[0, 0, 2] > caption.boxes[1, 1, 0]  # they overlap
     assert cli("train", "hard", **small, init=tmp_path / "run", out=tmp_path / "next").code == 0

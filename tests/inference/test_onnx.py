@@ -55,17 +55,23 @@ def transformer():
     return model, onnx_export.onnx_files(model)
 
 
-def opened(files, folder):
+@pytest.fixture
+def marginal():
+    model = untrained("hard", readout="marginal")
+    return model, onnx_export.onnx_files(model)
+
+
+def load_script(files, folder):
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return runpy.run_path(folder / "caption.py")["Model"]()
 
 
-@pytest.mark.parametrize("decoder", ["xu", "transformer"])
+@pytest.mark.parametrize("decoder", ["xu", "transformer", "marginal"])
 @pytest.mark.slow
 def test_the_same_captions_and_maps_at_any_beam(decoder, request, photos, tmp_path):
     model, files = request.getfixturevalue(decoder)
-    script = opened(files, tmp_path)
+    script = load_script(files, tmp_path)
     for photo, beam in zip(photos, (1, 2, 3, 5, 12, 40), strict=True):
         ours, theirs = script.caption(photo, beam), model.caption(photo, beam=beam)
         assert (ours["caption"], ours["sentence"]) == (theirs.text, theirs.sentence)
@@ -103,7 +109,7 @@ def test_the_command_and_its_script_without_torch(cli, photos, tmp_path):
 def test_int8_is_smaller_and_close(xu, photos, tmp_path):
     model, files = xu
     small = {name: onnx_export.in_int8(files[name]) for name in ("start.onnx", "step.onnx")}
-    found = opened(files | small, tmp_path).caption(photos[0])
+    found = load_script(files | small, tmp_path).caption(photos[0])
     assert found["log_prob"] == pytest.approx(model.caption(photos[0]).log_prob, rel=0.05)
     assert len(small["step.onnx"]) < len(files["step.onnx"]) / 2
 

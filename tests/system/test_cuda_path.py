@@ -9,7 +9,7 @@ from captioning.encoders import encoder
 from captioning.encoders.encoder import Encoder
 from captioning.model.votes import Words
 from captioning.system import devices
-from captioning.training import loop
+from captioning.training import final_evaluation, loop
 from tests.fake_cuda import fake_cuda
 from tests.support import picture, rows
 
@@ -25,6 +25,7 @@ def nothing_kept():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(encoder, "Encoder", Encoder)
         patch.setattr(devices, "has_bf16", devices.has_bf16.__wrapped__)
+        patch.setattr(final_evaluation, "OVERLAYS", 1)
         yield
 
 
