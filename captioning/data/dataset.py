@@ -66,7 +66,6 @@ class Dataset:
     leaks: list[Skip] = field(default_factory=list)  # copies of photographs that are held out
     files: list[Path] = field(default_factory=list)  # that the annotations were read from
     instances: list[BoxFile] = field(default_factory=list)
-    sized: set[Split] = field(default_factory=set)  # the splits that we made at a size asked for
     fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
     added: list[str] = field(default_factory=list)  # the descriptions of added data sets
 
@@ -150,7 +149,6 @@ class Dataset:
         for name, asked in sizes_asked(source).items():
             if not self.split(name) and (asked or len(train) > tenth):
                 train = train[self._hold_out(train, name, asked or tenth, "train") :]
-                self.sized |= {name} if asked else set()
 
     def _divide(self, val: list[Example], source: Source) -> None:
         """Make a test split of half of `val`, unless a larger part is asked for."""
@@ -158,7 +156,6 @@ class Dataset:
         half = min(len(val) // 2, MAX_HELD_OUT)
         if max(sizes.values(), default=0) <= half and not source.whole_splits:
             sizes = {}  # the halves are shrunk afterwards
-        self.sized |= sizes.keys()
         rest = min(max(len(val) - sizes["val"], 1), MAX_HELD_OUT) if "val" in sizes else half
         size = self._hold_out(val, "test", sizes.get("test", rest), "val")
         if sizes.get("val", 0) > len(val) - size:
@@ -168,11 +165,9 @@ class Dataset:
     def shrink_splits(self, source: Source) -> None:
         """Cut the held-out splits down to the sizes asked for. The other images are not used."""
         for split, asked in sizes_asked(source).items():
-            if not asked or split in self.sized:
-                continue
-            if asked > (size := len(self.split(split))):
+            if asked and asked > (size := len(self.split(split))):
                 log.warning("--%s-images does nothing here: that split has %d images.", split, size)
-            else:
+            elif asked:
                 self.keep(split, asked, f"--{split}-images")
 
     def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> int:

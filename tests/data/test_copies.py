@@ -1,6 +1,7 @@
 """Copies of a photograph never lie on both sides of a split."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -60,14 +61,16 @@ def test_the_splits_that_we_make_keep_copies_together(toy, tmp_path):
             save_copy(toy / "scenes" / f"{n:04}.png", tmp_path / name, scale)
     listing(tmp_path, [[path.name] for path in tmp_path.iterdir()])
 
-    def parted(**options):
+    def parted(sizes, **options):
         source = Source(data=tmp_path, **options)
         photos = usable_photos(load_dataset(source), ["all"], source)
-        splits = {photo.path.name: photo.example.split for photo in photos}
-        assert len(splits) == 60 and set(splits.values()) == {"train", "val", "test"}
-        return sum(splits[f"{n}.jpg"] != splits[f"again-{n}.jpg"] for n in range(30))
+        assert Counter(photo.example.split for photo in photos) == sizes
+        places = {(p.path.name.removeprefix("again-"), p.example.split) for p in photos}
+        return len(places) - len(dict(places))
 
-    assert parted() == parted(val_images=3, test_images=5) == 0 < parted(keep_copies=True)
+    tenths = {"train": 48, "val": 6, "test": 6}
+    assert parted(tenths) == 0 < parted(tenths, keep_copies=True)
+    assert parted({"train": 50, "val": 3, "test": 5}, val_images=3, test_images=5) == 0
 
 
 def test_a_copy_of_a_held_out_photograph_is_not_trained_on(toy, tiny, cli, tmp_path):

@@ -177,3 +177,11 @@ def test_the_list_of_coco_wide_knows_cocos_id_of_every_held_out_image():
         ("test", False): 2000,
     }
     assert len({row["fingerprint"] or row["id"] for row in rows}) == 8800
+
+
+def test_a_damaged_archive_is_named_and_fetched_again(server):
+    whole, server.content[ARCHIVE] = server.content[ARCHIVE], b"<html>Sign in</html>"
+    with pytest.raises(CaptioningError, match="arrived damaged"):
+        fetch("coco")
+    server.content[ARCHIVE] = whole
+    assert len(fetch("coco")["train"]) == 12

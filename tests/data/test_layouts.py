@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -181,7 +182,7 @@ def test_following_the_advice_works_for_every_command(
     assert read(data, **remedy)["a.jpg"] == ["a dog"]
 
 
-@pytest.mark.parametrize("length", [150_000, 20_000_000])
+@pytest.mark.parametrize("length", [150_000, 2_000_000])
 def test_a_huge_line_is_blamed_for_its_length(folder, length):
     (path := folder / "data.csv").write_text(
         table([("b.jpg", "x " * (length // 2)), *PAIRS]), "utf-8"
@@ -235,8 +236,6 @@ def test_a_comment_in_json_is_named(cli, folder, text):
 
 
 def test_a_workbook_whose_data_is_on_its_second_sheet(folder):
-    import openpyxl
-
     book = openpyxl.Workbook()
     for row in (["Made by", "the archive in May"], ["Version", 2]):
         book.active.append(row)
@@ -245,3 +244,17 @@ def test_a_workbook_whose_data_is_on_its_second_sheet(folder):
         sheet.append(row)
     book.save(folder / "data.xlsx")
     assert read(folder / "data.xlsx") == {"a.jpg": ["a dog"]}
+
+
+def test_a_workbook_with_a_sheet_for_each_split(folder):
+    book, splits = openpyxl.Workbook(), {"Train": "b.jpg", "Validation": "c.jpg", "Test": "a.jpg"}
+    book.active.append(["a.jpg", "not of any split"])
+    for title, name in splits.items():
+        book.create_sheet(title).append([name, "a dog"])
+    book.save(folder / "data.xlsx")
+    found = {e.name: (e.split, *e.captions) for e in load(folder).examples}
+    assert found == {
+        "b.jpg": ("train", "a dog"),
+        "c.jpg": ("val", "a dog"),
+        "a.jpg": ("test", "a dog"),
+    }

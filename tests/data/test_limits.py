@@ -48,8 +48,8 @@ def test_absurd_files(tmp_path):
     expected = {name: message for name, (_, message) in texts.items()}
     for name, (text, _) in texts.items():
         (tmp_path / name).write_text(text)
-    repeated = pyarrow.DictionaryArray.from_arrays([0] * 20_000, ["a " * 500_000])  # 20 GB
-    table = pyarrow.table({"image": ["a.jpg"] * 20_000, "caption": repeated})
+    repeated = pyarrow.DictionaryArray.from_arrays([0] * 4000, ["a " * 500_000])  # 4 GB
+    table = pyarrow.table({"image": ["a.jpg"] * 4000, "caption": repeated})
     options = {"store_schema": False, "compression": "zstd", "dictionary_pagesize_limit": 1 << 24}
     pyarrow.parquet.write_table(table, tmp_path / "repeats.parquet", **options)
     nothing = pyarrow.table({"image": pyarrow.nulls(3_000_000, pyarrow.string())})

@@ -317,3 +317,17 @@ def test_training_goes_on_past_a_few_bad_photographs_but_not_many(cli, tiny, tmp
         example.path.unlink()
     many = cli("train", "soft", **settings, out=tmp_path / "many")
     assert many.code == 1 and "5 of the 12 photographs" in many.err and "--images" in many.err
+
+
+def test_a_name_that_fits_two_files_gets_neither(folder):
+    picture(folder / "masks" / "a.jpg")
+    (folder / "data.csv").write_text(table(), "utf-8")
+    ((item, reason),) = load(folder).skipped
+    assert item == "a.jpg" and "masks" in reason and "--images" in reason
+    assert read(folder, images=folder / "images") == TRUTH
+
+
+def test_files_that_each_number_their_images_from_one_keep_them_apart(folder, write_json):
+    for split, name in zip(("train", "val", "test"), TRUTH, strict=True):
+        write_json(f"set/annotations/captions_{split}.json", coco([1], [name]))
+    assert {e.id: e.captions for e in load(folder).examples} == TRUTH

@@ -162,3 +162,15 @@ def test_shards_train(cli, tiny, tmp_path):
         "train", "soft", **tiny | {"data": tmp_path / "set.parquet"}, out=tmp_path / "run"
     )
     assert outcome.code == 0 and list((tmp_path / "run").glob("figures/overlays/*.png"))
+
+
+def test_arrow_streams_as_save_to_disk_writes_them(tmp_path):
+    for n, split in enumerate(["test", "train", "validation"]):
+        rows = pyarrow.table({"image": [{"bytes": jpeg(n), "path": None}], "text": [f"thing {n}"]})
+        (folder := tmp_path / split).mkdir()
+        with pyarrow.ipc.new_stream(str(folder / "data-00000-of-00001.arrow"), rows.schema) as file:
+            file.write_table(rows)
+        for name in ("state.json", "dataset_info.json", "../dataset_dict.json"):
+            (folder / name).write_text("{}")
+    found = [(e.split, e.path.read_bytes(), *e.captions) for e in load(tmp_path).examples]
+    assert found == [(x, jpeg(n), f"thing {n}") for n, x in enumerate(["test", "train", "val"])]
