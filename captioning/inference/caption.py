@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from PIL import Image
@@ -121,7 +121,7 @@ class Caption:
 
     def drawing(self, map: str = "attention", style: Style = "heat") -> overlays.Drawing:
         """What overlays, figures and the explorer draw."""
-        if map not in QUANTITIES:
+        if map not in get_args(MapName):
             raise CaptioningError(f"--map cannot be {map!r}. Choose from: attention, posterior.")
         if (weights := getattr(self, map)) is None:
             raise CaptioningError(
