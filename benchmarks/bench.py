@@ -30,7 +30,7 @@ from captioning.data import tokenizers
 from captioning.data.vocabulary import END
 from captioning.evaluation.metrics import summarise
 from captioning.evaluation.scoring import prepare_references
-from captioning.model.attention.readouts import Expected
+from captioning.model.attention.readouts import Argmax, Expected, Marginal, Readout
 from captioning.model.decoder import Decoder
 from captioning.model.generate import beam_search
 from captioning.system.devices import Precision, autocast, choose_device, choose_precision
@@ -120,22 +120,25 @@ def search(
     plain, features = plain_copy(xu, chosen).eval(), workload.features(images, grid, device)
     lengths = {}
 
-    def ours(name: str, decoder: Decoder, _: int) -> None:
+    def ours(name: str, decoder: Decoder, readout: Readout, _: int) -> None:
         with autocast(device, precision):
             limits = chosen.max_words, chosen.length_penalty
-            found = beam_search(decoder, features, Expected(), 3, *limits).trace
+            found = beam_search(decoder, features, readout, 3, *limits).trace
         lengths[name] = (found.tokens[:, 0] > END).sum(-1).float().mean()
 
     sides: dict[str, Work] = {
         "plain": lambda _: [plain.beam_search(image.float(), 3) for image in features],
-        "xu": partial(ours, "xu", xu),
-        "votes": partial(ours, "votes", votes),
+        "xu": partial(ours, "xu", xu, Expected()),
+        "votes": partial(ours, "votes", votes, Expected()),
+        "one cell": partial(ours, "one cell", votes, Argmax()),
+        "marginal": partial(ours, "marginal", votes, Marginal()),
     }
     took = interleaved(sides, min(rounds, 2), device)
     words = "{xu:.1f} words a caption under xu and {votes:.1f} under votes".format_map(lengths)
     print(f"Beam 3, 7x7x2048, {images} images, {words}")
     ratios = speed_up(took, images)
-    return {"beam": ratios["votes"], "beam_xu": ratios["xu"]}
+    marginal = took["marginal"] / took["one cell"]
+    return {"beam": ratios["votes"], "beam_xu": ratios["xu"], "marginal_cost": marginal}
 
 
 def scoring(rounds: int, images: int = 1000) -> dict[str, float]:

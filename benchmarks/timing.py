@@ -47,5 +47,5 @@ def speed_up(took: Mapping[str, float], images: int) -> dict[str, float]:
     """Prints each side's rate. Returns how many times as fast as the first side each is."""
     baseline = next(iter(took.values()))
     for side, taken in took.items():
-        print(f"  {side:<6}{images / taken:8.1f} images/s, {baseline / taken:.2f}x")
+        print(f"  {side:<9}{images / taken:8.1f} images/s, {baseline / taken:.2f}x")
     return {side: baseline / taken for side, taken in took.items()}

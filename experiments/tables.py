@@ -11,7 +11,7 @@ from experiments import estimators, paper_search, recipe, trials
 from experiments.study_results import Results
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "performance.md")
 MARKED = re.compile(r"(<!-- (\S+) -->\n).*?(<!-- /\2 -->)", re.DOTALL)
 
 ARMS = {
@@ -36,6 +36,16 @@ PAIRS = [  # a soft arm, and the arm that is taken from it
     ("soft", "paper-soft"),
     ("soft", "none"),
 ]
+RATIOS = {  # the benchmark's keys
+    "train_7x7": "Training speed over plain, votes, 7x7x2048",
+    "train_14x14": "The same at 14x14x512",
+    "train_xu_7x7": "Training speed over plain, xu, 7x7x2048",
+    "train_xu_14x14": "The same at 14x14x512",
+    "beam": "Beam search's speed over plain, votes",
+    "beam_xu": "The same under xu",
+    "default_hard_cost": "Time of a hard step over a soft one",
+    "marginal_cost": "Time of beam search by the marginal over one cell",
+}
 
 
 def of_study(results: Results) -> dict[str, str]:
@@ -106,17 +116,24 @@ def _recipe() -> Table:
     return Table(["training images", "seeds", "soft", *hard_columns], rows)
 
 
-def published() -> dict[str, str]:
-    """For each comment mark, the Markdown that the committed results give."""
-    others = {"paper-search": _search(), "ladder": _ladder(), "recipe": _recipe()}
-    return of_study(Results()) | {name: table.markdown() for name, table in others.items()}
+def _benchmark() -> Table:
+    found = {x.stem: files.read_json(x) for x in sorted((trials.RESULTS / "bench").glob("*.json"))}
+    rows = [
+        [name, *(figure_text(x[key], 2) for x in found.values())] for key, name in RATIOS.items()
+    ]
+    return Table(["ratio", *(f"{name}, {x['precision']}" for name, x in found.items())], rows)
 
 
-def filled(page: str, tables: dict[str, str]) -> str:
-    return MARKED.sub(lambda mark: mark[1] + tables[mark[2]] + mark[3], page)
+def published(mark: str) -> str:
+    """The Markdown that the committed results give."""
+    others = {"search": _search, "ladder": _ladder, "recipe": _recipe, "benchmark": _benchmark}
+    return others[mark]().markdown() if mark in others else of_study(Results())[mark]
+
+
+def filled(page: str) -> str:
+    return MARKED.sub(lambda mark: mark[1] + published(mark[2]) + mark[3], page)
 
 
 def publish() -> None:
-    tables = published()
     for page in PAGES:
-        files.write_text(page, filled(files.read_text(page), tables))
+        files.write_text(page, filled(files.read_text(page)))
