@@ -8,7 +8,8 @@ from captioning.evaluation.metrics import METRICS
 from captioning.system.console import printable
 from captioning.viz.tables import Table, figure_text
 
-Study = Row = Mapping[str, Any]
+Study = Mapping[str, Any]
+Row = Mapping[str, Any]
 SETUP = ("training images", "read-out", "seeds", "beam")  # columns that often have one value
 PARTS = ("attention", "decoder", "estimator", "readout")  # named even where the arms share them
 

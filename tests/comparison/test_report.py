@@ -93,6 +93,10 @@ def test_the_page_in_a_browser(tab):
         return [[weight > 0 for weight in row] for row in weights]
 
     assert canvas.evaluate(LIT) == read(-1)
+    opacities = canvas.evaluate(
+        "x => [...x.getContext('2d').getImageData(0, 0, x.width, x.height).data]"
+    )[3::4]
+    assert 0 < np.median(opacities) < 255 / 3  # so the photograph shows around the cell
     soft.locator("[data-map]").first.hover()
     assert canvas.evaluate(LIT) == read(0) and "peak" in soft.inner_text()
     assert soft.locator(".photo canvas").first.evaluate(LIT) != [[True] * 3] * 3
