@@ -15,7 +15,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-USUAL = [  # a minute's worth: the readers, the command line, timm and the Hub
+USUAL = [  # a minute's worth: the readers, copies, the command line, timm and the Hub
+    "tests/data/test_copies.py",
     "tests/data/test_fields.py",
     "tests/encoders/test_timm.py",
     "tests/system/test_hub.py",
