@@ -64,7 +64,7 @@ def test_sidecars_are_read_back_as_data_and_replace_nothing(cli, runs, tmp_path)
 def test_a_killed_export_finishes_and_leaves_nothing_partial(cli, runs, tmp_path):
     assert cli("export", runs / "soft", tmp_path).code == 0
     whole = snapshot(tmp_path)
-    (tmp_path / "README.md").rename(tmp_path / f".partial-{files.HOST}-{2**22 + 1}-0.md")
+    (tmp_path / "README.md").rename(tmp_path / ".partial-otherhost-1-0.md")
     assert "nothing was overwritten" in cli("export", runs / "hard", tmp_path).err
     assert cli("export", runs / "soft", tmp_path).code == 0 and snapshot(tmp_path) == whole
 
