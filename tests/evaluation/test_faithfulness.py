@@ -20,6 +20,7 @@ from captioning.training.planning import resolve
 HERE = "tests.evaluation.test_faithfulness"
 A, DOG, CAT = 4, 5, 6
 CELL, GAIN = 9, 8  # row 1 and column 1, of 8x8
+GREY = 128 / 255
 
 
 def cell_means():
@@ -30,7 +31,7 @@ class Obeys(Decoder):
     """Looks at `CELL`, and says "a dog", the more surely the brighter it finds what it read."""
 
     def prepare(self, features, visible=None):
-        brightness = features.flatten(1, -2).float()[..., :1] * 0.229 + 0.485 - 0.5  # 0 for grey
+        brightness = features.flatten(1, -2).float()[..., :1] * 0.229 + 0.485 - GREY
         return super().prepare(features, visible)._replace(values=brightness)
 
     def evidence(self, memory, attention):
@@ -82,7 +83,7 @@ def saved(bright, tmp_path):
 def log_prob_of_dog(folder, where):
     """In each picture, from the mean brightness of these pixels."""
     pictures = (np.asarray(Image.open(file)) for file in folder.glob("*.png"))
-    return -np.logaddexp(0, [-GAIN * (x[where].mean() / 255 - 0.5) for x in pictures])
+    return -np.logaddexp(0, [-GAIN * (x[where].mean() / 255 - GREY) for x in pictures])
 
 
 def test_a_model_that_obeys_its_map_is_found_faithful(cli, saved, bright):
