@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import tyro
@@ -109,7 +109,8 @@ def draw() -> None:
     found = measured()
     names = list(dict.fromkeys(name for x in sorted(found, reverse=True) for name in found[x]))
     figure, axes = plots.panels(3, width=8, height=2.8)
-    palette = {name: {**x, "linestyle": ""} for name, x in plots.line_styles(found).items()}
+    styles = plots.line_styles(found)
+    palette: dict[str, Any] = {name: {**x, "linestyle": ""} for name, x in styles.items()}
     for decoder, rungs in found.items():
         rows = [(x["variance"], x["milliseconds"], fmean(x["cider"])) for x in rungs.values()]
         for panel, values in zip(axes, zip(*rows, strict=True), strict=True):

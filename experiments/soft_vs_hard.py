@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tyro
@@ -74,7 +74,8 @@ def arms() -> dict[str, Arm]:
 
 def plan(flags: Flags, out: Path) -> list[Job]:
     """Every arm's first seed comes first, so that a study that is cut short has all its arms."""
-    shared = {"data": flags.data, "wandb": flags.wandb} | (QUICK if flags.quick else {})
+    shared: dict[str, Any] = {"data": flags.data, "wandb": flags.wandb}
+    shared |= QUICK if flags.quick else {}
     return [
         Job(
             name,

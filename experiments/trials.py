@@ -25,7 +25,8 @@ from experiments.subsets import held_out
 
 RESULTS = Path(__file__).with_name("results")
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 Row = dict[str, Any]
 
 
