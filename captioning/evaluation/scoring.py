@@ -93,6 +93,11 @@ def score(
     if len(pairs) < (count := len(dataset.examples)):
         log.info("Scoring %d of the %d images in %s.", len(pairs), count, references)
     texts, known = [text for text, _ in pairs], [example.captions for _, example in pairs]
+    if len(texts) > 1 and not "".join(texts).strip():
+        raise CaptioningError(
+            f"{results}: every caption is empty. Name the field that has them with "
+            "--results-column."
+        )
     sides = texts, [captions[0] for captions in known]
     spaced = tokenizers.suited_to(sides[1]) == "segmented" and tokenizers.has_short_runs(texts)
     tokenizer = tokenizer or ("segmented" if spaced else "characters")

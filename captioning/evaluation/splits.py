@@ -213,6 +213,8 @@ def open_split(
         )
     given = {name: value for name, value in reading.items() if value}
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
+    if given.keys() & {"val_images", "test_images"}:  # whatever the run did with its own sizes
+        source = replace(source, whole_splits="whole_splits" in given)
 
     other_images = data or given.keys() & {"more_data", "val_images", "test_images"}
     words = [source_name(source)] if other_images else []

@@ -165,3 +165,10 @@ def test_no_meteor_leaves_java_alone(cli, runs, toy, tmp_path, monkeypatch):
     ):
         assert cli(*line).json["meteor"] == 25
         assert "meteor" not in cli(*line, "--no-meteor").json
+
+
+def test_results_whose_captions_are_all_empty_are_refused(write_json):
+    results = write_json("r.json", [{"image_id": n, "caption": ""} for n in (1, 2)])
+    truths = write_json("t.json", [{"image_id": n, "caption": "a dog runs"} for n in (1, 2)])
+    with pytest.raises(captioning.CaptioningError, match="json: every caption is empty"):
+        captioning.score(results, truths)
