@@ -29,7 +29,7 @@ METHODS: tuple[Method, ...] = get_args(Method)
 GREY = 128 / 255  # as in a picture of bytes
 STEPS, MOST_HALVINGS = 32, 400  # of integrated gradients
 FAINT = 0.002  # the contrast below which those steps are even, and not even in its logarithm
-TOLERANCE, LEAST_ERROR = 0.05, 0.0005  # of their sum: a share of the word's gain, or else nats
+TOLERANCE, LEAST_ERROR = 0.05, 0.00005  # of their sum: a share of the word's gain, or else nats
 
 
 class Words(NamedTuple):
