@@ -4,6 +4,7 @@ They have the paper's decoder and loss, on the default encoder, at the default w
 """
 
 import sys
+from collections.abc import Iterable
 from statistics import fmean
 
 import tyro
@@ -15,7 +16,8 @@ from experiments import trials
 from experiments.trials import Row
 
 PAPER = {"decoder": "xu", "project_word": False, "label_smoothing": 0.0}
-LONGER = {"epochs": 18, "patience": 18}
+SIZE = {"train_images": 2000}
+LONGER = {"epochs": 14, "patience": 14}
 AUTHORS_SOFT, AUTHORS_HARD = PRESETS["paper"]["soft"], PRESETS["paper"]["hard"]
 OURS_HARD = {"estimator": "paper", "anneal": 0.0}
 
@@ -49,14 +51,17 @@ def candidates(arm: str) -> list[Row]:
     return [{"attention": attention} | PAPER | settings for settings in CANDIDATES[arm]]
 
 
-def scored(arm: str) -> list[Row]:
+def scored(arm: str) -> list[tuple[Row, dict[str, float]]]:
+    """Each trial that has been run, with its CIDEr under each read-out."""
     rows = trials.read("paper_search")
-    return [row for trial in candidates(arm) for row in rows if row["settings"] == trial]
+    return [
+        (x, row["cider"]) for x in candidates(arm) for row in rows if row["settings"] == x | SIZE
+    ]
 
 
 def best(arm: str) -> Row:
     """The settings with the highest CIDEr. A hard model's is the mean of its two read-outs'."""
-    return max(scored(arm), key=lambda row: fmean(row["cider"].values()))["settings"]
+    return max(scored(arm), key=lambda pair: fmean(pair[1].values()))[0]
 
 
 def described(trial: Row) -> str:
@@ -69,9 +74,13 @@ def described(trial: Row) -> str:
     return " ".join([*words, *(f"{flag(name)} {value}" for name, value in rest.items())])
 
 
+def search(arms: Iterable[str], flags: trials.Flags) -> None:
+    every = [trial | SIZE for arm in arms for trial in candidates(arm)]
+    trials.run("paper_search", every, flags)
+
+
 def main() -> None:
-    every = [trial for arm in CANDIDATES for trial in candidates(arm)]
-    trials.run("paper_search", every, tyro.cli(trials.Flags, description=__doc__))
+    search(CANDIDATES, tyro.cli(trials.Flags, description=__doc__))
 
 
 if __name__ == "__main__":

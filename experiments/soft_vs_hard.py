@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tyro
@@ -23,17 +23,34 @@ from captioning.runs.formats import read_record
 from captioning.system import files
 from captioning.system.console import log
 from captioning.training import pipeline
-from experiments import paper_search, tables
+from experiments import paper_search, tables, trials
 from experiments.study_results import COMMITTED, Results
 from experiments.trials import Row, as_finished
 
-QUICK = {"train_images": 200, "val_images": 40, "test_images": 60, "epochs": 2}
+
+class Arm(NamedTuple):
+    seeds: int
+    other_readouts: tuple[str, ...] = ()
+
+
+ARMS = {
+    "soft": Arm(5),
+    "hard": Arm(5, ("expected", "marginal")),
+    "paper-soft": Arm(3),
+    "paper-hard": Arm(3, ("expected",)),
+    "paper-decoder-hard": Arm(3, ("expected",)),
+    "none": Arm(3),
+    "random": Arm(1),
+}
+QUICK: Row = {"train_images": 200, "val_images": 40, "test_images": 60, "epochs": 2}
 
 
 @dataclass(frozen=True)
 class Flags:
     data: str = "coco-wide"
     """coco-wide, or a local copy of it. Other data needs --out."""
+    arms: tuple[str, ...] = tuple(ARMS)
+    """Train these alone."""
     seeds: int = 5
     """At most this many seeds of an arm."""
     quick: bool = False
@@ -48,43 +65,32 @@ class Flags:
     """auto is online with a key, and offline without one. The runs form one group."""
 
 
-class Arm(NamedTuple):
-    settings: Row
-    seeds: int
-    other_readouts: tuple[str, ...] = ()
-
-
 class Job(NamedTuple):
     arm: str
     config: Config
-    other_readouts: tuple[str, ...]
 
 
-def arms() -> dict[str, Arm]:
-    return {
-        "soft": Arm({"attention": "soft"}, 5),
-        "hard": Arm({"attention": "hard"}, 5, ("expected", "marginal")),
-        "paper-soft": Arm(paper_search.best("paper-soft"), 3),
-        "paper-hard": Arm(paper_search.best("paper-hard"), 3, ("expected",)),
-        "paper-decoder-hard": Arm(paper_search.best("paper-decoder-hard"), 3, ("expected",)),
-        "none": Arm({"attention": "none"}, 3),
-        "random": Arm({"attention": "random"}, 1),
-    }
+def settings_of(arm: str, flags: Flags) -> Row:
+    """A paper's arm has the best of its search, which is finished first. --quick has the first."""
+    if arm not in paper_search.CANDIDATES:
+        return {"attention": arm}
+    if flags.quick:
+        return paper_search.candidates(arm)[0]
+    paper_search.search([arm], trials.Flags(flags.data, flags.workers))
+    return paper_search.best(arm)
 
 
 def plan(flags: Flags, out: Path) -> list[Job]:
     """Every arm's first seed comes first, so that a study that is cut short has all its arms."""
-    shared: dict[str, Any] = {"data": flags.data, "wandb": flags.wandb}
-    shared |= QUICK if flags.quick else {}
+    if unknown := set(flags.arms) - ARMS.keys():
+        raise CaptioningError(f"There is no arm {min(unknown)}. Choose from: {', '.join(ARMS)}.")
+    shared: Row = {"data": flags.data, "wandb": flags.wandb} | (QUICK if flags.quick else {})
+    settings = {arm: settings_of(arm, flags) | shared for arm in flags.arms}
     return [
-        Job(
-            name,
-            Config(**arm.settings | shared, seed=seed, out=out / f"{name}-{seed}"),
-            arm.other_readouts,
-        )
+        Job(arm, Config(**settings[arm], seed=seed, out=out / f"{arm}-{seed}"))
         for seed in range(min(flags.seeds, 2) if flags.quick else flags.seeds)
-        for name, arm in arms().items()
-        if seed < arm.seeds
+        for arm in flags.arms
+        if seed < ARMS[arm].seeds
     ]
 
 
@@ -94,7 +100,7 @@ def train_and_score(job: Job) -> tuple[Row, list[Row]]:
     settings = run.settings()
     key = {"arm": job.arm, "seed": settings.seed}
     captions = _captions(run, "test", key | {"readout": settings.readout})
-    for readout in job.other_readouts:
+    for readout in ARMS[job.arm].other_readouts:
         evaluate(run.folder, readout=readout, meteor=False)
         captions += _captions(run, f"test-{readout}", key | {"readout": readout})
     kept = asdict(settings).keys() - OPERATIONAL - vars(Source()).keys()
@@ -138,9 +144,7 @@ def run_study(flags: Flags) -> None:
     pipeline.encode(job.config for job in missing)
     for run, captions in as_finished(train_and_score, missing, flags.workers):
         results.add(run, captions)
-        log.info(
-            "Run %d of %d: %s, seed %d.", len(results.runs), len(jobs), run["arm"], run["seed"]
-        )
+        log.info("Added %s, seed %d, to %s.", run["arm"], run["seed"], results.folder)
 
     text = "\n".join(tables.of_study(results).values())
     print(text)
@@ -160,7 +164,7 @@ def write_report(jobs: list[Job], out: Path) -> None:
     if len(here) < len(jobs):
         log.info("%s has %d of the %d run folders, for the report.", out, len(here), len(jobs))
     if here:
-        readouts = {job.arm: job.other_readouts for job in here}
+        readouts = {arm: ARMS[arm].other_readouts for arm in folders}
         report(folders, out / "report.html", baseline=here[0].arm, readouts=readouts)
         print(f"Report: {out / 'report.html'}")
 

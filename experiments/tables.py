@@ -87,8 +87,7 @@ def _runs(results: Results) -> Table:
 def _search() -> Table:
     rows = []
     for arm in paper_search.CANDIDATES:
-        for row in paper_search.scored(arm):
-            trial, cider = row["settings"], row["cider"]
+        for trial, cider in paper_search.scored(arm):
             scores = [figure_text(cider[x]) if x in cider else "" for x in ("argmax", "expected")]
             chosen = "yes" if trial == paper_search.best(arm) else ""
             rows.append([arm, paper_search.described(trial), *scores, chosen])

@@ -18,14 +18,11 @@ from experiments.study_results import Results
 @pytest.fixture
 def small_study(tiny, tmp_path, monkeypatch):
     sizes = {name: x for name, x in tiny.items() if name not in ("data", "wandb")} | {"epochs": 1}
-    arms = {
-        "soft": Arm({"attention": "soft"}, 2),
-        "hard": Arm({"attention": "hard"}, 1, ("marginal",)),
-    }
+    arms = {"soft": Arm(2), "hard": Arm(1, ("marginal",))}
     monkeypatch.setattr(soft_vs_hard, "QUICK", sizes)
-    monkeypatch.setattr(soft_vs_hard, "arms", lambda: arms)
+    monkeypatch.setattr(soft_vs_hard, "ARMS", arms)
     monkeypatch.setenv("WANDB_RUN_GROUP", "tests")  # so that it is put back afterwards
-    return Flags(data=tiny["data"], quick=True, out=tmp_path / "study", wandb="off")
+    return Flags(tiny["data"], tuple(arms), quick=True, out=tmp_path / "study", wandb="off")
 
 
 def test_a_study_keeps_every_caption_and_trains_only_what_its_results_lack(small_study, tmp_path):
