@@ -1,4 +1,4 @@
-"""What do the defaults score at each size of data, with soft attention and with hard?"""
+"""What do the defaults score on little data, with soft attention and with hard?"""
 
 import sys
 
@@ -7,7 +7,7 @@ import tyro
 from captioning.cli import guarded
 from experiments import trials
 
-SIZES, KINDS, SEEDS = (5000, 2000, 500), ("soft", "hard"), 2
+SIZES, KINDS, SEEDS = (2000, 500), ("soft", "hard"), 1
 RUNS = [
     {"attention": attention, "train_images": size, "seed": seed}
     for seed in range(SEEDS)

@@ -71,12 +71,14 @@ def recipe(data: DataStats) -> dict[str, Any]:
 
 def _for_photographs(images: int) -> dict[str, Any]:
     steps = images / DEFAULTS["batch_size"]  # in an epoch
+    scarcity = 6000 / images
     width = 32 * round(_between(8, 8 * math.sqrt(images / 10_000), 16))
     return {
         "hidden_size": width,
-        "embedding_size": width // 2,
+        "embedding_size": width,
         "attention_size": width // 2,
-        "epochs": math.ceil(_between(6, 200 / steps, 50)),
+        "epochs": round(_between(6, max(200 / steps, 7 * scarcity**0.25), 50)),
+        "cell_dropout": round(_between(0.2, 0.4 * math.sqrt(scarcity), 0.4), 2),
         # The weights then forget in three or four epochs, at any size.
         "weight_decay": round(_between(0.05, 65 / steps, 1.0), 2),
     }
