@@ -105,7 +105,7 @@ def _ladder() -> Table:
 
 def _recipe() -> Table:
     runs, rows = trials.read("recipe"), []
-    for size in recipe.SIZES:
+    for size in sorted({run["settings"]["train_images"] for run in runs}):
         here = [run for run in runs if run["settings"]["train_images"] == size]
         soft, hard = ([x for x in here if x["settings"]["attention"] == k] for k in recipe.KINDS)
         columns = (soft, "expected"), (hard, "argmax"), (hard, "expected"), (hard, "marginal")

@@ -16,9 +16,9 @@ from captioning.system import files
 def write(data: str, out: Path) -> str:
     """Writes `data` again into the folder `out`, with a link to its photographs."""
     dataset = load_dataset(source := Source(data=data))
-    home = dataset.origin if dataset.origin.is_dir() else dataset.origin.parent
     train = shuffled([p.example for p in usable_photos(dataset, ["train"], source)], "held out")
     val, held = [p.example for p in usable_photos(dataset, ["val"], source)], len(train) // 6
+    home = os.path.commonpath([example.path.parent for example in train + val if example.path])
     entries = [
         {
             "cocoid": example.id,
