@@ -10,6 +10,7 @@ import torch
 import captioning
 from captioning.data.vocabulary import PAD
 from captioning.evaluation import decoding
+from captioning.model import votes
 from captioning.model.attention import readouts
 from captioning.system import distributed
 from captioning.training.batches import Batch
@@ -39,7 +40,10 @@ def gradients():
         objective = Objective(decoder, config).double()
         module, (features, tokens) = across_ranks(objective), small_batch()
         batch = Batch(distributed.share(features), distributed.share(tokens), (tokens != PAD).sum())
-        with mock.patch.object(readouts, "draw", same_cells):
+        with (
+            mock.patch.object(readouts, "draw", same_cells),
+            mock.patch.object(votes, "draw_shared", same_cells),
+        ):
             for _ in range(2):
                 backpropagate(module, batch, 1.0, clip=1e9)
         found[name] = {key: p.grad for key, p in objective.named_parameters()} | dict(
