@@ -42,7 +42,7 @@ def gradients():
         batch = Batch(distributed.share(features), distributed.share(tokens), (tokens != PAD).sum())
         with (
             mock.patch.object(readouts, "draw", same_cells),
-            mock.patch.object(votes, "draw_shared", same_cells),
+            mock.patch.multiple(votes, draw=same_cells, draw_shared=same_cells),
         ):
             for _ in range(2):
                 backpropagate(module, batch, 1.0, clip=1e9)
