@@ -137,6 +137,7 @@ def run_study(flags: Flags) -> None:
     out = own or Path("runs/study")
     results, jobs = Results(out if own else COMMITTED), plan(flags, out)
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
+    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
     if results.runs and (own or flags.data != Flags.data):
         refuse_other_data(results, jobs[0].config)
     if not (missing := [job for job in jobs if not results.has(job.arm, job.config.seed)]):
