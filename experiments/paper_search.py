@@ -36,7 +36,7 @@ CANDIDATES: dict[str, list[Row]] = {
         OURS_HARD | LONGER,
         OURS_HARD | {"reinforce_weight": 0.02},
     ],
-    "paper-decoder-hard": [
+    "xu-hard": [
         {"estimator": "leave-one-out"},
         {"estimator": "leave-one-out"} | LONGER,
         {"estimator": "leave-one-out", "samples": 4},

@@ -38,7 +38,7 @@ ARMS = {
     "hard": Arm(5, ("expected", "marginal")),
     "paper-soft": Arm(3),
     "paper-hard": Arm(3, ("expected",)),
-    "paper-decoder-hard": Arm(3, ("expected",)),
+    "xu-hard": Arm(3, ("expected",)),
     "none": Arm(3),
     "random": Arm(1),
 }

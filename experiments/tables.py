@@ -19,7 +19,7 @@ ARMS = {
     "hard": "Our default, hard",
     "paper-soft": "The paper's soft model",
     "paper-hard": "The paper's hard model",
-    "paper-decoder-hard": "The same, with a better baseline",
+    "xu-hard": "The paper's decoder, with our baseline",
     "none": "No attention",
     "random": "A random cell",
 }
@@ -32,7 +32,7 @@ READOUTS = {
 PAIRS = [  # a soft arm, and the arm that is taken from it
     ("soft", "hard"),
     ("paper-soft", "paper-hard"),
-    ("paper-soft", "paper-decoder-hard"),
+    ("paper-soft", "xu-hard"),
     ("soft", "paper-soft"),
     ("soft", "none"),
 ]
