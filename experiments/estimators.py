@@ -120,6 +120,9 @@ def draw() -> None:
         panel.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         panel.set_yticks(range(len(names)), names if panel is axes[0] else [""] * len(names))
     axes[0].set_xscale("symlog", linthresh=1e-3)  # the exact sum's is zero
+    largest = max(x["variance"] for rungs in found.values() for x in rungs.values())
+    axes[0].set_xticks([0, 1e-2, 1, 1e2, 1e4])
+    axes[0].set_xlim(-5e-4, 4 * largest)
     axes[1].set_xlim(left=0)
     plots.legend(figure, {f"--decoder {name}": look for name, look in palette.items()})
     plots.save_plot(figure, PICTURE)
