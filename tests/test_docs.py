@@ -88,3 +88,11 @@ def test_flags_exist(flags):
         for command, target, arguments in COMMAND.findall(text):
             given = set(FLAG.findall(arguments.partition(" # ")[0]))
             assert not given - flags[command or target], (page.name, command or target)
+
+
+@each_page
+def test_scripts_exist(page):
+    for module in re.findall(
+        r"python -m ((?:benchmarks|experiments|tests|tools)[.\w]+)", read(page)
+    ):
+        assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
