@@ -19,7 +19,6 @@ from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
 from captioning.evaluation.statistics import image_scores
 from captioning.runs.folder import Run
-from captioning.runs.formats import read_record
 from captioning.system import files
 from captioning.system.console import log
 from captioning.training import pipeline
@@ -110,7 +109,7 @@ def train_and_score(job: Job) -> tuple[Row, list[Row]]:
 
 
 def _captions(run: Run, evaluation: str, key: Row) -> list[Row]:
-    images = read_record(run.evaluations / f"{evaluation}-details.json")["images"]
+    images = run.details(evaluation)
     predictions = files.read_json(run.evaluations / f"{evaluation}-predictions.json")
     texts = {row["image_id"]: row["caption"] for row in predictions}
     scores = image_scores(np.array([image["tally"] for image in images]))
@@ -125,7 +124,7 @@ def _captions(run: Run, evaluation: str, key: Row) -> list[Row]:
 def refuse_other_data(results: Results, config: Config) -> None:
     source = Source(data=config.data, test_images=config.test_images)
     ids = {str(photo.example.id) for photo in usable_photos(load_dataset(source), ["test"], source)}
-    if results.runs and ids != {row["image_id"] for row in results.captions}:
+    if ids != {row["image_id"] for row in results.captions}:
         raise CaptioningError(
             f"{results.folder} holds a study on other test images than these of {config.data}. "
             "Give --out a new folder."
@@ -135,9 +134,9 @@ def refuse_other_data(results: Results, config: Config) -> None:
 def run_study(flags: Flags) -> None:
     own = flags.out or (Path("runs/study-quick") if flags.quick else None)
     out = own or Path("runs/study")
-    results, jobs = Results(out if own else COMMITTED), plan(flags, out)
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
     os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
+    results, jobs = Results(out if own else COMMITTED), plan(flags, out)
     if results.runs and (own or flags.data != Flags.data):
         refuse_other_data(results, jobs[0].config)
     if not (missing := [job for job in jobs if not results.has(job.arm, job.config.seed)]):

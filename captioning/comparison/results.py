@@ -124,8 +124,7 @@ def read_results(
 
 
 def _details(run: Run, name: str) -> list[dict[str, Any]]:
-    images = read_record(run.evaluations / f"{name}-details.json")["images"]
-    return sorted(images, key=lambda image: str(image["image_id"]))
+    return sorted(run.details(name), key=lambda image: str(image["image_id"]))
 
 
 def _tell_apart(results: Sequence[FinishedRun]) -> None:

@@ -72,6 +72,10 @@ class Run:
     def provenance(self) -> dict[str, Any]:
         return read_record(self.config_file)["provenance"]
 
+    def details(self, evaluation: str) -> list[dict[str, Any]]:
+        """What an evaluation, such as "test", kept of each image."""
+        return read_record(self.evaluations / f"{evaluation}-details.json")["images"]
+
     def summary(self) -> dict[str, Any]:
         return read_record(self.summary_file)
 

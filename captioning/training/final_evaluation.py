@@ -12,7 +12,7 @@ from captioning.evaluation.metrics import METRICS
 from captioning.evaluation.splits import Evaluation, without_learnt
 from captioning.inference.captioner import Captioner
 from captioning.runs.folder import Run
-from captioning.runs.formats import read_record, write_record
+from captioning.runs.formats import write_record
 from captioning.runs.models import model_file
 from captioning.system import distributed, files
 from captioning.system.console import log
@@ -84,7 +84,7 @@ def finish(
 
 
 def cider_of(run: Run, evaluation: str) -> np.ndarray:
-    images = read_record(run.evaluations / f"{evaluation}-details.json")["images"]
+    images = run.details(evaluation)
     return statistics.image_scores(np.array([image["tally"] for image in images]))["cider"]
 
 
