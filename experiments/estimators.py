@@ -75,6 +75,7 @@ def ladder(decoder: str) -> dict[str, Row]:
 
 def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
     """On the decoder's default hard model, trained for one epoch. The cost is on one CPU thread."""
+    trials.require_coco_wide(flags.data)
     data, folder = held_out.write(flags.data, flags.out / "held-out"), flags.out / decoder
     early = {"decoder": decoder, "train_images": IMAGES, "epochs": 1, "anneal": 0.0}
     train(Config("hard", **early, data=data, out=folder, wandb="off", device="cpu"))

@@ -136,8 +136,10 @@ def run_study(flags: Flags) -> None:
     out = own or Path("runs/study")
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
     os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
+    if not own and flags.data != Flags.data:
+        trials.require_coco_wide(flags.data)
     results, jobs = Results(out if own else COMMITTED), plan(flags, out)
-    if results.runs and (own or flags.data != Flags.data):
+    if own and results.runs:
         refuse_other_data(results, jobs[0].config)
     if not (missing := [job for job in jobs if not results.has(job.arm, job.config.seed)]):
         log.info("%s has every run. To train them all anew, give --out a folder.", results.folder)

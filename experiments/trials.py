@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from captioning import Config, load, train
+from captioning import CaptioningError, Config, load, train
+from captioning.config.settings import Source
+from captioning.data.coco import wide_list
+from captioning.data.sources import load_dataset
 from captioning.evaluation.decoding import decode
 from captioning.evaluation.metrics import summarise
 from captioning.evaluation.scoring import prepare_references
@@ -18,7 +21,7 @@ from captioning.evaluation.splits import open_split
 from captioning.model import has_marginal
 from captioning.runs.folder import Run
 from captioning.runs.naming import short_hash
-from captioning.system import files
+from captioning.system import files, process
 from captioning.system.console import log
 from captioning.training import diagnostics, pipeline
 from experiments.subsets import held_out
@@ -51,8 +54,20 @@ def as_finished(
 
 
 def _become_worker() -> None:
+    process.tune()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
+
+
+def require_coco_wide(data: str) -> None:
+    """The committed results are coco-wide's, and scores on other data must not join them."""
+    listed = {row["id"] for row in wide_list() if row["split"] == "test"}
+    if {str(example.id) for example in load_dataset(Source(data=data)).split("test")} != listed:
+        raise CaptioningError(
+            f"{data} has other test images than coco-wide, so its scores cannot join those in "
+            f"{RESULTS}. Give --data coco-wide, or a copy of it. To study other data: "
+            'make study DATA=... ARGS="--out FOLDER".'
+        )
 
 
 def read(name: str) -> list[Row]:
@@ -90,6 +105,7 @@ def run(name: str, trials: Sequence[Row], flags: Flags) -> None:
     rows = read(name)
     if not (missing := [x for x in trials if x not in [row["settings"] for row in rows]]):
         return
+    require_coco_wide(flags.data)
     data = held_out.write(flags.data, flags.out / "held-out")
     configs = [
         Config(**trial, data=data, out=flags.out / short_hash(trial), wandb="off")

@@ -55,9 +55,13 @@ def load_2017(folder: Path, name: re.Match[str], source: Source) -> Dataset:
     return dataset
 
 
+def wide_list() -> list[dict[str, str]]:
+    return list(csv.DictReader(WIDE_LIST.read_text(encoding="ascii").splitlines()))
+
+
 def load_wide(folder: Path) -> Dataset:
     """coco-wide. It is kept in Karpathy's layout, so `folder` can serve as a local copy."""
-    listed = list(csv.DictReader(WIDE_LIST.read_text(encoding="ascii").splitlines()))
+    listed = wide_list()
     with FileLock(folder / ".annotations.lock"):
         if not (folder / "dataset_coco.json").exists():
             with download.annotations(folder, 2014) as archive:

@@ -10,7 +10,7 @@ import torch
 from captioning import CaptioningError, Config
 from captioning.data import scenes
 from captioning.training.planning import resolve
-from experiments import estimators, paper_search, soft_vs_hard
+from experiments import estimators, paper_search, soft_vs_hard, trials
 from experiments.soft_vs_hard import Arm, Flags, run_study
 from experiments.study_results import Results
 
@@ -49,6 +49,19 @@ def test_a_study_keeps_every_caption_and_trains_only_what_its_results_lack(small
         run_study(replace(small_study, data=str(tmp_path / "other")))
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_other_data_adds_nothing_to_the_committed_results(own, tiny, tmp_path, monkeypatch):
+    """A study in a folder of its own would still have to finish the committed search."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_RUN_GROUP", "tests")
+    monkeypatch.setattr(trials, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(soft_vs_hard, "COMMITTED", tmp_path / "results" / "study")
+    arm, out = ("paper-soft", tmp_path / "mine") if own else ("soft", None)
+    with pytest.raises(CaptioningError, match="other test images than coco-wide"):
+        run_study(Flags(tiny["data"], (arm,), out=out, wandb="off"))
+    assert not (tmp_path / "results").exists()
+
+
 def test_captions_of_a_run_that_was_stopped_before_its_summary_do_not_count(tmp_path):
     row = {"readout": "expected", "image_id": 1, "caption": "a cat", "bleu4": 0}
     results = Results(tmp_path)
@@ -63,7 +76,7 @@ def test_captions_of_a_run_that_was_stopped_before_its_summary_do_not_count(tmp_
 
 
 def test_the_papers_arms_get_searches_of_one_size():
-    assert len({len(trials) for trials in paper_search.CANDIDATES.values()}) == 1
+    assert len({len(tried) for tried in paper_search.CANDIDATES.values()}) == 1
 
 
 def test_the_ladders_baseline_is_what_words_of_the_usual_cost_would_earn():
