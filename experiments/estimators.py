@@ -30,7 +30,7 @@ from experiments import trials
 from experiments.subsets import held_out
 from experiments.trials import RESULTS, Row
 
-IMAGES, DRAWS, WARM_UP = 2000, 20, 40
+IMAGES, DRAWS, SETTLING, TIMED = 2000, 20, 40, 5
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "estimators.png"
 DecoderName = Literal["votes", "xu"]
 
@@ -39,8 +39,8 @@ DecoderName = Literal["votes", "xu"]
 class Flags(trials.Flags):
     decoders: tuple[DecoderName, ...] = ("votes", "xu")
     """Ours, the paper's, or both."""
-    seeds: int = 2
-    """Runs of each rung."""
+    seeds: int = 1
+    """Runs of each rung. 0 measures the variance and the cost alone, in minutes."""
 
 
 class MovingAverageToGo(MovingAverage):
@@ -63,12 +63,12 @@ def ladder(decoder: str) -> dict[str, Row]:
         "+ moving average": {"estimator": "paper"} | unweighted,
         "+ reward to go": {"estimator": f"{__spec__.name}:MovingAverageToGo"} | unweighted | to_go,
         "+ leave-one-out, 2 samples": {"estimator": "leave-one-out"} | to_go,
-        "+ 8 samples": {"estimator": "leave-one-out", "samples": 8} | to_go,
+        "+ 4 samples": {"estimator": "leave-one-out", "samples": 4} | to_go,
     }
     if decoder == "votes":
         rungs |= {"VIMCO, 16 samples": {"estimator": "vimco"}, "exact sum": {"estimator": "exact"}}
     else:
-        rungs["+ discount of 0.5"] = rungs["+ 8 samples"] | {"discount": 0.5}
+        rungs["+ discount of 0.5"] = rungs["+ 4 samples"] | {"discount": 0.5}
     shared = {"attention": "hard", "decoder": decoder, "train_images": IMAGES, "anneal": 0.0}
     return {name: shared | rung for name, rung in rungs.items()}
 
@@ -87,7 +87,10 @@ def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
     for name, rung in ladder(decoder).items():
         settings = planning.resolve(Config(**rung, data=data, precision=model.settings.precision))
         objective, seconds = Objective(model.decoder, settings).train(), []
-        for _ in range(WARM_UP):  # which also lets a moving average settle
+        with torch.no_grad():
+            for _ in range(SETTLING if isinstance(objective.estimator, MovingAverage) else 0):
+                objective(batch)
+        for _ in range(TIMED):
             start = time.perf_counter()
             backpropagate(objective, batch, 1.0, settings.clip, settings.precision)
             seconds.append(time.perf_counter() - start)
@@ -97,12 +100,13 @@ def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
 
 
 def measured() -> dict[str, dict[str, Row]]:
-    """For each decoder and rung: the variance, the cost, and each seed's CIDEr by one cell."""
+    """For each decoder and rung: the variance, the cost, and the runs' mean CIDEr by one cell."""
     found, rows = files.read_json(RESULTS / "estimators.json"), trials.read("estimators")
     for decoder, rungs in found.items():
         for name, rung in ladder(decoder).items():
             runs = [row for row in rows if row["settings"] | {"seed": 0} == rung | {"seed": 0}]
-            rungs[name]["cider"] = [row["cider"]["argmax"] for row in runs]
+            cider = fmean(row["cider"]["argmax"] for row in runs) if runs else None
+            rungs[name] |= {"seeds": len(runs), "cider": cider}
     return found
 
 
@@ -113,7 +117,7 @@ def draw() -> None:
     styles = plots.line_styles(found)
     palette: dict[str, Any] = {name: {**x, "linestyle": ""} for name, x in styles.items()}
     for decoder, rungs in found.items():
-        rows = [(x["variance"], x["milliseconds"], fmean(x["cider"])) for x in rungs.values()]
+        rows = [(x["variance"], x["milliseconds"], x["cider"]) for x in rungs.values()]
         for panel, values in zip(axes, zip(*rows, strict=True), strict=True):
             panel.plot(values, [*map(names.index, rungs)], **palette[decoder] | {"markersize": 5})
     labels = ("variance of the gradient", "milliseconds a step", "validation CIDEr, one cell")

@@ -1,10 +1,10 @@
-"""Which settings suit the paper's models at our size? Each gets the same number of trials.
+"""Which settings suit the paper's models at our size? Each tries three, then its best for longer.
 
 They have the paper's decoder and loss, on the default encoder, at the default widths.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from statistics import fmean
 
 import tyro
@@ -22,24 +22,10 @@ AUTHORS_SOFT, AUTHORS_HARD = PRESETS["paper"]["soft"], PRESETS["paper"]["hard"]
 OURS_HARD = {"estimator": "paper", "anneal": 0.0}
 
 CANDIDATES: dict[str, list[Row]] = {
-    "paper-soft": [
-        AUTHORS_SOFT,
-        AUTHORS_SOFT | LONGER,
-        {"doubly_stochastic": 0.03},
-        {"doubly_stochastic": 0.003},
-        {"doubly_stochastic": 0.003} | LONGER,
-    ],
-    "paper-hard": [
-        AUTHORS_HARD,
-        AUTHORS_HARD | LONGER,
-        OURS_HARD,
-        OURS_HARD | LONGER,
-        OURS_HARD | {"reinforce_weight": 0.02},
-    ],
+    "paper-soft": [AUTHORS_SOFT, {"doubly_stochastic": 0.03}, {"doubly_stochastic": 0.003}],
+    "paper-hard": [AUTHORS_HARD, OURS_HARD, OURS_HARD | {"reinforce_weight": 0.02}],
     "xu-hard": [
         {"estimator": "leave-one-out"},
-        {"estimator": "leave-one-out"} | LONGER,
-        {"estimator": "leave-one-out", "samples": 4},
         {"estimator": "leave-one-out", "discount": 0.0},
         {"estimator": "soft-baseline"},
     ],
@@ -54,9 +40,8 @@ def candidates(arm: str) -> list[Row]:
 def scored(arm: str) -> list[tuple[Row, dict[str, float]]]:
     """Each trial that has been run, with its CIDEr under each read-out."""
     rows = trials.read("paper_search")
-    return [
-        (x, row["cider"]) for x in candidates(arm) for row in rows if row["settings"] == x | SIZE
-    ]
+    every = [x | length for length in ({}, LONGER) for x in candidates(arm)]
+    return [(x, row["cider"]) for x in every for row in rows if row["settings"] == x | SIZE]
 
 
 def best(arm: str) -> Row:
@@ -74,9 +59,9 @@ def described(trial: Row) -> str:
     return " ".join([*words, *(f"{flag(name)} {value}" for name, value in rest.items())])
 
 
-def search(arms: Iterable[str], flags: trials.Flags) -> None:
-    every = [trial | SIZE for arm in arms for trial in candidates(arm)]
-    trials.run("paper_search", every, flags)
+def search(arms: Collection[str], flags: trials.Flags) -> None:
+    trials.run("paper_search", [x | SIZE for arm in arms for x in candidates(arm)], flags)
+    trials.run("paper_search", [best(arm) | LONGER | SIZE for arm in arms], flags)
 
 
 def main() -> None:

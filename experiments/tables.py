@@ -96,11 +96,12 @@ def _search() -> Table:
 
 def _ladder() -> Table:
     rows = [
-        [decoder, name, f"{x['variance']:.2g}", str(x["milliseconds"]), f"{fmean(x['cider']):.1f}"]
+        [decoder, name, f"{x['variance']:.2g}"]
+        + [figure_text(x[key]) for key in ("milliseconds", "seeds", "cider")]
         for decoder, rungs in estimators.measured().items()
         for name, x in rungs.items()
     ]
-    return Table(["decoder", "rung", "variance", "ms a step", "CIDEr, one cell"], rows)
+    return Table(["decoder", "rung", "variance", "ms a step", "seeds", "CIDEr, one cell"], rows)
 
 
 def _recipe() -> Table:

@@ -4,7 +4,7 @@ import json
 import logging
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from captioning.runs.folder import Run
 from captioning.runs.naming import short_hash
 from captioning.system import files, process
 from captioning.system.console import log
-from captioning.training import diagnostics, pipeline
+from captioning.training import pipeline
 from experiments.subsets import held_out
 
 RESULTS = Path(__file__).with_name("results")
@@ -83,16 +83,14 @@ def score(config: Config) -> Row:
     photos, settings = [*held.photos, *val.photos], model.settings
     references = prepare_references([p.example.captions for p in photos], settings.tokenizer)
     readouts = ["argmax", "expected"] if settings.attention == "hard" else [settings.readout]
-    row: Row = {"cider": {}, "loss": {}}
+    cider = {}
     for readout in readouts + ["marginal"] * has_marginal(settings):
         captions = decode(model, photos, val.cache, settings.beam, readout)
         scores = summarise(references.tally([caption.scored_words for caption in captions]))
-        model.settings = replace(settings, readout=readout)
-        row["cider"][readout] = round(scores["cider"], 2)
-        row["loss"][readout] = round(diagnostics.validation_loss(model, photos, val.cache), 4)
+        cider[readout] = round(scores["cider"], 2)
     grounding = summary["test"].get("grounding", {}).get("references", {})
     Run(Path(run)).checkpoint_file.unlink(missing_ok=True)
-    return row | {"swap": grounding.get("swap"), "best_epoch": summary["best_epoch"]}
+    return {"cider": cider, "swap": grounding.get("swap"), "best_epoch": summary["best_epoch"]}
 
 
 def _scored(job: tuple[Row, Config]) -> Row:
