@@ -80,7 +80,8 @@ def _variants(part: Any, settings: Settings | None) -> dict[str, Settings]:
         return {f"with {kind} attention": replace(tiny, attention=kind) for kind in kinds}
     if issubclass(part, Estimator):
         tiny = replace(tiny, attention="hard")
-    decoders = ["votes"] if getattr(part, "needs_votes", False) else ["votes", "xu"]
+    needs_votes = getattr(part, "needs_votes", False) or getattr(part, "mixes_words", False)
+    decoders = ["votes"] if needs_votes else ["votes", "xu"]
     return {f"under {name}": replace(tiny, decoder=name) for name in decoders}
 
 
@@ -164,11 +165,10 @@ class _Trial:
     def step(self) -> None:
         """a state of (B, N, ...) tensors in tuples, lists or dicts, logits of (B, N, V), an
         `AttentionOutput` whose weights add up to 1, and a finite loss."""
-        memory, word = self.decoder.prepare(self.features), torch.full((3, 2), START)
-        first = self.decoder.start(memory, 2)
-        state, logits, attention = self.decoder.step(
-            memory, first, word, torch.zeros_like(word), self.objective.readout
-        )
+        readout, word = self.objective.readout, torch.full((3, 2), START)
+        memory = self.decoder.prepare_for(readout, self.features)
+        first, position = self.decoder.start(memory, 2), torch.zeros_like(word)
+        state, logits, attention = self.decoder.step(memory, first, word, position, readout)
         for leaf in tree_leaves((first, state)):
             if isinstance(leaf, Tensor):
                 _require(leaf.shape[:2] == (3, 2), f"the state has a tensor of {tuple(leaf.shape)}")

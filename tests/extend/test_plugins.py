@@ -18,14 +18,12 @@ from tests.extend import parts
 from tests.support import EXAMPLES, flags
 from tests.wheels import ROOT, installed_from_wheels
 
-# The marginal is a part of the votes decoder's own step, and is tested against enumeration.
-PICKS = [readout for readout in READOUTS.values() if not readout.mixes_words]
 GOOD = [parts.Distance, parts.TopDown, parts.Sharper, parts.Learnt, parts.Strips, parts.squares]
 GOOD += [extend.Xu, extend.Votes, *EXAMPLES]
 
 
 @pytest.mark.parametrize(
-    "part", [*SCORES.values(), *WINDOWS.values(), *PICKS, *ESTIMATORS.values(), *GOOD]
+    "part", [*SCORES.values(), *WINDOWS.values(), *READOUTS.values(), *ESTIMATORS.values(), *GOOD]
 )
 def test_the_family_and_good_plug_ins_pass_the_checks(part):
     assert extend.check(part)
