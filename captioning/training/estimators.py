@@ -118,8 +118,8 @@ class Reinforce(Estimator):
 class MovingAverage(Reinforce):
     """The paper's baseline, one number for a word: ``b <- 0.9 b + 0.1 mean_t log p(y_t | s)``.
 
-    As in the authors' code, a caption of T words is held against ``T b``. The constants are the
-    best of those tried on validation data. `--preset paper` has the authors' own.
+    As in the authors' code, a caption of T words is held against ``T b``. The constants are smaller
+    than theirs, which suits little data. `--preset paper` has the authors' own.
     """
 
     defaults: ClassVar = {"reinforce_weight": 0.1, "entropy_weight": 0.002, "expected_share": 0.5}
