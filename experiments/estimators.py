@@ -90,11 +90,11 @@ def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
         with torch.no_grad():
             for _ in range(SETTLING if isinstance(objective.estimator, MovingAverage) else 0):
                 objective(batch)
-        for _ in range(TIMED):
+        variance = diagnostics.gradient_variance(objective, batch, DRAWS)
+        for _ in range(TIMED):  # last, as a process's first steps are slow
             start = time.perf_counter()
             backpropagate(objective, batch, 1.0, settings.clip, settings.precision)
             seconds.append(time.perf_counter() - start)
-        variance = diagnostics.gradient_variance(objective, batch, DRAWS)
         found[name] = {"variance": variance, "milliseconds": round(1000 * median(seconds))}
     return found
 
@@ -107,7 +107,7 @@ def measured() -> dict[str, dict[str, Row]]:
             runs = [row for row in rows if row["settings"] | {"seed": 0} == rung | {"seed": 0}]
             cider = fmean(row["cider"]["argmax"] for row in runs) if runs else None
             rungs[name] |= {"seeds": len(runs), "cider": cider}
-    return found
+    return dict(sorted(found.items()))
 
 
 def draw() -> None:
@@ -118,8 +118,9 @@ def draw() -> None:
     palette: dict[str, Any] = {name: {**x, "linestyle": ""} for name, x in styles.items()}
     for decoder, rungs in found.items():
         rows = [(x["variance"], x["milliseconds"], x["cider"]) for x in rungs.values()]
+        heights = [names.index(name) + (0.13 if decoder == "xu" else -0.13) for name in rungs]
         for panel, values in zip(axes, zip(*rows, strict=True), strict=True):
-            panel.plot(values, [*map(names.index, rungs)], **palette[decoder] | {"markersize": 5})
+            panel.plot(values, heights, **palette[decoder] | {"markersize": 5})
     labels = ("variance of the gradient", "milliseconds a step", "validation CIDEr, one cell")
     for panel, label in zip(axes, labels, strict=True):
         panel.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
