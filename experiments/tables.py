@@ -96,7 +96,7 @@ def _search() -> Table:
 
 def _ladder() -> Table:
     rows = [
-        [decoder, name, f"{x['variance']:.2g}"]
+        [decoder, name, f"{x['variance']:.3g}"]
         + [figure_text(x[key]) for key in ("milliseconds", "seeds", "cider")]
         for decoder, rungs in estimators.measured().items()
         for name, x in rungs.items()
