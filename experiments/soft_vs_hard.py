@@ -137,7 +137,7 @@ def run_study(flags: Flags) -> None:
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
     os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
     if not own and flags.data != Flags.data:
-        trials.require_coco_wide(flags.data)
+        trials.require_coco_wide(flags.data, "Give --out a new folder.")
     results, jobs = Results(out if own else COMMITTED), plan(flags, out)
     if own and results.runs:
         refuse_other_data(results, jobs[0].config)

@@ -59,14 +59,13 @@ def _become_worker() -> None:
     logging.disable(logging.INFO)
 
 
-def require_coco_wide(data: str) -> None:
+def require_coco_wide(data: str, remedy: str = "Give --data coco-wide, or a copy of it.") -> None:
     """The committed results are coco-wide's, and scores on other data must not join them."""
     listed = {row["id"] for row in wide_list() if row["split"] == "test"}
     if {str(example.id) for example in load_dataset(Source(data=data)).split("test")} != listed:
         raise CaptioningError(
             f"{data} has other test images than coco-wide, so its scores cannot join those in "
-            f"{RESULTS}. Give --data coco-wide, or a copy of it. To study other data: "
-            'make study DATA=... ARGS="--out FOLDER".'
+            f"{RESULTS}. {remedy}"
         )
 
 
@@ -103,7 +102,7 @@ def run(name: str, trials: Sequence[Row], flags: Flags) -> None:
     rows = read(name)
     if not (missing := [x for x in trials if x not in [row["settings"] for row in rows]]):
         return
-    require_coco_wide(flags.data)
+    require_coco_wide(flags.data, f"First make the trials that {name}.jsonl lacks on coco-wide.")
     data = held_out.write(flags.data, flags.out / "held-out")
     configs = [
         Config(**trial, data=data, out=flags.out / short_hash(trial), wandb="off")
