@@ -139,7 +139,7 @@ def run_study(flags: Flags) -> None:
     if not own and flags.data != Flags.data:
         trials.require_coco_wide(flags.data, "Give --out a new folder.")
     results, jobs = Results(out if own else COMMITTED), plan(flags, out)
-    if own and results.runs:
+    if results.runs and (own or flags.data != Flags.data):
         refuse_other_data(results, jobs[0].config)
     if not (missing := [job for job in jobs if not results.has(job.arm, job.config.seed)]):
         log.info("%s has every run. To train them all anew, give --out a folder.", results.folder)

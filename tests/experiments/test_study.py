@@ -62,6 +62,19 @@ def test_other_data_adds_nothing_to_the_committed_results(own, tiny, tmp_path, m
     assert not (tmp_path / "results").exists()
 
 
+def test_a_copy_with_the_right_ids_must_also_have_the_photographs(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_RUN_GROUP", "tests")
+    monkeypatch.setattr(trials, "require_coco_wide", lambda *_: None)
+    monkeypatch.setattr(soft_vs_hard, "COMMITTED", tmp_path / "results")
+    monkeypatch.setattr(soft_vs_hard.tables, "publish", lambda: pytest.fail("it was not refused"))
+    key = {"arm": "soft", "seed": 0}
+    lost = {"readout": "expected", "image_id": "lost", "caption": "a cat", "cider": 1, "bleu4": 0}
+    Results(tmp_path / "results").add(key, [key | lost])
+    with pytest.raises(CaptioningError, match="holds a study on other test images"):
+        run_study(Flags(tiny["data"], ("soft",), seeds=1, wandb="off"))
+
+
 def test_captions_of_a_run_that_was_stopped_before_its_summary_do_not_count(tmp_path):
     row = {"readout": "expected", "image_id": 1, "caption": "a cat", "bleu4": 0}
     results = Results(tmp_path)
