@@ -135,7 +135,6 @@ def run_study(flags: Flags) -> None:
     own = flags.out or (Path("runs/study-quick") if flags.quick else None)
     out = own or Path("runs/study")
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
-    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
     if not own and flags.data != Flags.data:
         trials.require_coco_wide(flags.data, "Give --out a new folder.")
     results, jobs = Results(out if own else COMMITTED), plan(flags, out)

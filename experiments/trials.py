@@ -3,6 +3,7 @@
 import json
 import logging
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,7 @@ class Flags:
 def as_finished(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Result]:
+    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
     if workers == 1:
         yield from map(work, jobs)
         return
