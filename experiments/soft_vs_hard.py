@@ -166,7 +166,8 @@ def write_report(jobs: list[Job], out: Path) -> None:
         log.info("%s has %d of the %d run folders, for the report.", out, len(here), len(jobs))
     if here:
         readouts = {arm: ARMS[arm].other_readouts for arm in folders}
-        report(folders, out / "report.html", baseline=here[0].arm, readouts=readouts)
+        baseline = next(job.arm for job in jobs if job.arm in folders)
+        report(folders, out / "report.html", baseline=baseline, readouts=readouts)
         print(f"Report: {out / 'report.html'}")
 
 

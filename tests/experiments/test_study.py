@@ -49,6 +49,13 @@ def test_a_study_keeps_every_caption_and_trains_only_what_its_results_lack(small
         run_study(replace(small_study, data=str(tmp_path / "other")))
 
 
+def test_the_report_compares_with_soft_though_its_first_folder_is_lost(small_study):
+    run_study(small_study)
+    shutil.rmtree(small_study.out / "soft-0")
+    run_study(small_study)
+    assert "hard − soft" in (small_study.out / "report.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize("own", [False, True])
 def test_other_data_adds_nothing_to_the_committed_results(own, tiny, tmp_path, monkeypatch):
     """A study in a folder of its own would still have to finish the committed search."""
