@@ -17,10 +17,10 @@ from captioning.config.settings import PrecisionName, Source, whole_number
 from captioning.encoders.encoder import Encoder
 from captioning.evaluation.interventions import ORDERS, SHARES, Measures, in_the_decoder, on_pixels
 from captioning.evaluation.object_words import SYNONYMS, ObjectWords
-from captioning.evaluation.splits import Evaluation, open_split
+from captioning.evaluation.splits import Evaluation, open_model, open_split
 from captioning.evaluation.statistics import over_images
 from captioning.inference.attribution import Probe
-from captioning.inference.captioner import Captioner, load
+from captioning.inference.captioner import Captioner
 from captioning.model.attention.readouts import find_readout
 from captioning.runs.formats import write_record
 from captioning.runs.models import model_file
@@ -61,11 +61,7 @@ def faithfulness(
     """
     Source.reading("faithfulness", **reading)
     limit = None if limit is None else whole_number("limit", limit)
-    name = None if isinstance(model, Captioner) else model
-    if not isinstance(model, Captioner):
-        model = load(
-            model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
-        )
+    model, name = open_model(model, device, encoder_weights, precision, trust)
     limit = limit or _default_limit(model.encoder)
     test = open_split(model, name, split, data, beam, readout, precision, out, limit + 1, **reading)
     if len(photos := test.photos) < 2:
@@ -75,7 +71,7 @@ def faithfulness(
         )
     test.photos, found = photos[:limit], []
     log.info("Testing the maps of %d images; --limit sets their number.", len(test.photos))
-    with devices.seeded(model.settings.seed, model.encoder.device):
+    with model.eval_mode(), devices.seeded(model.settings.seed, model.encoder.device):
         for n, (probe, kinds, random) in enumerate(_sampled_words(test)):
             pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
@@ -96,7 +92,7 @@ def faithfulness(
         "kinds": by_kind,
         "conclusions": conclusions(by_kind),
     }
-    if out or name:
+    if test.stem:
         file = test.file("faithfulness.json")
         write_record(file, result | {"model": name and content_hash(model_file(name))})
         log.info("Saved: %s", file)

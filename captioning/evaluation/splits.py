@@ -27,7 +27,7 @@ from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.runs.models import is_elided, is_path, model_file
 from captioning.runs.naming import data_name, safe, source_name
-from captioning.system import distributed, files
+from captioning.system import devices, distributed, files
 from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
 
@@ -40,12 +40,14 @@ class Evaluation:
     dataset: Dataset
     photos: Sequence[Photo]
     cache: FeatureCache
-    stem: Path  # with which the names of the results' files start
+    stem: Path | None  # the start of the result files' names; None writes no files
     split: str
     beam: int
     readout: str
 
     def file(self, ending: str) -> Path:
+        """The path of one result file, such as "scores.json"."""
+        assert self.stem
         return self.stem.with_name(f"{self.stem.name}-{ending}")
 
     @cached_property
@@ -77,16 +79,18 @@ class Evaluation:
             **movement([caption.attention for caption in self.captions]),
         }
         if distributed.is_main():
-            predictions = [{"image_id": p.example.id, "caption": c.text} for p, c in pairs]
-            files.write_json(file := self.file("predictions.json"), predictions)
-            log.info("Predictions: %s", file)
+            if self.stem:
+                predictions = [{"image_id": p.example.id, "caption": c.text} for p, c in pairs]
+                files.write_json(self.file("predictions.json"), predictions)
+                log.info("Predictions: %s", self.file("predictions.json"))
             if bare := sum(not photo.example.captions for photo in self.photos):
                 log.warning(
                     "%d of %d images have no references, so they are not scored.", bare, len(pairs)
                 )
             if known:
                 scores |= self._against_references(known, led, meteor, per_image)
-            write_record(self.file("scores.json"), scores)
+            if self.stem:
+                write_record(self.file("scores.json"), scores)
         return distributed.from_main(scores)
 
     def _against_references(
@@ -101,8 +105,9 @@ class Evaluation:
         corpus, tallies = all_scores([c.scored_words for _, c in known], references, meteor)
         if per_image:
             save_per_image(per_image, [(p.example.id, c.text) for p, c in known], tallies)
-        details = [_details(*pair, tally) for pair, tally in zip(known, tallies, strict=True)]
-        write_record(self.file("details.json"), {"images": details}, indent=None)
+        if self.stem:
+            details = [_details(*pair, tally) for pair, tally in zip(known, tallies, strict=True)]
+            write_record(self.file("details.json"), {"images": details}, indent=None)
         written = [Attended(p.example.id, c.words, c.distribution, c.boxes) for p, c in known]
         return corpus | against_boxes(self.boxes, written, led, references.words, tallies)
 
@@ -128,7 +133,7 @@ def _details(photo: Photo, caption: Caption, tally: np.ndarray) -> dict[str, Any
 
 @reporting()
 def evaluate(
-    model: str | Path,
+    model: Captioner | str | Path,
     split: Literal["val", "test", "all"] = "test",
     *,
     data: str | Path | None = None,
@@ -145,26 +150,30 @@ def evaluate(
     meteor: bool = True,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Score a run or model file on its own data, or on other `data`.
+    """Score a model on a split of its own data, or of other `data`.
 
-    Predictions and a table by word go to the folder `out`: by default eval/ beside the model, or
-    under runs/ for a model that is given by name. `arrays` is an .npz file for all words and maps,
-    `per_image` a .csv file for each image's scores, and `phrases` a folder in Flickr30k Entities'
-    format. `meteor=False` leaves out that slow score. `reading` takes the settings of `Config`
-    that say how data is read, such as `images`.
+    `model` is a loaded `Captioner`, or anything that `captioning.load` opens. Predictions, scores
+    and a table with a row per word go to the folder `out`. By default that is eval/ beside the
+    model's file, or a folder under runs/ for a demo or Hub model. For a loaded model, no files
+    are written unless you name them.
+
+    `arrays` is an .npz file for all words and maps, `per_image` a .csv file for each image's
+    scores, and `phrases` a folder in Flickr30k Entities' format. `meteor=False` leaves out that
+    slow score. `reading` takes the settings of `Config` that say how data is read, such as
+    `images`.
     """
     Source.reading("evaluate", **reading)
     files.require_suffix("--arrays", arrays, ".npz")
     files.require_suffix("--per-image", per_image, ".csv")
-    captioner = load(
-        model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
-    )
+    captioner, name = open_model(model, device, encoder_weights, precision, trust)
     with distributed.process_group(captioner.encoder.device):
-        test = open_split(captioner, model, split, data, beam, readout, precision, out, **reading)
-        run = Run(test.stem.parent.resolve().parent)
-        if run.finished and test.stem.resolve() == run.evaluations / "test":
-            test.stem = test.stem.with_name("test-again")  # reports read the run's own files
-        earlier = test.stem.parent.glob(f"{glob.escape(test.stem.name)}-*")
+        test = open_split(captioner, name, split, data, beam, readout, precision, out, **reading)
+        earlier: list[Path] = []
+        if test.stem:
+            run = Run(test.stem.parent.resolve().parent)
+            if run.finished and test.stem.resolve() == run.evaluations / "test":
+                test.stem = test.stem.with_name("test-again")  # reports read the run's own files
+            earlier += test.stem.parent.glob(f"{glob.escape(test.stem.name)}-*")
         files.protect_inputs([arrays, per_image, *earlier], test.dataset.files)
         photos, cache = test.photos, test.cache
         annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
@@ -173,15 +182,39 @@ def evaluate(
         scores = test.scores(meteor, per_image)
         if annotated:
             scores["phrase_grounding"] = phrase_grounding(captioner, annotated, cache, test.readout)
-        losses = losses_under_uniform(captioner, photos, test.captions, cache)
-        if distributed.is_main():
-            save_word_table(test.file("words.csv"), photos, test.captions, losses, test.boxes)
-            if arrays:
-                save_arrays(Path(arrays), photos, test.captions)
-            # With the model's hash, a report can tell that these scores are still current.
-            record = scores | {"model": files.content_hash(model_file(model))}
-            write_record(test.file("scores.json"), record)
+        if arrays and distributed.is_main():
+            save_arrays(Path(arrays), photos, test.captions)
+        if test.stem:
+            losses = losses_under_uniform(captioner, photos, test.captions, cache)
+            if distributed.is_main():
+                save_word_table(test.file("words.csv"), photos, test.captions, losses, test.boxes)
+                # With the model's hash, a report can tell that these scores are still current.
+                model_hash = files.content_hash(model_file(name)) if name else None
+                write_record(test.file("scores.json"), scores | {"model": model_hash})
         return scores
+
+
+def open_model(
+    model: Captioner | str | Path,
+    device: str,
+    encoder_weights: str | Path | None,
+    precision: PrecisionName | None,
+    trust: bool,
+) -> tuple[Captioner, str | Path | None]:
+    """Returns the loaded model and the name it was loaded from, or None if it came loaded."""
+    if not isinstance(model, Captioner):
+        loaded = load(
+            model, device=device, encoder_weights=encoder_weights, precision=precision, trust=trust
+        )
+        return loaded, model
+    encoder = model.encoder
+    other_device = device != "auto" and devices.choose_device(device).type != encoder.device.type
+    if other_device or precision not in (None, "auto", encoder.precision):
+        raise CaptioningError(
+            f"This model is already loaded, on {encoder.device} in {encoder.precision}. Give "
+            "another device or precision to captioning.load instead."
+        )
+    return model, None
 
 
 def open_split(
@@ -229,7 +262,7 @@ def open_split(
         words.append(captioner.encoder.precision)
     if out and Path(out).is_file():
         raise CaptioningError(f"--out {out} is a file, and was not overwritten. Name a folder.")
-    stem = Path(out or home.evaluations) / "-".join(words)
+    stem = Path(out or home.evaluations) / "-".join(words) if out or model else None
 
     dataset = load_dataset(source)
     report_reading(Source(data=source.data, **given), dataset)
@@ -239,17 +272,19 @@ def open_split(
     cache = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
     if not (photos := usable_photos(dataset, [split], source)):
         raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
-    if split != "train" and not source.keep_copies:
-        photos = without_learnt(captioner, photos)
+    if split != "train":
+        photos = without_learnt(captioner, photos, source.keep_copies)
     return Evaluation(captioner, dataset, photos, cache, stem, split, beam, readout)
 
 
-def without_learnt(model: Captioner, photos: Sequence[Photo]) -> list[Photo]:
+def without_learnt(
+    model: Captioner, photos: Sequence[Photo], keep_copies: bool = False
+) -> list[Photo]:
     """The photographs, with those that `model` was trained on marked to be left out of scores."""
-    if count := sum(learnt := model.has_learnt(photos)):
+    if count := sum(learnt := model.has_learnt(photos, keep_copies)):
         log.warning(
             "%d of these %d images are training images of the model, or copies of them, and are "
-            "left out of the scores. --keep-copies scores them too.",
+            "left out of the scores. With --keep-copies, only identical files are left out.",
             *(count, len(photos)),
         )
     return [photo._replace(learnt=known) for photo, known in zip(photos, learnt, strict=True)]

@@ -135,7 +135,8 @@ class Captioner:
         """
         request = self.request(text, region, readout, whole=True, maps=attention)
         image = self.image_tensor(photo, request.region)
-        return self.probe(request).attribute(image, range(len(request.words)), method, steps)
+        with self.eval_mode():
+            return self.probe(request).attribute(image, range(len(request.words)), method, steps)
 
     def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
         """The photograph as `encoder.encode` takes it: (size, size, 3) bytes.
@@ -196,10 +197,21 @@ class Captioner:
         return beam, readout
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """The decoder as it captions: no dropout, no gradient, and the encoder's precision."""
+    def eval_mode(self) -> Iterator[None]:
+        """Puts the decoder in evaluation mode, and afterwards each layer back in its own mode."""
+        modes = [(layer, layer.training) for layer in self.decoder.modules()]
         self.decoder.eval()
-        with torch.no_grad(), devices.autocast(self.encoder.device, self.encoder.precision):
+        try:
+            yield
+        finally:
+            for layer, training in modes:
+                layer.training = training
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Runs the decoder for inference: no dropout, no gradient, and the encoder's precision."""
+        device, precision = self.encoder.device, self.encoder.precision
+        with self.eval_mode(), torch.no_grad(), devices.autocast(device, precision):
             yield
 
     def probe(self, request: Request) -> attribution.Probe:
@@ -321,20 +333,28 @@ class Captioner:
         self.seen |= {_short_hash(photo.key) for photo in photos}
         self.fingerprints |= {photo.fingerprint for photo in photos}
 
-    def has_learnt(self, photos: Sequence[Photo]) -> list[bool]:
-        """Whether it was trained on each photograph, or on a copy of it."""
+    def has_learnt(self, photos: Sequence[Photo], keep_copies: bool = False) -> list[bool]:
+        """Whether it was trained on each photograph, or on a duplicate of it.
+
+        With `keep_copies`, only a file that is identical to a training file counts.
+        """
+        if keep_copies:
+            return [_short_hash(photo.key) in self.seen for photo in photos]
         groups = copies.copy_groups([*(x.fingerprint for x in photos), *self.fingerprints])
         learnt, pairs = set(groups[len(photos) :]), zip(photos, groups, strict=False)
         return [group in learnt or _short_hash(photo.key) in self.seen for photo, group in pairs]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
+        """Writes a model file, which `captioning.load` and every command can open."""
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
         tensors["fingerprints"] = torch.from_numpy(copies.as_rows(list(self.fingerprints)))
         tensors |= novelty.to_tensors(self.novelty_detectors)
         header: dict[str, Any] = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
         header |= {"spellings": self.spellings, "ancestors": self.ancestors}
-        formats.write_tensors(path, "model", tensors, models.shareable(self.settings) | header)
+        formats.write_tensors(
+            Path(path), "model", tensors, models.shareable(self.settings) | header
+        )
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
         """From the tensors that `save` wrote."""
