@@ -1,6 +1,6 @@
 """Choosing a device and a precision. The GPUs here are stand-ins."""
 
-import shutil
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +16,8 @@ from tests.training.test_interruptions import Crash, assert_same
 
 @pytest.fixture
 def machine(monkeypatch):
+    devices._warn_once.cache_clear()
+
     def pretend(cuda=0, mps=False, fault=None, processes=1):
         def ones(*_, device):
             if fault and device.type != "cpu":
@@ -32,22 +34,82 @@ def machine(monkeypatch):
     return pretend
 
 
-def test_auto_passes_over_a_gpu_that_cannot_run(machine, caplog):
-    machine(cuda=1, fault="CUDA error: no kernel image is available.\nMore lines")
-    assert devices.choose_device().type == "cpu"
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Puts an nvidia-smi on the PATH that gives this answer. Until then there is none."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def install(answer, code=0):
+        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "{answer}"\nexit {code}\n')
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return install
+
+
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)."
+NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nMore lines"
+BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+
+
+@pytest.mark.parametrize(
+    ("cuda", "listed", "counted", "fault", "expected"),
+    [
+        (None, "Tesla T4, 580.82.07", 0, None, "Tesla T4.*without CUDA.*TORCH_BUILD=pypi"),
+        ("13.0", "Tesla T4, 550.54.15", 0, None, "550.54.15, is too old.*580.*whl/cu126"),
+        ("13.0", "Tesla T4, 550.54.15", 1, OLD_DRIVER, "550.54.15, is too old.*580.*whl/cu126"),
+        ("13.0", "Tesla T4, 470.57.02", 1, OLD_DRIVER, r"too old.*version 580 or later\."),
+        ("13.0", "Tesla V100, 580.82.07", 1, NO_KERNEL, "no code for the Tesla V100.*=cu126"),
+        ("12.6", "NVIDIA B200, 580.82.07", 1, NO_KERNEL, "no code for the NVIDIA B200.*=pypi"),
+        ("13.0", "Tesla T4, 580.82.07", 1, BUSY, "busy or unavailable.*another program"),
+        ("13.0", "Tesla T4, 580.82.07", 0, None, "torch finds no GPU.*torch.cuda.init"),
+        ("13.0", None, 1, NO_KERNEL, r"on the device\. To use the GPU, update its driver"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_explained_once(
+    machine, nvidia_smi, monkeypatch, caplog, cuda, listed, counted, fault, expected
+):
+    machine(cuda=counted, fault=fault)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    if listed:
+        nvidia_smi(listed)
+    assert devices.choose_device().type == devices.choose_device().type == "cpu"
     (message,) = caplog.messages
-    assert "cuda:0 cannot be used: CUDA error: no kernel image is available. To use" in message
-    with pytest.raises(CaptioningError, match=r"no kernel image.*--device cpu"):
+    assert re.search(expected, message)
+    with pytest.raises(CaptioningError, match=expected):
         devices.choose_device("cuda")
 
 
-def test_a_gpu_beside_a_torch_without_cuda_is_pointed_out(machine, monkeypatch, caplog):
+def test_a_broken_driver_and_a_hidden_gpu_are_explained(machine, nvidia_smi, monkeypatch, caplog):
     machine()
-    monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    assert devices.choose_device().type == "cpu" and not caplog.messages
-    monkeypatch.setattr(shutil, "which", lambda name: name)
-    assert devices.choose_device().type == "cpu" and "pytorch.org" in caplog.text
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    nvidia_smi("Failed to initialize NVML: Driver/library version mismatch", code=18)
+    devices.choose_device()
+    nvidia_smi("Tesla T4, 580.82.07")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    devices.choose_device()
+    broken, hidden = caplog.messages
+    assert "version mismatch" in broken and "CUDA_VISIBLE_DEVICES='' hides the Tesla T4" in hidden
+
+
+def test_nothing_is_said_without_a_gpu_or_if_the_cpu_is_asked_for(machine, nvidia_smi, caplog):
+    machine()
+    devices.choose_device()
+    nvidia_smi("No devices were found", code=6)
+    devices.choose_device()
+    nvidia_smi("Tesla T4, 470.57.02")
+    devices.choose_device("cpu")
+    assert not caplog.messages
+
+
+def test_train_explains_the_gpu_before_it_reads_the_data(cli, tiny, nvidia_smi, monkeypatch):
+    devices._warn_once.cache_clear()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    nvidia_smi("Tesla T4, 550.54.15")
+    outcome = cli("train", "soft", **tiny | {"device": "auto", "data": "no such folder"})
+    assert outcome.err.index("TORCH_BUILD=cu126") < outcome.err.index("no such folder")
 
 
 def test_full_precision_turns_autocast_off_on_a_mac():
