@@ -1,84 +1,100 @@
 # Works with GNU Make 3.81, which macOS ships.
 PYTHON ?= python3
 VENV ?= .venv
+TORCH_BUILD ?=
 DATA ?= scenes
 ARGS ?=
 PHOTO ?= captioning/demo/photos/photographer.jpg
 
-BIN = "$(VENV)/bin"
+# A notebook sets this for its own Python, and in any other matplotlib would refuse to load.
+unexport MPLBACKEND
+
+# RUN is the Python that the project is installed in.
+ifeq ($(VENV),none)
+RUN = "$(PYTHON)"
+CURRENT = --current
+else
+RUN = "$(VENV)/bin/python"
+endif
+INSTALL = $(RUN) tools/install.py $(CURRENT) --torch-build "$(TORCH_BUILD)"
 NEW_ENOUGH = -c "import sys; sys.exit(sys.version_info < (3, 11))"
-CPU_WHEELS = https://download.pytorch.org/whl/cpu
-# pip's other sources are shut out, or a CPU torch may be paired with a CUDA torchvision.
-ONE_INDEX = PIP_CONFIG_FILE=/dev/null PIP_EXTRA_INDEX_URL= PIP_FIND_LINKS=
+CHECK_PYTHON = "$(PYTHON)" $(NEW_ENOUGH) || { \
+  echo "$(PYTHON) is not Python 3.11 or later. Name one that is: make PYTHON=python3.12 ..."; exit 1; }
 
 .PHONY: help demo explore train-soft train-hard compare study test lint bench environment install install-dev
 
 help:
 	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
-	@echo "make explore      a local page on which to steer and force them"
-	@echo "make train-soft   train with soft attention, score the test split, draw overlays"
-	@echo "make train-hard   the same with hard attention"
-	@echo "make compare      soft against hard, with controls, in one HTML report"
-	@echo "make study        the README's study on coco-wide: trains what its results lack"
+	@echo "make explore      open a local web page on which to steer the models' attention"
+	@echo "make train-soft   train with soft attention, score the test split, and draw overlays"
+	@echo "make train-hard   do the same with hard attention"
+	@echo "make compare      train soft, hard and two controls, and write one HTML report"
+	@echo "make study        train the runs that the README's study on coco-wide still lacks"
 	@echo "make test         run the tests"
-	@echo "make lint         ruff, mypy and import-linter"
-	@echo "make bench        speed against the plain form of the model"
+	@echo "make lint         run ruff, mypy and import-linter"
+	@echo "make bench        measure our speed against a plain implementation of the model"
+	@echo "make install      only install; every target above does this first"
 	@echo ""
-	@echo "DATA=scenes (built in), coco-1k, coco-5k, coco, a folder or an annotation file"
-	@echo "PHOTO=mine.jpg is for make demo"
-	@echo 'ARGS="--epochs 3" passes flags on; ARGS=--help lists them'
-	@echo "VENV=.venv and PYTHON=python3 say where to install, and with which Python"
+	@echo "DATA=scenes       the data: scenes (built in), coco-1k, coco-5k, coco, a folder or a file"
+	@echo "PHOTO=mine.jpg    the photograph for make demo"
+	@echo 'ARGS="--epochs 3" flags for the command; ARGS=--help lists them'
+	@echo "VENV=.venv        the virtual environment to make and install into"
+	@echo "VENV=none         install into the current environment, and use the torch that it has"
+	@echo "PYTHON=python3    the Python to use, 3.11 or later"
+	@echo "TORCH_BUILD=cu126 install this build of torch: pypi, cpu, or one of PyTorch's CUDA builds"
 
 demo: install
-	@exec $(BIN)/python -m captioning figure demo-soft demo-hard --photo "$(PHOTO)" \
+	@exec $(RUN) -m captioning figure demo-soft demo-hard --photo "$(PHOTO)" \
 	  --out overlays/demo.png --columns 6 $(ARGS)
 
 explore: install
-	@exec $(BIN)/python -m captioning explore $(ARGS)
+	@exec $(RUN) -m captioning explore $(ARGS)
 
 train-soft train-hard: install
-	@exec $(BIN)/python -m captioning train $(@:train-%=%) --data "$(DATA)" $(ARGS)
+	@exec $(RUN) -m captioning train $(@:train-%=%) --data "$(DATA)" $(ARGS)
 
 compare: install
-	@exec $(BIN)/python -m captioning compare --data "$(DATA)" $(ARGS)
+	@exec $(RUN) -m captioning compare --data "$(DATA)" $(ARGS)
 
 study: DATA = coco-wide
 study: install
-	@exec $(BIN)/python -m experiments.soft_vs_hard --data "$(DATA)" $(ARGS)
+	@exec $(RUN) -m experiments.soft_vs_hard --data "$(DATA)" $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: install-dev
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -c "from importlinter.cli import lint_imports_command as main; main()"
 
 bench: install-dev
-	@exec $(BIN)/python -m benchmarks.bench $(ARGS)
+	@exec $(RUN) -m benchmarks.bench $(ARGS)
 
-# One that is too old is made again if it is ours, and left alone if the user named it.
-environment:
-	@{ test -x $(BIN)/pip && $(BIN)/python $(NEW_ENOUGH); } 2>/dev/null || { \
-	  "$(PYTHON)" $(NEW_ENOUGH) || { \
-	    echo "$(PYTHON) is not Python 3.11 or later. Name one that is: make PYTHON=python3.12 ..."; exit 1; }; \
-	  if [ "$(VENV)" = .venv ]; then "$(PYTHON)" -m venv --clear .venv; \
-	  elif $(BIN)/python -c "" 2>/dev/null && ! $(BIN)/python $(NEW_ENOUGH); then \
-	    echo "$(VENV) has a Python before 3.11. Delete it, or give another VENV."; exit 1; \
-	  else "$(PYTHON)" -m venv "$(VENV)"; fi; }
-
-# A stamp is a copy of setup.cfg, so a changed dependency is installed on the next use.
-install:
-	@cmp -s setup.cfg "$(VENV)/.installed" || { \
-	  $(MAKE) --no-print-directory environment && \
-	  if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-	    echo "No NVIDIA GPU: trying torch's small CPU wheels first."; \
-	    $(ONE_INDEX) $(BIN)/python -m pip install --retries 0 --timeout 10 --index-url $(CPU_WHEELS) \
-	      torch torchvision 2>/dev/null || echo "Their index cannot be reached: using PyPI's."; \
-	  fi && \
-	  $(BIN)/python -m pip install -e . && cp setup.cfg "$(VENV)/.installed"; } >&2
+install: environment
+	@$(INSTALL) >&2
 
 install-dev: install
-	@cmp -s setup.cfg "$(VENV)/.installed-dev" || { \
-	  $(BIN)/python -m pip install -e ".[dev]" && cp setup.cfg "$(VENV)/.installed-dev"; } >&2
+	@$(INSTALL) --dev >&2
+
+ifeq ($(VENV),none)
+environment:
+	@{ $(CHECK_PYTHON); } >&2
+else
+# Makes the virtual environment, unless a usable one is there. An unusable .venv is made again, but
+# a folder that the user named is never cleared. Colab and Debian leave ensurepip out of Python,
+# and there the outer Python's pip installs pip into the new environment.
+environment:
+	@{ test -x "$(VENV)/bin/pip" && $(RUN) $(NEW_ENOUGH); } 2>/dev/null || { \
+	  $(CHECK_PYTHON); \
+	  if [ "$(VENV)" = .venv ]; then "$(PYTHON)" -m venv --without-pip --clear .venv; \
+	  elif $(RUN) -c "" 2>/dev/null && ! $(RUN) $(NEW_ENOUGH); then \
+	    echo "$(VENV) has a Python before 3.11. Delete it, or give another VENV."; exit 1; \
+	  else "$(PYTHON)" -m venv --without-pip "$(VENV)"; fi || exit 1; \
+	  $(RUN) -m ensurepip --default-pip >/dev/null 2>&1 || \
+	  "$(PYTHON)" -m pip --python $(RUN) install --quiet --ignore-installed pip || { \
+	    echo "pip could not be put into $(VENV). That needs ensurepip, or pip 22.3 or later and a network."; \
+	    echo "On Debian or Ubuntu, run: sudo apt install python3-venv"; \
+	    echo "To use $(PYTHON)'s own environment instead, add VENV=none."; exit 1; }; } >&2
+endif

@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -143,19 +142,6 @@ def test_the_committed_comparisons_show_what_the_text_says():
     assert any(float(gap) > 3 * float(margin) for gap, margin in differences)
 
 
-def test_the_first_cell_installs_the_package_only_where_it_is_missing(tmp_path, monkeypatch):
-    (cell,) = {code_cells(read(path))[0].source for path in LESSONS}
-    with_source = cell.replace('SOURCE = ""', 'SOURCE = "course.whl"')
-    installed = []
-    monkeypatch.setattr(subprocess, "check_call", lambda command: installed.append(command[-1]))
-    exec(cell, {})
-    assert not installed
-
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    monkeypatch.chdir(ROOT / "notebooks")
-    exec(with_source, {})
-    monkeypatch.chdir(tmp_path)
-    exec(with_source, {})
-    assert installed == [ROOT.resolve(), "course.whl"]
-    with pytest.raises(RuntimeError, match="Set SOURCE"):
-        exec(cell, {})
+def test_all_lessons_have_the_same_first_cell():
+    """tests/test_colab.py runs it where the package is missing."""
+    assert len({code_cells(read(path))[0].source for path in LESSONS}) == 1
