@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 import tyro
 from tyro.conf import Positional
@@ -38,6 +38,8 @@ class CompareFlags:
     """One more arm, beside those of --arms. May be repeated."""
     baseline: str | None = None
     """Compare every other arm with the one of this name."""
+    split: Literal["val", "test"] = "test"
+    """The split to report on. Use val while you choose between models, and test at the end."""
     jobs: int | None = None
     """Runs side by side, which share the cores; else one for each core of a CPU, up to four."""
     out: Path = Path("runs")
@@ -91,7 +93,7 @@ def run_compare(arguments: Sequence[str]) -> None:
         say(f"{job.state:<10}{job.run.folder}", aside=not flags.dry_run)
     say(what_is_left(jobs), aside=not flags.dry_run)
     if not flags.dry_run:
-        running.compare(jobs, flags.jobs, flags.baseline)
+        running.compare(jobs, flags.jobs, flags.baseline, flags.split)
 
 
 @dataclass(frozen=True)
@@ -106,19 +108,38 @@ class ReportFlags:
     """Compare every other arm with this one: its name, or a run's folder."""
     readouts: list[str] = field(default_factory=list)
     """Also show each model under these read-outs, as arms of their own: expected, marginal, ..."""
+    split: Literal["val", "test"] = "test"
+    """The split to report on. Use val while you choose between models, and test at the end."""
+    trust: bool = False
+    """Import the plug-ins that the runs name, which runs their code. --split val and --readouts
+    need this, as they load the models."""
+
+
+def _name_and_folder(text: str) -> tuple[str, str]:
+    """Splits NAME=RUN. Either part may hold "=", so the split is where a folder exists."""
+    if os.path.exists(text) or "=" not in text:
+        return "", text
+    splits = [
+        (text[: x.start()], os.path.expanduser(text[x.end() :])) for x in re.finditer("=", text)
+    ]
+    return next((pair for pair in splits if os.path.exists(pair[1])), splits[0])
 
 
 def run_report(arguments: Sequence[str]) -> None:
     flags = parse(ReportFlags, "report", arguments)
-    from captioning.comparison.report import files_folder, report
+    from captioning.comparison.folders import files_folder
+    from captioning.comparison.report import report
 
-    runs, names = [], {}
-    for given in flags.runs:
-        name, named, run = given.partition("=")
-        if named and not os.path.exists(given):
-            names[given := os.path.expanduser(run)] = name
-        runs.append(given)
-    study = report(runs, flags.out, names=names, baseline=flags.baseline, readouts=flags.readouts)
+    given = [_name_and_folder(text) for text in flags.runs]
+    study = report(
+        [folder for _, folder in given],
+        flags.out,
+        names={folder: name for name, folder in given if name},
+        baseline=flags.baseline,
+        readouts=flags.readouts,
+        split=flags.split,
+        trust=flags.trust,
+    )
     say(study["text"])
     say(f"\nReport: {flags.out}")
     say(f"Tables and plots for a paper: {files_folder(Path(flags.out))}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from captioning.comparison.finished import SPLIT_NAMES
 from captioning.comparison.study import FAITHFULNESS, ROWS
 from captioning.evaluation.metrics import METRICS
 from captioning.system.console import printable
@@ -94,12 +95,20 @@ def _settings(study: Study) -> Table:
 
 
 def _listed(values: Iterable[Any], joint: str) -> str:
-    """Each different value once."""
-    texts = ("n/a" if value is None else printable(value) for value in values)
-    return joint.join(dict.fromkeys(texts))
+    """Joins the values into one text, in which a repeated value appears once."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):  # a setting that takes several values
+            return ", ".join(map(printable, value)) or "none"
+        return "n/a" if value is None else printable(value)
+
+    return joint.join(dict.fromkeys(map(text, values)))
 
 
 def _differences(study: Study) -> Table:
+    """Returns a row for each pair of arms. Seeds are not paired, so each arm has its own SD."""
+    several_seeds = any(max(pair["seeds"]) > 1 for pair in study["differences"])
+
     def fields(pair: Row) -> list[str]:
         first, second = (study["labels"][pair[side]] for side in ("first", "second"))
         ahead = first if pair["mean"] > 0 else second
@@ -108,26 +117,28 @@ def _differences(study: Study) -> Table:
             f"{pair['train_images']:,}",
             *(_listed(pair[name], " and ") for name in ("readouts", "seeds")),
             figure_text(pair, sign="+"),
+            *([" and ".join(map(figure_text, pair["sds"]))] if several_seeds else []),
             f"{ahead} is better" if pair["clear"] else "no clear difference",
         ]
 
-    header = ["pair", "training images", "read-out", "seeds", "CIDEr difference", "finding"]
+    header = ["pair", "training images", "read-out", "seeds", "CIDEr difference"]
+    header += ["each arm's SD", "finding"] if several_seeds else ["finding"]
     return Table(header, [fields(pair) for pair in study["differences"]])
 
 
 def verdict(study: Study) -> str:
-    """On the first pair of arms. Soft and hard are sorted before the others."""
+    """Returns the finding on the first pair of arms, which is soft and hard if both are there."""
+    cider = "validation CIDEr" if study.get("split") == "val" else "CIDEr"
     if not study["differences"]:
         row, *others = study[ROWS]
-        text = (
-            f"{study['labels'][row['arm']]} has a CIDEr of {figure_text(row['scores']['cider'])}."
-        )
+        score = figure_text(row["scores"]["cider"])
+        text = f"{study['labels'][row['arm']]} has a {cider} of {score}."
         text += " No two arms share a training size, so none are compared." if others else ""
         return text + (" Another seed could change this." if len(row["seeds"]) == 1 else "")
     pair = study["differences"][0]
     first, second = (study["labels"][pair[side]] for side in ("first", "second"))
     ahead, behind = (first, second) if pair["mean"] >= 0 else (second, first)
-    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} CIDEr"
+    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} {cider}"
     finding = f"there is no clear difference between {first} and {second}: {ahead} is ahead"
     if pair["clear"]:
         finding = f"{ahead} beats {behind}"
@@ -137,10 +148,17 @@ def verdict(study: Study) -> str:
 
 
 def method(study: Study) -> str:
+    """Returns the sentences that say what the scores were measured on, and what ± and SD mean."""
+    split, seeds = study["split"], [len(row["seeds"]) for row in study[ROWS]]
     text = (
-        f"Scores are x100, on the {study['test_images']:,} test images, from free-running "
-        "decoding. ± is a 95% interval that counts the noise of the seeds and of the test images."
+        f"Scores are x100, for the captions that each model writes for the "
+        f"{study[f'{split}_images']:,} {SPLIT_NAMES[split]} images. ± is a 95% interval for the "
+        "mean, which allows for chance in both the seeds and the choice of images."
     )
-    if any(len(row["seeds"]) == 1 for row in study[ROWS]):
-        text += " Where there is one seed it leaves out the seeds' noise, and may be too narrow."
+    if min(seeds) == 1:
+        text += " With one seed it allows for the images alone, and may be too narrow."
+    if max(seeds) > 1:
+        text += " SD is the standard deviation of the score over the seeds."
+    if split == "val":
+        text += " Each run's best epoch was chosen on these images, so its score is a little high."
     return text

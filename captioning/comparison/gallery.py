@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from captioning.comparison.results import FinishedRun
+from captioning.comparison.finished import FinishedRun
 from captioning.data.images import UnreadableImage, load_image
 from captioning.data.tokenizers import detokenize
 from captioning.encoders.tiles import Tiles, grid_boxes

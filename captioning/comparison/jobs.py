@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from captioning.config.options import Config
 from captioning.config.settings import Source
@@ -30,6 +30,16 @@ class Job(NamedTuple):
         if self.run.finished:
             return "finished"
         return "to resume" if self.run.config_file.exists() else "to train"
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """What the comparison's list of runs records of this one."""
+        return {
+            "folder": self.run.folder.name,
+            "arm": self.arm,
+            "seed": self.config.seed,
+            "train_images": self.config.train_images,
+        }
 
 
 def plan(

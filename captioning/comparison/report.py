@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from matplotlib.figure import Figure
-
 from captioning.comparison import findings, gallery
-from captioning.comparison.results import FinishedRun, first_runs, read_results
+from captioning.comparison.finished import SPLIT_NAMES, FinishedRun, ReportSplit
+from captioning.comparison.folders import files_folder
+from captioning.comparison.results import first_runs, read_results
 from captioning.comparison.study import FEWEST, ROWS, pool_runs, short_labels
 from captioning.runs.formats import write_record
 from captioning.system import files
@@ -36,22 +36,32 @@ def report(
     names: Mapping[str, str] | None = None,
     baseline: str | None = None,
     readouts: Mapping[str, Sequence[str]] | Sequence[str] | str = (),
+    split: ReportSplit = "test",
+    trust: bool = False,
 ) -> dict[str, Any]:
-    """Compare finished runs, pooling those that differ in the seed alone.
+    """Compare finished runs on one page, pooling those that differ only in the seed.
 
-    `runs` are run folders, or a mapping from each arm's name to its folders. `names` maps a folder
-    to the name of its arm, in place of one made from its settings.
+    `runs` are run folders or the folder that `compare` wrote, or a mapping from each arm's name to
+    its folders. `names` maps a folder to the name of its arm, in place of the run's own.
     With `baseline`, an arm's name or a run's folder, every other arm is compared with that one.
     Each of `readouts` adds an arm for every model that has it; a mapping gives each arm its own.
+    With `split="val"`, the report is on the validation images and shows nothing of the test split.
+    That split and other read-outs are scored when first asked for, which loads the models.
+    `trust` then allows the plug-ins that they name to be imported.
+
     Returns the study's numbers, with the verdict and main tables under "text".
     """
-    if (page := Path(out)).suffix.lower() not in (".html", ".htm"):
+    page = Path(out)
+    if split not in SPLIT_NAMES:
+        raise CaptioningError(f"--split cannot be {split!r}. Choose from: val, test.")
+    if page.suffix.lower() not in (".html", ".htm"):
         raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
     if isinstance(runs, Mapping):
         names = {str(folder): arm for arm, folders in runs.items() for folder in folders}
         runs = list(names)
     runs = [runs] if isinstance(runs, str | Path) else runs
-    results = read_results(runs, names or {}, [readouts] if isinstance(readouts, str) else readouts)
+    readouts = [readouts] if isinstance(readouts, str) else readouts
+    results = read_results(runs, names or {}, readouts, split, trust)
     study = pool_runs(results, _find_arm(baseline, results) if baseline else None)
     study["verdict"] = findings.verdict(study)
     folder = files_folder(page)
@@ -61,10 +71,6 @@ def report(
     tables = findings.tables(study)
     printed = [tables[name].text() for name in PRINTED if tables[name].rows]
     return study | {"text": "\n\n".join([*printed, findings.method(study), study["verdict"]])}
-
-
-def files_folder(page: Path) -> Path:
-    return page.with_name(f"{page.stem}-files")
 
 
 def _find_arm(name: str, results: Sequence[FinishedRun]) -> str:
@@ -122,6 +128,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
     thumbnails = [gallery.photo_uri(image, gallery.THUMBNAIL_SIDE) for image in images]
     return html.render_report(
         study=study,
+        split=SPLIT_NAMES[study["split"]],
         rows=study[ROWS],
         method=findings.method(study),
         fewest=FEWEST,
@@ -143,7 +150,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
     )
 
 
-def _plot_uri(figure: Figure) -> str:
+def _plot_uri(figure: plots.Figure) -> str:
     return html.data_uri(plots.render(figure, "png", dpi=220), "png")
 
 
@@ -169,9 +176,11 @@ def _has_sizes(results: Sequence[FinishedRun]) -> bool:
     return len({result.size for result in results if result not in parents}) > 1
 
 
-def _size_plot(study: findings.Study, width: float = plots.COLUMN) -> Figure:
+def _size_plot(study: findings.Study, width: float = plots.COLUMN) -> plots.Figure:
     points = defaultdict(list)
     for row in study[ROWS]:
         cider = row["scores"]["cider"]
-        points[study["labels"][row["arm"]]].append((row["train_images"], *cider.values()))
-    return plots.score_by_size(points, plots.line_styles(points), width)
+        point = row["train_images"], cider["mean"], cider["margin"]
+        points[study["labels"][row["arm"]]].append(point)
+    score = f"{SPLIT_NAMES[study['split']]} CIDEr"
+    return plots.score_by_size(points, plots.line_styles(points), score, width)

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from captioning.comparison import findings
+from captioning.comparison.finished import ReportSplit
+from captioning.comparison.folders import comparison_page, files_folder, remember_runs
 from captioning.comparison.jobs import Job, what_is_left
-from captioning.comparison.report import files_folder, report
+from captioning.comparison.report import report
 from captioning.runs import naming
 from captioning.system import process
 from captioning.system.console import log, reporting, say
@@ -28,17 +30,24 @@ from captioning.training.tracking import WandbRun
 MOST = 4  # runs side by side, unless more are asked for: each needs a gigabyte or two
 
 
-def compare(jobs: Sequence[Job], side_by_side: int | None, baseline: str | None = None) -> None:
+def compare(
+    jobs: Sequence[Job],
+    side_by_side: int | None,
+    baseline: str | None = None,
+    split: ReportSplit = "test",
+) -> None:
     """Train what is missing, and report on it all; or, if it is stopped, on the finished runs."""
     settings, waiting = resolve(jobs[0].config), [job for job in jobs if not job.run.finished]
-    page = jobs[0].run.folder.with_name(f"{naming.source_name(settings)}-compare.html")
+    page = comparison_page(jobs[0].run.folder.parent, naming.source_name(settings))
     os.environ.setdefault("WANDB_RUN_GROUP", page.stem)
+    remember_runs(page, [job.entry for job in jobs])
     done: list[Job] = []
 
     def write_report() -> dict[str, Any]:
         names = {str(job.run.folder): job.arm for job in jobs if job in done}
         against = baseline if baseline in names.values() else None
-        return report(list(names), page, names=names, baseline=against)
+        # The user named every plug-in of these runs, and training has already imported them.
+        return report(list(names), page, names=names, baseline=against, split=split, trust=True)
 
     try:
         for job in jobs:

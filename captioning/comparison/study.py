@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from captioning.comparison.results import ORDER, FinishedRun
-from captioning.evaluation.statistics import interval
+from captioning.comparison.finished import FinishedRun
+from captioning.comparison.results import ORDER
+from captioning.evaluation.statistics import interval, seed_deviation
 from captioning.runs.models import shareable
 from captioning.runs.naming import source_name
 from captioning.system.console import printable
@@ -40,7 +41,8 @@ def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> di
     return {
         "baseline": baseline,
         "data": source_name(results[0].settings),
-        "test_images": len(results[0].images),
+        "split": results[0].split,
+        f"{results[0].split}_images": len(results[0].images),
         "labels": short_labels(result.arm for result in results),
         "settings": _differing_settings(results),
         ROWS: [_row(runs) for runs in arms.values()],
@@ -63,7 +65,7 @@ def _differing_settings(results: Sequence[FinishedRun]) -> dict[str, dict[str, l
 
 
 def _row(runs: Arm) -> dict[str, Any]:
-    first, tests = runs[0], [run.summary["test"] for run in runs]
+    first, scores = runs[0], [run.scores for run in runs]
     row = {
         "arm": first.arm,
         "train_images": first.size,
@@ -71,26 +73,30 @@ def _row(runs: Arm) -> dict[str, Any]:
         "attention": first.settings.attention,
         "decoder": first.settings.decoder,
         "estimator": first.settings.estimator if first.settings.attention == "hard" else None,
-        "readout": tests[0]["readout"],
-        "beam": tests[0]["beam"],
+        "readout": scores[0]["readout"],
+        "beam": scores[0]["beam"],
         "scores": {
-            name: interval([run.image_scores[name] for run in runs])._asdict()
-            for name in first.image_scores
+            name: _score([run.image_scores[name] for run in runs]) for name in first.image_scores
         },
-        "cider_by_seed": [test["cider"] for test in tests],
+        "cider_by_seed": [own["cider"] for own in scores],
         "parameters": first.summary["parameters"],
         **_means([run.summary for run in runs], ("seconds", "epochs", "best_epoch", "val_cider")),
-        **_means(tests, ("meteor", "distinct", "chair_i", "objects_right")),
-        **_means(tests, ("cells_read", "one_cell")),
+        **_means(scores, ("meteor", "distinct", "chair_i", "objects_right")),
+        **_means(scores, ("cells_read", "one_cell")),
     }
-    if all("grounding" in test for test in tests):
+    if all("grounding" in own for own in scores):
         row["grounding"] = {
-            kind: _grounding([test["grounding"][kind] for test in tests])
-            for kind in tests[0]["grounding"]
+            kind: _grounding([own["grounding"][kind] for own in scores])
+            for kind in scores[0]["grounding"]
         }
     if tested := [record for run in runs if (record := run.record("faithfulness"))]:
         row["faithfulness"] = _faithfulness(tested)
     return row
+
+
+def _score(by_seed: Sequence[np.ndarray]) -> dict[str, float | None]:
+    """Returns a score's mean, the margin of its 95% interval, and its deviation over seeds."""
+    return interval(by_seed)._asdict() | {"sd": seed_deviation(by_seed)}
 
 
 def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
@@ -113,10 +119,16 @@ def _faithfulness(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     pooled = {"seeds": len(records), "images": min(record["images"] for record in records)}
     for test, variant in FAITHFULNESS:
         figures = [r["kinds"]["object"][test][variant] for r in records if "object" in r["kinds"]]
-        if figures := [figure for figure in figures if figure["margin"] is not None]:
-            mean, seeds = interval([[figure["mean"]] for figure in figures])
+        figures = [figure for figure in figures if figure["margin"] is not None]
+        if figures:
+            by_seed = [[figure["mean"]] for figure in figures]
+            mean, seeds = interval(by_seed)
             images = np.mean([figure["margin"] for figure in figures])
-            pooled[f"{test}_{variant}"] = {"mean": mean, "margin": math.hypot(seeds, images)}
+            pooled[f"{test}_{variant}"] = {
+                "mean": mean,
+                "margin": math.hypot(seeds, images),
+                "sd": seed_deviation(by_seed),
+            }
     return pooled
 
 
@@ -127,14 +139,16 @@ def _comparable(first: Arm, second: Arm) -> bool:
 
 
 def _difference(first: Arm, second: Arm) -> dict[str, Any]:
-    found = interval(*([run.image_scores["cider"] for run in arm] for arm in (first, second)))
+    ciders = [[run.image_scores["cider"] for run in arm] for arm in (first, second)]
+    found = interval(*ciders)
     return {
         "first": first[0].arm,
         "second": second[0].arm,
         "train_images": first[0].size,
         "seeds": [len(first), len(second)],
-        "readouts": [arm[0].summary["test"]["readout"] for arm in (first, second)],
+        "readouts": [arm[0].scores["readout"] for arm in (first, second)],
         **found._asdict(),
+        "sds": [seed_deviation(by_seed) for by_seed in ciders],
         "clear": found.clear,
     }
 

@@ -46,6 +46,16 @@ def interval(runs: ArrayLike, minus: ArrayLike | None = None) -> Interval:
     return Interval(float(by_image.mean()), math.sqrt(square))
 
 
+def seed_deviation(runs: ArrayLike) -> float | None:
+    """Returns the sample standard deviation of the seeds' mean scores, or None for a single seed.
+
+    `runs` is (seeds, images). The deviation says how much one run differs from the next, while
+    the interval says how well the mean of all runs is known.
+    """
+    by_seed = np.array(runs, float, ndmin=2).mean(1)
+    return float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None
+
+
 def _interaction(arm: np.ndarray) -> float:
     """The variance that the interaction of seeds and images gives the mean of `arm`."""
     residuals = arm - arm.mean(0) - arm.mean(1, keepdims=True) + arm.mean()

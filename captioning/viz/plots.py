@@ -88,6 +88,7 @@ def learning_curves(curves: Curves, palette: Palette, width: float = COLUMN) -> 
 def score_by_size(
     points: Mapping[str, Sequence[tuple[int, float, float]]],
     palette: Palette,
+    score_name: str = "CIDEr",
     width: float = COLUMN,
 ) -> Figure:
     """Each arm's (training images, CIDEr, margin), nudged apart so that the bars can be seen."""
@@ -97,7 +98,7 @@ def score_by_size(
         nudged = [size * 1.025 ** (index - (len(points) - 1) / 2) for size in sizes]
         panel.errorbar(nudged, means, margins, capsize=3, **palette[arm])
     ticks = sorted({size for series in points.values() for size, _, _ in series})
-    panel.set(xscale="log", xlabel="training images", ylabel="test CIDEr, 95% interval")
+    panel.set(xscale="log", xlabel="training images", ylabel=f"{score_name}, 95% interval")
     panel.set_xticks(ticks, [f"{size:,}" for size in ticks])
     panel.minorticks_off()
     legend(figure, palette)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from captioning.system.console import as_markdown
 
-NUMBER = re.compile(r"[-+]?[\d.,]+( ± [\d.]+)?|n/a")
+# A figure as `figure_text` writes it, such as 1,000 or 93.2 ± 2.7 (SD 0.6).
+NUMBER = re.compile(r"(?P<mean>[-+]?[\d.,]+|n/a)( ± (?P<margin>[\d.]+))?( \(SD (?P<SD>[\d.]+)\))?")
 
 
 class Table(NamedTuple):
@@ -29,35 +30,38 @@ class Table(NamedTuple):
         return "".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
 
     def csv(self) -> str:
-        """A mean and its margin get a column each, and no field can start a formula."""
-        paired = [
-            all(NUMBER.fullmatch(c) and "±" in c for c in column)
-            for column in zip(*self.rows, strict=True)
-        ]
-        writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-        for line in (self.header, *self.rows):
-            fields = []
-            for field, pair in zip(line, paired, strict=False):
-                if pair:
-                    fields += (
-                        [field, f"{field} margin"] if line is self.header else field.split(" ± ")
-                    )
-                elif NUMBER.fullmatch(field):
-                    fields.append(field.replace(",", ""))
-                else:
-                    fields.append(_no_formula(field))
-            writer.writerow(fields)
+        """Returns the table as CSV. A mean, its margin and its SD get a column each."""
+        columns = zip(self.header, *self.rows, strict=True)
+        split = [part for title, *fields in columns for part in _csv_columns(title, fields)]
+        out = io.StringIO()
+        csv.writer(out, lineterminator="\n").writerows(zip(*split, strict=True))
         return out.getvalue()
 
 
+def _csv_columns(title: str, fields: Sequence[str]) -> list[list[str]]:
+    """Returns the CSV columns, each with its title first, for one column of a table."""
+    means, extras = [], {"margin": [""] * len(fields), "SD": [""] * len(fields)}
+    for row, field in enumerate(fields):
+        number = NUMBER.fullmatch(field)
+        means.append(number["mean"].replace(",", "") if number else _no_formula(field))
+        for name, column in extras.items():
+            column[row] = (number and number[name]) or ""
+    titled = {title: means} | {f"{title} {name}": x for name, x in extras.items() if any(x)}
+    return [[_no_formula(heading), *column] for heading, column in titled.items()]
+
+
 def figure_text(figure: float | Mapping[str, Any] | None, digits: int = 1, sign: str = "") -> str:
-    """A count, a number, or a `mean` with any `margin`."""
+    """Formats a count, a number, or a mapping with a `mean`, a `margin` and perhaps an `sd`."""
     if isinstance(figure, int):
         return f"{figure:,}"
     if not isinstance(figure, Mapping):
         return "n/a" if figure is None else f"{figure:{sign}z,.{digits}f}"
-    margin = "" if figure["margin"] is None else f" ± {figure['margin']:.{digits}f}"
-    return figure_text(figure["mean"], digits, sign) + margin
+    text = figure_text(figure["mean"], digits, sign)
+    if figure["margin"] is not None:
+        text += f" ± {figure['margin']:.{digits}f}"
+    if figure.get("sd") is not None:
+        text += f" (SD {figure['sd']:.{digits}f})"
+    return text
 
 
 def csv_line(fields: list[str]) -> str:

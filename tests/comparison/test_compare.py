@@ -120,3 +120,22 @@ def test_a_row_of_metrics_that_is_cut_short_is_left_out(runs, tmp_path, cli):
     resumed = cli("resume", run.folder)
     assert resumed.code == 0 and "is cut short" in resumed.err
     assert run.metrics() == [*rows[:-2], rows[-1]]
+
+
+def test_report_takes_the_folder_of_a_comparison_and_keeps_its_names(study, runs, cli, tmp_path):
+    def reported(folder):
+        outcome = cli("report", folder, out=tmp_path / "again" / "r.html")
+        assert outcome.code == 0, outcome.err
+        content = json.loads((tmp_path / "again" / "r-files" / "study.json").read_text())
+        return [row["arm"] for row in content["cells"]]
+
+    study("--train-images=4", "--split=val", "--arms", "z=soft", "first name=none")
+    assert "val_images" in (tmp_path / "toy-compare-files" / "study.json").read_text()
+    shutil.copytree(runs / "hard", tmp_path / "stray")
+    assert reported(tmp_path) == ["z", "first name"]
+    study("--train-images=4", "--arms", "renamed=none")  # which reuses the finished run
+    assert reported(tmp_path) == reported(tmp_path / "toy-compare-files") == ["z", "renamed"]
+
+    shutil.copytree(tmp_path / "toy-compare-files", tmp_path / "other-compare-files")
+    assert str(tmp_path / "other-compare-files") in cli("report", tmp_path).err
+    assert [arm.split("-")[0] for arm in sorted(reported(runs))] == ["hard", "soft"]

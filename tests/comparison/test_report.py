@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import statistics
 from contextlib import contextmanager
 
 import numpy as np
@@ -166,7 +167,7 @@ def test_runs_that_cannot_be_compared_are_refused(cli, runs, page, tmp_path):
     out = tmp_path / "out.html"
     assert "same settings and seed" in cli("report", runs / "soft", same, out=out).err
     assert "different images" in cli("report", runs / "soft", page.parent / "hard", out=out).err
-    assert "is not a run folder" in cli("report", tmp_path, out=out).err
+    assert "is not a run folder" in cli("report", same / "eval", out=out).err
     assert not out.exists()
 
 
@@ -184,7 +185,9 @@ def test_every_seed_counts_and_the_images_ciders_give_the_interval(runs, tmp_pat
     (pair,), (soft, _) = study["differences"], study["cells"]
     assert pair["mean"] == pytest.approx(ciders["soft"].mean() - ciders["hard"].mean())
     assert pair["margin"] == pytest.approx(interval(*ciders.values()).margin)
-    assert soft["scores"]["cider"] == pytest.approx(interval(ciders["soft"])._asdict())
+    assert soft["scores"]["cider"] == pytest.approx(
+        interval(ciders["soft"])._asdict() | {"sd": statistics.stdev(ciders["soft"].mean(1))}
+    )
     assert "(3 and 2 seeds)" in findings.verdict(study)
 
 
