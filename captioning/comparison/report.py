@@ -13,7 +13,7 @@ from captioning.comparison.folders import files_folder
 from captioning.comparison.results import first_runs, read_results
 from captioning.comparison.study import FEWEST, ROWS, pool_runs, short_labels
 from captioning.runs.formats import write_record
-from captioning.system import files
+from captioning.system import files, outputs
 from captioning.system.console import progress, reporting
 from captioning.system.errors import CaptioningError
 from captioning.viz import html, overlays, plots
@@ -56,6 +56,7 @@ def report(
         raise CaptioningError(f"--split cannot be {split!r}. Choose from: val, test.")
     if page.suffix.lower() not in (".html", ".htm"):
         raise CaptioningError(f"The report is a web page, so --out {out} should end in .html.")
+    outputs.refuse_foreign(page)
     if isinstance(runs, Mapping):
         names = {str(folder): arm for arm, folders in runs.items() for folder in folders}
         runs = list(names)

@@ -19,7 +19,7 @@ from captioning.comparison.folders import comparison_page, files_folder, remembe
 from captioning.comparison.jobs import Job, what_is_left
 from captioning.comparison.report import report
 from captioning.runs import naming
-from captioning.system import process
+from captioning.system import outputs, process
 from captioning.system.console import log, reporting, say
 from captioning.system.devices import choose_device
 from captioning.system.errors import CaptioningError
@@ -39,6 +39,7 @@ def compare(
     """Train what is missing, and report on it all; or, if it is stopped, on the finished runs."""
     settings, waiting = resolve(jobs[0].config), [job for job in jobs if not job.run.finished]
     page = comparison_page(jobs[0].run.folder.parent, naming.source_name(settings))
+    outputs.refuse_foreign(page)  # now, and not after the training
     os.environ.setdefault("WANDB_RUN_GROUP", page.stem)
     remember_runs(page, [job.entry for job in jobs])
     done: list[Job] = []

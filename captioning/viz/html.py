@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+from captioning.system import outputs
 from captioning.viz import maps
 from captioning.viz.tables import NUMBER, with_minus
 
@@ -39,4 +40,4 @@ def render_report(**content: Any) -> str:
     )
     pages.tests["number_text"] = NUMBER.fullmatch
     pages.filters["with_minus"] = with_minus
-    return pages.get_template("report.html").render(content, look=LOOK)
+    return pages.get_template("report.html").render(content, look=LOOK, mark=outputs.MARK)

@@ -14,7 +14,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from captioning.system import files
+from captioning.system import files, outputs
 from captioning.viz import fonts
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
@@ -106,9 +106,15 @@ def score_by_size(
 
 
 def render(figure: Figure, kind: str, **options: Any) -> bytes:
-    """Text stays text: TrueType in PDF, as publishers ask, and not outlines in SVG."""
+    """Returns the figure as a PNG, PDF or SVG file, marked as this package's output.
+
+    Its text can still be selected: a PDF has TrueType fonts, as publishers ask, and an SVG has
+    text in place of outlines.
+    """
+    metadata = {"Software" if kind == "png" else "Creator": outputs.MARK}
+    content = io.BytesIO()
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-        figure.savefig(content := io.BytesIO(), format=kind, **options)
+        figure.savefig(content, format=kind, metadata=metadata, **options)
     return content.getvalue()
 
 

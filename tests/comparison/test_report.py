@@ -171,6 +171,12 @@ def test_runs_that_cannot_be_compared_are_refused(cli, runs, page, tmp_path):
     assert not out.exists()
 
 
+def test_a_page_that_is_no_report_is_not_overwritten(cli, runs, tmp_path):
+    (page := tmp_path / "index.html").write_text("<h1>My home page</h1>")
+    assert "was not overwritten" in cli("report", runs / "soft", out=page).err
+    assert page.read_text() == "<h1>My home page</h1>"
+
+
 def test_every_seed_counts_and_the_images_ciders_give_the_interval(runs, tmp_path):
     rng, names, ciders = np.random.default_rng(0), {}, {}
     for arm, seeds in {"soft": [0, 1, 2], "hard": [2, 7]}.items():
