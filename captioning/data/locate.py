@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from captioning.config.settings import Source, Split
+from captioning.data import unpacking
 from captioning.data.dataset import SPLIT_NAMES, Dataset, Example, Skip, id_key, split_in
 from captioning.data.images import IMAGE_FOLDER, find_images, is_image_name
 from captioning.system import files
@@ -25,7 +26,7 @@ def locate(dataset: Dataset, source: Source) -> None:
     home = dataset.origin if dataset.origin.is_dir() else dataset.origin.parent
     images = Path(source.images).expanduser().absolute() if source.images else None
     if images and images.suffix.lower() == ".zip" and images.is_file():
-        images = files.unzipped(images, source.cache)
+        images = unpacking.unzipped(images, source.cache)
     if images and not images.is_dir():
         raise CaptioningError(f"--images {images} is not a folder. Check the path.")
     for example in dataset.examples:
@@ -53,8 +54,8 @@ def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
     for archive in zips:
         if 2 * len(_missing(dataset)) > len(dataset.examples):
             wanted = {loose_name(example.name) for example in _missing(dataset)}
-            if wanted.intersection(map(loose_name, files.zipped_names(archive))):
-                on_disk += find_images(files.unzipped(archive, cache))
+            if wanted.intersection(map(loose_name, unpacking.zipped_names(archive))):
+                on_disk += find_images(unpacking.unzipped(archive, cache))
     if zips:
         reasons |= _search(dataset, on_disk, lambda name: name)
     if 2 * len(_missing(dataset)) > len(dataset.examples):

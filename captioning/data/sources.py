@@ -58,7 +58,7 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
     locate(dataset, source)
     if not any(example.path for example in dataset.examples):
         _report_no_photographs(dataset)
-    if not (source.keep_copies or (dataset.split("val") and dataset.split("test"))):
+    if not (dataset.split("val") and dataset.split("test")):
         mark_copies(dataset, source)
     dataset.complete_splits(source, added)
     return dataset

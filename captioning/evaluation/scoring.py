@@ -6,7 +6,7 @@ import posixpath
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ import regex
 from captioning.config.options import Config
 from captioning.config.settings import Source, Tokenizer
 from captioning.data import tokenizers
-from captioning.data.dataset import Dataset, Example, ImageId, Skip, id_key
+from captioning.data.dataset import Dataset, Example, ImageId, Skip, id_key, split_in
 from captioning.data.formats import bare_captions, fields, read_table, records
 from captioning.data.images import is_image_name
 from captioning.data.locate import loose_name
@@ -73,13 +73,7 @@ def score(
     source = Source.reading("score", data=str(references), **reading)
     tokenizer = Config(tokenizer=tokenizer).tokenizer  # which checks it
     files.require_suffix("--per-image", per_image, ".csv")
-    if (lines := _line_for_line(Path(results), source)) and not results_column:
-        read, dataset = lines
-    else:
-        with files.limiting_depth(results):
-            read = _read_results(Path(results), source, results_column)
-        dataset = read_annotations(source)
-        report_reading(source, dataset)
+    read, dataset = _read_both(Path(results), source, results_column)
     files.protect_inputs([per_image], [results, *dataset.files])
     if dataset.skipped:
         log.warning(
@@ -98,6 +92,8 @@ def score(
             f"{results}: every caption is empty. Name the field that has them with "
             "--results-column."
         )
+    are_references_numbers = 2 * sum(map(records.are_word_numbers, known)) > len(known)
+    records.refuse_word_numbers(results, [[text] for text in texts], are_references_numbers)
     sides = texts, [captions[0] for captions in known]
     spaced = tokenizers.suited_to(sides[1]) == "segmented" and tokenizers.has_short_runs(texts)
     tokenizer = tokenizer or ("segmented" if spaced else "characters")
@@ -129,24 +125,62 @@ def save_per_image(
     log.info("Scores by image: %s", path)
 
 
-def _line_for_line(results: Path, source: Source) -> tuple[list[Prediction], Dataset] | None:
-    """If both files hold bare captions, line n of one goes with line n of the other."""
-    references = Path(source.data)
-    if not (own := bare_captions(results, None)):
-        return None
-    if not (truths := bare_captions(references, source.encoding)):
-        return None
-    count = min(len(own), len(truths))
-    if "".join(own[count:] + truths[count:]).strip():  # blank lines at the end do not count
+def _read_both(
+    results: Path, source: Source, column: str | int | None
+) -> tuple[list[Prediction], Dataset]:
+    """Reads the results and their references. Results without image names go line for line."""
+    lines = [] if column else bare_captions(results, None)
+    truths = bare_captions(Path(source.data), source.encoding) if lines else []
+    if truths:
+        return _line_for_line(results, lines, Path(source.data), truths)
+    dataset = read_annotations(source) if lines else None
+    if dataset and dataset.format == "parallel":
+        predictions = _in_listed_order(results, lines, dataset)
+    else:
+        with files.limiting_depth(results):
+            predictions = _read_results(results, source, column)
+        dataset = dataset or read_annotations(source)
+    report_reading(source, dataset)
+    return predictions, dataset
+
+
+def _line_for_line(
+    results: Path, lines: list[str], references: Path, truths: list[str]
+) -> tuple[list[Prediction], Dataset]:
+    """Pairs line n of the results with line n of the references."""
+    count = min(len(lines), len(truths))
+    if "".join(lines[count:] + truths[count:]).strip():  # blank lines at the end do not count
         raise CaptioningError(
-            f"{results} has {len(own):,} lines and {references} has {len(truths):,}. Neither "
+            f"{results} has {len(lines):,} lines and {references} has {len(truths):,}. Neither "
             "names its images, so give each a line for each image, in the same order."
         )
-    own, truths = own[:count], truths[:count]
+    lines, truths = lines[:count], truths[:count]
     log.info("Read %s and %s line for line.", results, references)
     examples = [Example(n, f"line {n}", [x] if x.strip() else []) for n, x in enumerate(truths, 1)]
     dataset = Dataset("lines", references, examples, files=[references])
-    return [Prediction(str(n), None, text) for n, text in enumerate(own, 1)], dataset
+    return [Prediction(str(n), None, text) for n, text in enumerate(lines, 1)], dataset
+
+
+def _in_listed_order(results: Path, lines: list[str], dataset: Dataset) -> list[Prediction]:
+    """Pairs the results' lines with the one list of images in `dataset` that is as long."""
+    lists: dict[str | None, list[Example]] = defaultdict(list)
+    for example in dataset.examples:
+        lists[example.split].append(example)
+    fitting = [
+        split
+        for split, examples in lists.items()
+        if len(examples) <= len(lines) and not "".join(lines[len(examples) :]).strip()
+    ]
+    fitting = fields.narrow(fitting, lambda split: split == split_in(results.name))
+    if len(fitting) != 1:
+        sizes = ", ".join(f"{len(x):,} {split or 'images'}" for split, x in lists.items())
+        raise CaptioningError(
+            f"{results} has {len(lines):,} lines and names no images, and {dataset.origin} lists "
+            f"{sizes}. Give one list of images as --references, and a line for each of its images."
+        )
+    log.info("Read %s line for line with the list of %s images.", results, fitting[0] or "the")
+    pairs = zip(lists[fitting[0]], lines, strict=False)
+    return [Prediction(id_key(example.id), None, line) for example, line in pairs]
 
 
 def _stem(name: object) -> str:
@@ -195,9 +229,13 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
         if fault := row.fault or (not any(texts) and row.values.get("error")):
             failed.append(Skip(image or row.place, str(fault)))
             continue
+        records.refuse_word_numbers(path, [texts], allow_text=True)
         if not image or not texts or not isinstance(texts[0], str):
             raise CaptioningError(f"{path}: {row.place} lacks an id or a caption. {FORMAT}")
-        if (key := id_key(image)) in found or len(texts) > 1:
+        key = id_key(image)
+        # Distributed inference repeats some images to fill its last batch. A repeat counts once.
+        earlier = [found[key].caption] if key in found else []
+        if any(text != texts[0] for text in (*texts, *earlier)):
             raise CaptioningError(f"{path}: image id {key} has two captions. Keep one.")
         other = records.first_at(row, alias)
         found[key] = Prediction(key, None if other is None else id_key(other), texts[0])

@@ -8,26 +8,23 @@ import os
 import platform
 import re
 import shutil
+import tempfile
 import time
-import uuid
-import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import chardet
 import platformdirs
 import psutil
 from tqdm import tqdm
 
-from captioning.system.console import log
+from captioning.system.decoding import decode_text
 from captioning.system.errors import CaptioningError
 
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
 MAX_DEPTH = 32  # of lists and objects inside each other
-MAX_UNPACKED = 200_000_000, 50  # bytes, and so many more for each byte of the packed file
 _COMMENT = re.compile(r"//|/\*|#")
 HOST = f"{zlib.crc32(platform.node().encode()):08x}"
 
@@ -60,28 +57,43 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` only if the block ends well."""
-    temporary = path.with_name(f".partial-{HOST}-{os.getpid()}-{uuid.uuid4().hex}{path.suffix}")
+    """Yields a temporary path to write to, which replaces `path` only if the block succeeds.
+
+    The file is written inside a temporary folder, because a temporary file from `tempfile` could
+    be read by its owner alone. The folder's name says which process made it.
+    """
+    prefix = f".partial-{HOST}-{os.getpid()}-"
     with naming_failures(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_partial_files_once(path.parent)
-        try:
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
+            temporary = Path(folder, f".partial{path.suffix}")
             yield temporary
             with temporary.open("r+b") as written:
                 os.fsync(written.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+            os.replace(temporary, path)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Removes what killed processes left half written. Another machine's is given a day."""
-    for file in folder.glob(".partial-*"):
+def remove_partial_files(folder: Path, *, everything: bool = False) -> None:
+    """Removes what `atomic` left in `folder` when its process was killed.
+
+    What another process may still be writing is kept, unless `everything` is true.
+    """
+    for partial in folder.glob(".partial-*"):
         with contextlib.suppress(OSError):  # its writer may have just finished
-            writer = re.match(r"\.partial-(\w+)-(\d+)-", file.name)
-            recent = time.time() - file.stat().st_mtime < 24 * 3600
-            if not (writer and recent and (writer[1] != HOST or psutil.pid_exists(int(writer[2])))):
-                file.unlink()
+            if everything or not _may_be_in_use(partial):
+                if partial.is_dir():
+                    shutil.rmtree(partial)
+                else:
+                    partial.unlink()
+
+
+def _may_be_in_use(partial: Path) -> bool:
+    """A process on another machine cannot be looked up, so it is given a day to finish."""
+    writer = re.match(r"\.partial-(\w+)-(\d+)-", partial.name)
+    if not writer or time.time() - partial.stat().st_mtime > 24 * 3600:
+        return False
+    return writer[1] != HOST or psutil.pid_exists(int(writer[2]))
 
 
 _remove_partial_files_once = functools.cache(remove_partial_files)
@@ -119,7 +131,12 @@ def write_json(path: Path, content: object, indent: int | None = 1) -> None:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """An annotation or results file. Its encoding is detected, unless it is given."""
+    """Returns the text of an annotation or results file. `encoding` is detected if not given."""
+    return decode_text(read_bytes(path), path, encoding)
+
+
+def read_bytes(path: Path) -> bytes:
+    """Returns the content of an annotation or results file, unless it is over the size limit."""
     if not path.is_file():
         raise CaptioningError(f"{path} is not a file. Check the path.")
     if (size := path.stat().st_size) > MAX_ANNOTATION_BYTES:
@@ -127,23 +144,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
             f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
             f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
         )
-    return decode_text(path.read_bytes(), path, encoding)
-
-
-def decode_text(content: bytes, origin: object, encoding: str | None = None) -> str:
-    era = chardet.EncodingEra.MODERN_WEB
-    options: dict[str, Any] = {"max_bytes": len(content) + 1, "prefer_superset": True}
-    found = encoding or chardet.detect(content, encoding_era=era, **options)["encoding"] or "utf-8"
-    try:
-        text = content.decode(found).removeprefix("\ufeff")
-    except (UnicodeError, LookupError) as error:
-        raise CaptioningError(
-            f"{origin} is not text in {found} ({error}). Give its --encoding, such as gbk or "
-            "cp1251, or save it as UTF-8."
-        ) from error
-    if not encoding and not found.lower().startswith("utf") and not text.isascii():
-        log.info("%s was read as %s. If its letters look wrong, give --encoding.", origin, found)
-    return text
+    return path.read_bytes()
 
 
 def split_lines(text: str) -> list[str]:
@@ -184,46 +185,6 @@ def limiting_depth(origin: object) -> Iterator[None]:
         raise CaptioningError(
             f"{origin} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
         ) from None
-
-
-def limit_unpacking(path: Path, size: int) -> int:
-    """Raises if `path` may not unpack to `size` bytes. Returns the most that it may."""
-    allowance, ratio = MAX_UNPACKED
-    if size > (limit := allowance + ratio * path.stat().st_size):
-        raise CaptioningError(
-            f"{path} unpacks to {size / 1e6:,.0f} MB or more; the limit is {allowance // 10**6} MB "
-            f"plus {ratio} times its size. Save it without compression, or use a part of it."
-        )
-    return limit
-
-
-def zipped_names(path: Path) -> list[str]:
-    if not zipfile.is_zipfile(path):
-        log.warning("%s is cut short, or is not a zip. Fetch it again.", path)
-        return []
-    with zipfile.ZipFile(path) as archive:
-        return archive.namelist()
-
-
-def unzipped(path: Path, cache: str | None) -> Path:
-    """A folder in the cache with a zip's files. Those that are absent or damaged are written."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if not member.is_dir()]
-            limit_unpacking(path, sum(member.file_size for member in members))
-            key = hashlib.sha256(ascii([(m.filename, m.CRC) for m in members]).encode())
-            folder = cache_folder(cache) / "unpacked" / key.hexdigest()[:32]
-            for member in members:
-                parts = re.split(r"[/\\:]", member.filename)
-                file = folder.joinpath(*(part for part in parts if part != ".."))
-                if not file.is_file() or zlib.crc32(file.read_bytes()) != member.CRC:
-                    with atomic(file) as temporary, temporary.open("wb") as target:
-                        shutil.copyfileobj(archive.open(member), target)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
-        raise CaptioningError(
-            f"{path} is cut short, or cannot be unzipped ({error}). Fetch it again, or unpack it."
-        ) from error
-    return folder
 
 
 def format_bytes(size: int) -> str:

@@ -127,12 +127,9 @@ def test_commands_say_what_they_read(cli, home, tmp_path):
             {"image_column": "uid"},
         ),
         (
-            table([(n, f"<p>{c}</p>", c) for n, c in PAIRS], ("image", "caption", "plain")),
-            "markup would count as words",
-            {"caption_column": "plain"},
-        ),
-        (
-            table([(n, f"\x1b[32m{c}\x1b[0m", c) for n, c in PAIRS], ("image", "caption", "plain")),
+            table(
+                [(n, f"<answer>{c}</answer>", c) for n, c in PAIRS], ("image", "caption", "plain")
+            ),
             "markup would count as words",
             {"caption_column": "plain"},
         ),
@@ -140,11 +137,6 @@ def test_commands_say_what_they_read(cli, home, tmp_path):
             table([(n, "; ".join(x)) for n, x in TRUTH.items()]),
             "parts joined by ';'",
             {"caption_separator": ";"},
-        ),
-        (
-            table([(n, "\n".join(x)) for n, x in TRUTH.items()]),
-            "--caption-separator newline",
-            {"caption_separator": "newline"},
         ),
         (
             table([(*p, "fold 1") for p in PAIRS], ("image", "caption", "split")),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import captioning
 from captioning import CaptioningError
-from captioning.system import files
+from captioning.system import decoding
 from tests.data.test_readers import FILES, PAIRS, TRUTH, coco, load, read, table
 
 
@@ -198,7 +198,7 @@ def test_a_huge_line_is_blamed_for_its_length(folder, length):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_any_unicode_is_decoded_as_it_was_written(text, encoding):
-    assert files.decode_text(f"a{text}".encode(encoding), "it") == f"a{text}"
+    assert decoding.decode_text(f"a{text}".encode(encoding), "it") == f"a{text}"
 
 
 @pytest.mark.parametrize(

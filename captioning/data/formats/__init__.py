@@ -9,19 +9,23 @@ import re
 from pathlib import Path
 
 from captioning.config.settings import Source
-from captioning.data.formats import archives, fields, objects, tables
-from captioning.data.formats.fields import RawTable
+from captioning.data.formats import archives, fields, markup, objects, tables, workbooks, yaml_files
+from captioning.data.formats.fields import NotAnnotations, RawTable
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 _FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # that a chat assistant's answer comes in
-_NOT_LINES = (".xlsx", ".xlsm", ".zip", ".json", ".jsonl")
+_NOT_LINES = (".xlsx", ".xlsm", ".zip", ".json", ".jsonl", *yaml_files.SUFFIXES)
 _NAMES = re.compile(rf"\t\S|{tables.SUFFIX}\b|[,;|](image_?)?id\s*$")
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """A file's text, or what is inside its Markdown fence."""
-    text = files.read_text(path, encoding)
+    """Returns a file's text, without any Markdown code fence around it."""
+    return unfenced(files.read_text(path, encoding))
+
+
+def unfenced(text: str) -> str:
+    """Returns what is inside a Markdown code fence near the start of `text`, or else all of it."""
     if not objects.START.match(text) and (fence := _FENCE.search(text[:1000])):
         return text[fence.end() :].partition("\n```")[0]
     return text
@@ -32,16 +36,16 @@ def read_table(path: Path, source: Source) -> RawTable:
     if archives.kind_of(path):
         return archives.read_archives(path, [path], source)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
-        return archives.read_workbook(path, source)
+        return workbooks.read_workbook(path, source)
     text = read_text(path, source.encoding)
     if not text or text.isspace():
-        raise CaptioningError(f"{path} is empty. Give a file of image names and captions.")
+        raise NotAnnotations(f"{path} is empty. Give a file of image names and captions.")
     if (zero := text.find("\0", 0, 4096)) >= 0:
         raise CaptioningError(
             f"{path} is not a text file: line {len(files.split_lines(text[:zero]))} holds a NUL "
             "character. Remove that; or unpack the file, or save it as CSV or JSON."
         )
-    if objects.START.match(text):
+    if objects.START.match(text) or path.suffix.lower() in yaml_files.SUFFIXES:
         return objects.read_objects(path, text, source)
     return tables.read_lines(path, files.split_lines(text), source)
 
@@ -56,4 +60,6 @@ def bare_captions(path: Path, encoding: str | None) -> list[str]:
         return []
     starts = [re.split("[,;|]", line)[0] for line in head]
     prose = sum(fields.is_prose(start) and not re.match(r"\S*\d", start) for start in starts)
-    return (lines if lines[-1] else lines[:-1]) if 3 * prose > len(head) else []
+    if 3 * prose <= len(head):
+        return []
+    return [markup.plain_text(line) for line in (lines if lines[-1] else lines[:-1])]

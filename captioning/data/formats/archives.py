@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from captioning.config.settings import Source
-from captioning.data.dataset import SPLIT_NAMES, split_in
-from captioning.data.formats import fields, objects, tables
-from captioning.data.formats.fields import ImageFile, RawTable, Row, named
+from captioning.data import unpacking
+from captioning.data.dataset import split_in
+from captioning.data.formats import fields, objects
+from captioning.data.formats.fields import ImageFile, RawTable, Row
 from captioning.data.images import is_image_name
-from captioning.system import files
+from captioning.system import decoding, files
 from captioning.system.console import log, progress
 from captioning.system.errors import CaptioningError
 
@@ -85,14 +86,14 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     from pyarrow import ipc, parquet
 
     size = 0
-    with _refusing_damage(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
+    with refusing_damage(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
         if kind_of(path) == "parquet":  # with a buffer, it holds a page at a time
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             meta = table.metadata
             groups = map(meta.row_group, range(meta.num_row_groups))
             chunks = [group.column(n) for group in groups for n in range(meta.num_columns)]
             sizes = [chunk.total_uncompressed_size + chunk.num_values for chunk in chunks]
-            limit = files.limit_unpacking(path, sum(sizes) + ROW_BYTES * meta.num_rows)
+            limit = unpacking.limit_unpacking(path, sum(sizes) + ROW_BYTES * meta.num_rows)
             batches = table.iter_batches(min(limit // max([1, *sizes]), 16), use_threads=False)
         elif file.read_at(6, 0) == b"ARROW1":
             batches = map((table := ipc.open_file(file)).get_batch, range(table.num_record_batches))
@@ -100,7 +101,8 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
             file.seek(0)
             batches = ipc.open_stream(file)
         for batch in batches:
-            files.limit_unpacking(path, size := size + batch.nbytes + ROW_BYTES * batch.num_rows)
+            size += batch.nbytes + ROW_BYTES * batch.num_rows
+            unpacking.limit_unpacking(path, size)
             about = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
             features, columns = about.get("info", {}).get("features", {}), {}
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -122,13 +124,15 @@ def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]
     for members in _members(path, store):
         of_texts = {key for name in members if not is_image_name(name) for key in keys(name)}
         stems = of_texts & {keys(name)[0] for name in members if is_image_name(name)}
+        texts = {f"{path}: {name}": x for name, x in members.items() if isinstance(x, bytes)}
+        decoded = decoding.decode_together(texts, path, source.encoding)
         groups: dict[str, dict[str, Any]] = defaultdict(dict)
         for name, content in members.items():
             key = next((key for key in keys(name) if key in stems), keys(name)[-1])
-            groups[key][name[len(key) + 1 :]] = content
+            groups[key][name[len(key) + 1 :]] = decoded.get(f"{path}: {name}", content)
         for key, group in groups.items():
             captioned |= len(set(map(type, group.values()))) > 1
-            yield _sample(group, path, key, source.encoding)
+            yield _sample(group, path, key)
     if not captioned:
         raise CaptioningError(
             f"{path} is not a WebDataset shard: no photograph in it has its .txt or .json. "
@@ -136,21 +140,21 @@ def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]
         )
 
 
-def _sample(group: dict[str, Any], path: Path, key: str, encoding: str | None) -> dict[str, Any]:
+def _sample(group: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
     """`group` holds photographs and the bytes of text files, by their extensions."""
     sample: dict[str, Any] = {"id": key}
     for end, content in sorted(group.items()):
         origin, field = f"{path}: {key}.{end}", end if "." in end else "caption"
         if isinstance(content, ImageFile):
             sample["image" if "." not in end and "image" not in sample else end] = content
-            continue
-        text = files.decode_text(content, origin, encoding)
-        if not end.lower().endswith("json"):
-            sample[field] = files.split_lines(text.strip())
-        elif isinstance(parsed := files.parse_json(text, origin), dict) and "." not in end:
-            sample = parsed | sample
+        elif not end.lower().endswith("json"):
+            sample[field] = files.split_lines(content.strip())
         else:
-            sample.setdefault(field, parsed)
+            parsed = files.parse_json(content, origin)
+            if isinstance(parsed, dict) and "." not in end:
+                sample = parsed | sample
+            else:
+                sample.setdefault(field, parsed)
     return sample
 
 
@@ -158,7 +162,7 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     """By name, for each of the tars that were joined into this file."""
     part: dict[str, Any] = {}
     end = 0
-    with _refusing_damage(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
+    with refusing_damage(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             name, gap, end = posixpath.normpath(member.name), member.offset > end, archive.offset
@@ -168,7 +172,7 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
                 yield part
                 part = {}
             wanted = is_image_name(name) or name.lower().endswith((".txt", ".caption", ".json"))
-            files.limit_unpacking(path, max(end, member.size))
+            unpacking.limit_unpacking(path, max(end, member.size))
             if member.isfile() and wanted and not posixpath.basename(name).startswith("."):
                 content = archive.extractfile(member).read()  # type: ignore[union-attr]
                 picture = {"path": name, "bytes": content}
@@ -178,41 +182,8 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
     yield part
 
 
-def read_workbook(path: Path, source: Source) -> RawTable:
-    """The sheets that are called after splits, or else the first that looks most like data."""
-    import openpyxl
-
-    sheets: dict[str, list[tables.Line]] = {}
-    rows, size = [], 0
-    with _refusing_damage(path, KeyError, SyntaxError), zipfile.ZipFile(path) as archive:
-        files.limit_unpacking(path, sum(member.file_size for member in archive.infolist()))
-        with contextlib.closing(openpyxl.load_workbook(path, True, data_only=True)) as book:
-            for sheet in book.worksheets:
-                sheet.reset_dimensions()  # some programs state them wrongly
-                lines = sheets[sheet.title] = []
-                for number, cells in enumerate(sheet.values, 1):
-                    files.limit_unpacking(path, size := size + 50 * len(cells))
-                    lines.append((number, ["" if cell is None else str(cell) for cell in cells]))
-
-    def likeness(title: str) -> tuple[bool, bool, bool]:
-        wide = [cells for _, cells in sheets[title][:50] if sum(map(bool, cells)) > 1]
-        data = any(any(map(is_image_name, x)) and any(map(fields.is_text, x)) for x in wide)
-        header = any(named(fields.IMAGE, x) and named(fields.CAPTION, x) for x in wide)
-        return data, header, bool(wide)
-
-    splits = [title for title in sheets if title.strip().lower() in SPLIT_NAMES]
-    best = max(sheets, key=likeness)
-    if not splits and len(sheets) > 1:
-        log.warning("%s: only its sheet %s is read, of %s.", path, best, ", ".join(sheets))
-    for title in splits or [best]:
-        header, body = tables.split_header(path, sheets[title], source)
-        keys, split = tables.column_names(header), split_in(title) if splits else None
-        rows += [tables.as_row(keys, *line)._replace(split=split) for line in body]
-    return fields.table_of("excel", path, rows, source)
-
-
 @contextlib.contextmanager
-def _refusing_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
+def refusing_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
     errors += (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
     try:
         yield

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import regex
+
 from captioning.config.settings import Source, Split, flag
 from captioning.data.dataset import SPLIT_NAMES, ImageId
 from captioning.data.images import is_image_name
@@ -34,6 +36,13 @@ RESULT = re.compile(
     r"|output|response|(?<=.)(?=caption))s?(caption|text|sentence|str|answer)?s?\d*"
 )
 SPLIT = re.compile(r"(data)?(split|set|subset|partition)(name)?")
+# Columns of an index of photographs. They hold text, but are read as captions only if asked.
+NOT_CAPTION = re.compile(
+    r"(image|photo|file)?(author|artist|creator|photographer|owner|user|annotator|credit|copyright"
+    r"|attribution|licen[cs]e|rights|source|url|link|camera|lens|device|date|time|location|place"
+    r"|city|country|address|album|collection|folder|category|class|tag|keyword|format|status"
+    r"|note|remark)s?(name|type|model|taken)?"
+)
 UNREVIEWED = re.compile("predictions|drafts")  # in Label Studio's export
 EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # of `captioning caption`
 # VizWiz flags its stock answer for a useless photograph, and spam. The last is Label Studio's.
@@ -41,11 +50,16 @@ REJECTED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
 ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # matched against text
 CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z_])")  # likewise: a name such as SCAN_02
 NUMBERED = re.compile(r"(?<=\w)(#[a-z]+)?#\d+\s*$")  # as Flickr numbers an image's captions
+_SMALL_WORDS = frozenset(("a", "an", "the", "in", "on", "of", "at", "and", "with", "is", "are"))
 SAMPLE, MAX_FIELDS = 200, 10_000
 
 
 class Results(Source):
     """For a file of a model's captions, whose `caption_column` is --results-column."""
+
+
+class NotAnnotations(CaptioningError):
+    """The file does not pair images with captions at all, so another file or sheet may be tried."""
 
 
 class ImageFile(NamedTuple):
@@ -98,6 +112,8 @@ def values_at(value: Any, field: Field, depth: int = 0) -> list[Any]:
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, list):
+        if _is_tokenized(value):
+            return [" ".join(value)]
         return [found for item in value for found in values_at(item, field, depth + 1)]
     if not isinstance(value, dict):
         return [] if value is None else [value]
@@ -106,11 +122,21 @@ def values_at(value: Any, field: Field, depth: int = 0) -> list[Any]:
     return values_at(value.get(field[0]), field[1:], depth + 1)
 
 
+def _is_tokenized(items: list[Any]) -> bool:
+    """Whether a list holds the words of one caption, as ["a", "dog", "runs"] does."""
+    return (
+        len(items) > 2
+        and all(isinstance(item, str) and " " not in item for item in items)
+        and not _SMALL_WORDS.isdisjoint(map(str.lower, items))
+    )
+
+
 def leaves(value: Any, field: Field = (), depth: int = 0) -> Iterator[tuple[Field, Any]]:
     """The values in a row with their fields: of a list, only the first few."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, list):
+        value = [" ".join(value)] if _is_tokenized(value) else value
         for item in value[:10] or [None]:
             yield from leaves(item, field, depth + 1)
     elif not isinstance(value, dict):
@@ -130,6 +156,19 @@ def is_text(value: Any) -> bool:
 
 def is_prose(value: Any) -> bool:
     return is_text(value) and (" " in value.strip() or not value.isascii())
+
+
+def is_label(value: Any) -> bool:
+    """Whether a value looks like a class or a name, such as "outdoor" or "Jane Doe"."""
+    words = str(value).split()
+    is_caseless = regex.search(r"\p{Lo}", str(value))  # as Chinese is, where this cannot be told
+    is_name = len(words) < 5 and not any(word[0].islower() for word in words)
+    return not is_caseless and (len(words) == 1 or is_name)
+
+
+def is_named_as_captions(field: Field) -> bool:
+    keys = [*field, field[-1].rpartition(".")[2]]  # a WebDataset field may be called jpg.txt
+    return named(CAPTION, keys) or named(TEXT, keys)
 
 
 def sample_of(rows: Sequence[Any]) -> list[Any]:
@@ -152,7 +191,7 @@ def table_of(
     sample = _Sample(origin, rows, isinstance(source, Results))
     if not rows:
         fault = "holds no results" if sample.results else "names no image"
-        raise CaptioningError(f"{origin} {fault}. Add rows of image names and captions.")
+        raise NotAnnotations(f"{origin} {fault}. Add rows of image names and captions.")
     given = {"image": source.image_column, "caption": source.caption_column}
     given["split"] = None if source.split_column == "none" else source.split_column
     flagged = {role: sample.flagged(choice) if choice else [] for role, choice in given.items()}
@@ -201,12 +240,19 @@ class _Sample:
     def varied(self, field: Field) -> bool:
         return 3 * len(set(map(str, self.values[field]))) > len(self.values[field])
 
+    def holds_labels(self, field: Field) -> bool:
+        """Whether a field holds classes or names, and is not called captions either."""
+        if is_named_as_captions(field) or not plain(field[-1]):  # the latter has no header
+            return False
+        is_short = self.mostly(lambda value: len(str(value).split()) < 4)(field)
+        return self.mostly(is_label)(field) or (is_short and not self.varied(field))
+
     def refusal(self, role: str, found: Sequence[Field]) -> CaptioningError:
         role = "results" if self.results and role == "caption" else role
         listed = [(n, f) for n, f in enumerate(self.values, 1) if f in (found[:20] or [f])][:20]
         names = ", ".join(f"{n} {'.'.join(field)[:60]!r}" for n, field in listed)
         fault = "several columns could hold" if found else "no column holds"
-        return CaptioningError(
+        return (CaptioningError if found else NotAnnotations)(
             f"{self.origin}: {fault} the {role.rstrip('s')}s (columns: {names}). Name one with "
             f"{flag(role + '_column')}" + ("." if found else ", or add one.")
         )
@@ -265,6 +311,8 @@ class _Sample:
         texts = flagged or [
             f for f in free if textual(f) or named(CAPTION, f) or named(TEXT, f[-1:])
         ]
+        if not (flagged or self.results):
+            texts = [f for f in texts if is_named_as_captions(f) or not named(NOT_CAPTION, f[-1:])]
         asking = self.mostly(lambda x: ASKING.fullmatch(str(x)))
         statements = {f for f in texts if prose(f) and not named(PROMPT, f) and not asking(f)}
         if statements:  # then a prompt beside it is no caption
@@ -285,6 +333,8 @@ class _Sample:
             lambda f: plain(f[-1]) == "prompt",
         )
         found = narrow(texts, *(of_results if self.results else of_references), prose)
+        if not (flagged or self.results) and all(map(self.holds_labels, found)):
+            raise self.refusal("caption", [])
         stems = {field: "".join(map(plain, field)).rstrip("0123456789") for field in texts}
         if found and not (self.results or flagged) and len({stems[f] for f in found}) == 1:
             found = [f for f in texts if stems[f] == stems[found[0]] and plain(f[-1])] or found

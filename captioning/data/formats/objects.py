@@ -1,5 +1,6 @@
 """JSON and JSON Lines, in their many shapes, as rows."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -8,25 +9,23 @@ from typing import Any
 
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES, id_key, split_in
-from captioning.data.formats import fields
+from captioning.data.formats import fields, yaml_files
 from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, RawTable, Row, named
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 # Comments are let through, so that the parser's error can name them.
 START = re.compile(r"(\s|//.*|/\*(?s:.*?)\*/)*+(\{|\[\s*+([\[{\]\"\d]|//|/\*))")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _BULK = {"tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured"}
 FEW = 20  # keys; an object with more is a mapping from images' names
 
 
 def read_objects(path: Path, text: str, source: Source) -> RawTable:
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_object)
-    values, position = [], 0
-    with files.parsing_json(path):
-        while (space := _SPACE.match(text, position)) and space.end() < len(text):
-            value, position = decoder.raw_decode(text, space.end())
-            values.append(value)
+    """Reads JSON, JSON Lines or YAML. COCO's and Karpathy's layouts are recognised first."""
+    is_yaml = path.suffix.lower() in yaml_files.SUFFIXES
+    values = yaml_files.parse_yaml(path, text, _object) if is_yaml else _parse_json(path, text)
+    values = values or [[]]
     lines = len(values) > 1 or (path.suffix.lower() == ".jsonl" and isinstance(values[0], dict))
     content: Any = values if lines else values[0]
     try:
@@ -45,7 +44,52 @@ def read_objects(path: Path, text: str, source: Source) -> RawTable:
         fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
         raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
     kind = "jsonl" if lines else "blip" if isinstance(content, list) else "json"
-    return fields.table_of(kind, path, list(_rows(path, content)), source)
+    rows = _rows(path, _without_notes(content, isinstance(source, fields.Results)))
+    return fields.table_of("yaml" if is_yaml else kind, path, list(rows), source)
+
+
+def _parse_json(path: Path, text: str) -> list[Any]:
+    """Returns each value in the text: one for JSON, and one for each line of JSON Lines."""
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+    values, position = [], 0
+    with files.parsing_json(path):
+        while start := _NOT_SPACE.search(text, position):
+            value, position = decoder.raw_decode(text, start.start())
+            values.append(value)
+    return values
+
+
+def _without_notes(content: Any, is_results: bool) -> Any:
+    """Returns the map from images to captions, if one stands beside settings or scores."""
+    if not isinstance(content, dict) or len(content) > FEW:
+        return content
+    columns = [key for key, value in content.items() if isinstance(value, list | dict)]
+    is_by_columns = named(IMAGE, columns) or "id" in columns
+    if is_by_columns or any(map(_lists_files, content.values())) or any(map(split_in, columns)):
+        return content
+    maps = [key for key in columns if _maps_images_to_captions(key, content[key])]
+    if is_results:
+        maps = fields.narrow(maps, lambda key: named(fields.RESULT, [key]))
+    if len(maps) != 1:
+        return content
+    others = (key for key in columns if key != maps[0])
+    has_rival = any(_holds_rows(key, content[key]) for key in others)
+    if has_rival and not (is_results and named(fields.RESULT, maps)):
+        return content
+    return content[maps[0]]
+
+
+def _maps_images_to_captions(key: str, value: Any) -> bool:
+    """Whether `key` names a part of the file whose own keys are image ids or file names."""
+    if not isinstance(value, dict) or fields.is_file_name(key) or re.search(r"\d\d|^\d", key):
+        return False
+    names = list(itertools.islice(value, FEW))
+    if named(CAPTION, names) or named(TEXT, names):  # these are the fields of a single image
+        return False
+    is_announced = named(fields.RESULT, [key]) or named(CAPTION, [key]) or key == "results"
+    are_ids = all(re.search(r"\d", name) or fields.is_file_name(name) for name in names)
+    captioned = sum(_has_text({"value": value[name]}) for name in names)
+    return (is_announced or are_ids) and 2 * captioned > len(names)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,7 +118,7 @@ def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
     annotations = content.get("annotations") or content.get("captions", [])
     head = annotations[: fields.SAMPLE]
     if head and "bbox" in head[0] and not any(map(_has_text, head)):
-        raise CaptioningError(
+        raise fields.NotAnnotations(
             f"{path} holds no captions: it looks like an instances file, with objects and "
             "boxes. Give the captions file, such as captions_val2017.json."
         )
@@ -112,7 +156,7 @@ def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterato
                 yield from _rows(path, entry, f"{place}, ", depth + 1)
         return
     if not isinstance(content, dict):
-        raise CaptioningError(
+        raise fields.NotAnnotations(
             f'{path}: {within}not an object. Write each like {{"image": "a.jpg", "caption": ""}}.'
         )
     few = {} if len(content) > FEW or any(map(fields.is_file_name, content)) else content

@@ -6,24 +6,22 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from captioning.config.settings import Source
 from captioning.data.dataset import Dataset, Example, Skip, id_key, split_named
-from captioning.data.formats import fields
+from captioning.data.formats import fields, markup, separators
 from captioning.data.formats.fields import Field, ImageFile, RawTable, Row, values_at
 from captioning.data.tokenizers import unmarked
 from captioning.system.console import log
+from captioning.system.errors import CaptioningError
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)+\]", re.S)
-_PHRASE = re.compile(r"\[/EN#\d+\S* ([^][]*)\]")  # as Flickr30k Entities marks one
-_MARKUP = re.compile(  # HTML, JSON, BBCode, Markdown, or a terminal's colours
-    r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|&(lt|quot|#\d+);|\{\s*["']|\[/|\*\*\w|\x1b\["""
-)
-SEPARATORS, DOUBTFUL = ("|||", "||", "|", "<sep>", "###"), (";", "\n", "\t", " / ")
+# A caption that was never turned back from vocabulary indices, such as "20 1 15" or "[20, 1, 15]".
+_WORD_NUMBERS = re.compile(r"\s*(?:\w+\()?\[*\s*-?\d++(?:[\s,\][]++-?\d++){2,}+[\s,\])]*+")
 
 
 def rows_of(table: RawTable) -> Iterator[Row]:
@@ -68,6 +66,7 @@ def texts_in(row: Row, table: RawTable) -> list[Any]:
             texts += [ast.literal_eval(text) for text in quoted] or [value]
         except (ValueError, SyntaxError):
             texts.append(value)
+    texts = [markup.plain_text(text) if isinstance(text, str) else text for text in texts]
     if table.format in ("coco", "karpathy"):  # elsewhere a blank is a spare column or line
         return texts
     return [text for text in texts if text] or texts[:1]
@@ -80,7 +79,11 @@ def collect(table: RawTable, source: Source) -> Dataset:
     roles = {"image": [chosen.image], "caption": chosen.captions, "split": [chosen.split]}
     dataset.fields = {k: ", ".join(".".join(f) for f in x if f) for k, x in roles.items() if x[0]}
     head = list(itertools.islice(rows, fields.SAMPLE))
-    separator = _separator(table, [x for row in head for x in texts_in(row, table)], source)
+    sample = [texts_in(row, table) for row in head]
+    # Captions such as "12 7 45" may be meant, so naming their column lets them through.
+    refuse_word_numbers(table.origin, sample, allow_text=bool(source.caption_column))
+    strings = [text for texts in sample for text in texts if isinstance(text, str)]
+    separator = separators.choose(table, strings, source.caption_separator)
     if any(1 < len(values_at(x.values, chosen.image)) == len(texts_in(x, table)) for x in head):
         log.warning(
             "%s: a row lists as many images as captions, and its first image gets them all. If "
@@ -109,12 +112,11 @@ def collect(table: RawTable, source: Source) -> Dataset:
             continue
         texts, before = texts_in(row, table), len(example.captions)
         if separator:
-            texts = [part for x in texts for part in str(x).split(separator) if part.strip()]
+            texts = [part for text in texts for part in separators.split(str(text), separator)]
         if not texts and row.place:  # the row is there for its caption, so the lack is named
             texts = [""]
         for text in texts:
-            bare = _PHRASE.sub(r"\1", text) if isinstance(text, str) else text
-            dataset.add_caption(example, bare, row.place)
+            dataset.add_caption(example, text, row.place)
         if before > 1 and example.captions[before:] == example.captions[:before]:
             del example.captions[before:]  # each of its rows lists them all
     dataset.examples = list(examples.values())
@@ -122,23 +124,25 @@ def collect(table: RawTable, source: Source) -> Dataset:
     return dataset
 
 
-def _separator(table: RawTable, texts: list[Any], source: Source) -> str | None:
-    """What joins several captions in one field, if most fields look joined."""
-    if given := source.caption_separator:
-        return {"none": None, "tab": "\t", "newline": "\n"}.get(given, given)
-    for separator in (*SEPARATORS, *DOUBTFUL):
-        parts = [[x for x in str(text).split(separator) if x.strip()] for text in texts]
-        long = (all(len(x.split()) > 2 or not x.isascii() for x in p) for p in parts if len(p) > 1)
-        if 2 * sum(long) > len(texts):
-            word = {"\t": "tab", "\n": "newline"}.get(separator, repr(separator))
-            advice = f"If they are several captions, give --caption-separator {word}"
-            if separator in SEPARATORS:
-                advice = "They were read as several. To keep them, give --caption-separator none"
-            log.warning(
-                "%s: most captions have parts joined by %r. %s.", table.origin, separator, advice
-            )
-            return separator if separator in SEPARATORS else None
-    return None
+def are_word_numbers(texts: Sequence[Any]) -> bool:
+    """Whether one image's captions are vocabulary indices, in a list or written out as text."""
+    if len(texts) > 2 and all(isinstance(text, int | float) for text in texts):
+        return True
+    return any(isinstance(text, str) and _WORD_NUMBERS.fullmatch(text) for text in texts)
+
+
+def refuse_word_numbers(origin: object, sample: Sequence[Sequence[Any]], allow_text: bool) -> None:
+    """Raises if most images' captions are vocabulary indices, which would pass for words."""
+    numeric = [texts for texts in sample if are_word_numbers(texts)]
+    if 2 * len(numeric) <= len(sample):
+        return
+    is_text = isinstance(numeric[0][0], str)
+    if not (is_text and allow_text):
+        example = numeric[0][0] if is_text else str(list(numeric[0][:8]))
+        raise CaptioningError(
+            f"{origin}: the captions are word numbers, such as {example[:50]}, and not words. "
+            "Turn them into text with the vocabulary that numbered them, and save them again."
+        )
 
 
 def _warn_if_misread(dataset: Dataset, rows: int) -> None:
@@ -151,7 +155,8 @@ def _warn_if_misread(dataset: Dataset, rows: int) -> None:
     if rows > images * min(images + 6, 100) > 0:
         doubts.append((f"its {rows:,} rows name only {images:,} images", "image"))
     sample = list(itertools.islice(uses, 1000))
-    if 10 * len(marked := [x for x in sample if _MARKUP.search(unmarked(x))]) > len(sample):
+    marked = [text for text in sample if markup.has_unknown_markup(unmarked(text))]
+    if 10 * len(marked) > len(sample):
         doubts.append((f"markup would count as words, as in {marked[0][:80]!r}", "caption"))
     for doubt, role in doubts:
         log.warning(

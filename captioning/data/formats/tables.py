@@ -9,13 +9,19 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from clevercsv.detect_pattern import pattern_score
-from clevercsv.dialect import SimpleDialect
+import clevercsv
 
 from captioning.config.settings import Source
 from captioning.data.dataset import SPLIT_NAMES
 from captioning.data.formats import fields
-from captioning.data.formats.fields import Fields, RawTable, Row, is_file_name, named
+from captioning.data.formats.fields import (
+    Fields,
+    NotAnnotations,
+    RawTable,
+    Row,
+    is_file_name,
+    named,
+)
 from captioning.data.images import SUFFIXES, is_image_name
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
@@ -81,7 +87,7 @@ def _warn(path: Path, places: list[str], text: str) -> None:
 
 def _read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
     sample = [line[:1000] for line in lines[:200]]
-    delimiter = _delimiter(path, sample, source.delimiter)
+    delimiter = _delimiter(path, sample, source)
     rests = [line.partition(delimiter)[2] for line in sample if line.strip(f"{delimiter} ")]
     spaced = delimiter in ",;" and 2 * sum(rest.startswith(" ") for rest in rests) > len(rests)
     header, body = split_header(path, list(_cells(path, lines, delimiter, spaced)), source)
@@ -121,24 +127,48 @@ def as_row(keys: list[str], number: int, cells: list[str]) -> Row:
     return Row(f"line {number}", dict(zip(keys, texts, strict=False)))
 
 
-def _delimiter(path: Path, sample: list[str], given: str | None) -> str:
-    """The one that sets most file names apart, and then the one that gives the most even rows."""
-    text = "\n".join(sample)
+def _delimiter(path: Path, sample: list[str], source: Source) -> str:
+    """Returns the character between fields: the user's choice, or else clevercsv's.
 
-    def fit(delimiter: str) -> tuple[int, float]:
+    clevercsv chooses among the characters that set the most file names or ids apart. Left to itself, it
+    may take the commas or bars inside the captions for the delimiter.
+    """
+
+    def names_set_apart(delimiter: str) -> tuple[int, int]:
         cells = (cell.strip('" ') for line in sample for cell in line.split(delimiter))
         names = sum(is_file_name(cell) and set(cell).isdisjoint(DELIMITERS) for cell in cells)
-        return names, pattern_score(text, SimpleDialect(delimiter, '"', ""))
+        ids = sum(line.partition(delimiter)[0].strip('" ').isdecimal() for line in sample)
+        return names, ids
 
-    delimiter = "\t" if given in ("tab", r"\t") else given
-    delimiter = delimiter or max((x for x in DELIMITERS if x in text), key=fit, default="")
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise CaptioningError(
-            f"{path}: cannot tell what separates image names from captions. Give --delimiter "
-            "one character, or the word tab or space. If the names are in another file, give "
-            "the folder."
+    if source.delimiter:
+        delimiter = "\t" if source.delimiter in ("tab", r"\t") else source.delimiter
+        if len(delimiter) != 1 or delimiter in '"\r\n':
+            raise CaptioningError(
+                f"{path}: {delimiter!r} cannot separate its fields. Give --delimiter one "
+                "character, or the word tab or space."
+            )
+        return delimiter
+    text = "\n".join(sample)
+    counts = {mark: names_set_apart(mark) for mark in DELIMITERS if mark in text}
+    candidates = [mark for mark in counts if counts[mark] == max(counts.values())]
+    if not candidates:
+        raise _not_a_table(path, source)
+    dialect = clevercsv.Detector().detect(text, delimiters=candidates)
+    return dialect.delimiter if dialect and dialect.delimiter else candidates[0]
+
+
+def _not_a_table(path: Path, source: Source) -> NotAnnotations:
+    if isinstance(source, fields.Results):
+        return NotAnnotations(
+            f"{path} does not say which image each caption is for. Write rows like a.jpg,a dog "
+            "or save it as JSON. Captions alone are scored only against references that are line "
+            "for line too."
         )
-    return delimiter
+    return NotAnnotations(
+        f"{path} has no row with an image's name and a caption. Write rows like a.jpg,a dog. If "
+        "something else separates them, give --delimiter that character, or the word tab or "
+        "space. If the names are in another file, give the folder."
+    )
 
 
 def _cells(path: Path, lines: list[str], delimiter: str, spaced: bool) -> Iterator[Line]:
@@ -202,10 +232,7 @@ def split_header(path: Path, lines: list[Line], source: Source) -> tuple[list[st
     starts += [n for n, _ in headers if not (source.image_column or "").isdecimal()]
     starts += [n for n, cells in wide if any(map(_DATA.match, cells))]
     if not starts:
-        raise CaptioningError(
-            f"{path} has no row with an image's name and a caption. Write rows like a.jpg,a dog; "
-            "if another character separates them, give it as --delimiter."
-        )
+        raise _not_a_table(path, source)
     start = starts[0]
     width = min((_width(cells) for n, cells in wide if n >= start), default=0)
     above = lines[start - 1][1] if start else []
