@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import regex
 
@@ -126,20 +126,6 @@ def has_short_runs(captions: Iterable[str]) -> bool:
     runs = _RUN.findall(sample := " ".join(itertools.islice(captions, SAMPLE)))
     longest = 8 if regex.search(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]", sample) else 3
     return sum(map(len, runs)) <= longest * len(runs)
-
-
-def seldom_repeated(texts: Sequence[list[str]]) -> int:
-    """The fewest words, from 2, in a phrase that at most a tenth of the `texts` say twice.
-
-    It is 0 if they often repeat even long phrases.
-    """
-
-    def repeats(words: list[str], size: int) -> bool:
-        phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
-        return len(set(phrases)) < len(phrases)
-
-    sizes = (n for n in range(2, 9) if sum(repeats(text, n) for text in texts) <= len(texts) / 10)
-    return next(sizes, 0)
 
 
 def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:

@@ -1,8 +1,8 @@
-"""The one function of the data: the settings that suit its size and its captions."""
+"""Chooses default hyperparameters from the size of the training set and from its captions."""
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,12 @@ from captioning.data import tokenizers
 from captioning.data.dataset import Dataset, shuffled
 
 Wording = Literal["formulaic", "free", "foreign"]
+
+SHORT_CAPTION = 25  # words; COCO's and Flickr8k's captions are nearly all shorter
+# The ban on repeated phrases may rule out this share of the training captions,
+MOST_CAPTIONS_BANNED = 0.1
+# and every caption of this share of the images, for which no right caption could then be written.
+MOST_IMAGES_BANNED = 0.001
 
 ADAMW = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "batch_size": 16}
 SCENES = ADAMW | {
@@ -35,8 +41,8 @@ class DataStats(NamedTuple):
     captions: int = 1
     scenes: bool = False  # whether it is the built-in drawings
     tokenizer: Tokenizer = "characters"  # the one that suits the captions
-    unrepeated: int = 2  # the words in the shortest phrases that a caption seldom repeats
-    length: int = 0  # the words that 95% of the captions stay within
+    unrepeated: int = 2  # the size of the shortest phrases that the captions do not repeat
+    length: float = 0  # the number of words that a caption must be allowed
     wording: Wording | None = None  # to a model that is being fine-tuned
 
     @classmethod
@@ -46,14 +52,50 @@ class DataStats(NamedTuple):
         """For `images` of the training images. `known` is the starting model's vocabulary."""
         examples = shuffled(dataset.split("train"), "subset")
         images = max(images or len(examples), 1)
-        sample = [text for e in examples[: min(images, tokenizers.SAMPLE)] for text in e.captions]
-        captions = images * len(sample) // max(min(images, len(examples), tokenizers.SAMPLE), 1)
+        sampled = examples[: min(images, tokenizers.SAMPLE)]
         tokenizer = tokenizers.suited_to(dataset.captions())
-        texts = [tokenizers.tokenize_with_stops(text, tokenizer) for text in sample]
-        length = int(np.percentile([*map(len, texts)] or [0], 95, method="lower"))
-        unrepeated = tokenizers.seldom_repeated(texts)
+        by_image = [
+            [tokenizers.tokenize_with_stops(text, tokenizer) for text in example.captions]
+            for example in sampled
+        ]
+        texts = [words for own in by_image for words in own]
+        captions = images * len(texts) // max(len(sampled), 1)
+        length, unrepeated = needed_length(texts), seldom_repeated(by_image)
         wording = _wording(texts, set(known)) if known else None
         return cls(images, captions, scenes, tokenizer, unrepeated, length, wording)
+
+
+def needed_length(captions: Sequence[list[str]]) -> float:
+    """Returns a limit on words that leaves the captions whole, apart from freak ones.
+
+    Among short captions, the longest hundredth are mostly lists or several captions run together,
+    and may be cut. Where long captions are a real part of the data, nearly all are kept, with a
+    quarter to spare, because a model that is trained on cut captions does not learn to end them.
+    """
+    lengths = [len(words) for words in captions] or [0]
+    most, nearly_all, all_but_freaks = np.percentile(lengths, [95, 99, 99.9], method="lower")
+    if nearly_all <= SHORT_CAPTION:
+        return float(max(1.25 * most, nearly_all))
+    return float(1.25 * all_but_freaks)
+
+
+def seldom_repeated(images: Sequence[Sequence[list[str]]]) -> int:
+    """Returns the smallest phrase size, from 2 to 8, whose repeats decoding can safely ban.
+
+    `images` holds each image's tokenized captions. A repeat is harmless to ban if it is rare, and
+    if the image has another caption without one. Returns 0, for no ban, if no size is safe.
+    """
+
+    def repeats(words: list[str], size: int) -> bool:
+        phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
+        return len(set(phrases)) < len(phrases)
+
+    for size in range(2, 9):
+        banned = [[repeats(words, size) for words in captions] for captions in images if captions]
+        is_rare = sum(map(sum, banned)) <= MOST_CAPTIONS_BANNED * sum(map(len, banned))
+        if is_rare and sum(map(all, banned)) <= MOST_IMAGES_BANNED * len(banned):
+            return size
+    return 0
 
 
 def recipe(data: DataStats) -> dict[str, Any]:
@@ -61,7 +103,7 @@ def recipe(data: DataStats) -> dict[str, Any]:
     words = {
         "tokenizer": data.tokenizer,
         "min_count": round(_between(1, data.captions / 500, DEFAULTS["min_count"])),
-        "max_words": math.ceil(_between(DEFAULTS["max_words"], 1.25 * data.length, MAX_WORDS)),
+        "max_words": math.ceil(_between(DEFAULTS["max_words"], data.length, MAX_WORDS)),
         "no_repeat": data.unrepeated,
     }
     if data.wording:

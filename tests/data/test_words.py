@@ -75,14 +75,6 @@ def test_a_sentence_comes_back_as_it_was_written(text):
     assert tokenizers.sentence(tokenizers.tokenize_with_stops(text), spellings) == text
 
 
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [("a cat on a mat", 2), ("left of a star and left of a cross", 4), ("ha " * 20, 0)],
-)
-def test_phrases_that_the_captions_repeat_stay_allowed(text, size):
-    assert tokenizers.seldom_repeated([text.split(), ["a", "dog"], ["a", "bird"]]) == size
-
-
 @given(st.text('ab5 .!?,"-。狗'))
 def test_stops_are_not_scored(caption):
     learnt = tokenizers.tokenize_with_stops(caption)
