@@ -130,8 +130,8 @@ def as_row(keys: list[str], number: int, cells: list[str]) -> Row:
 def _delimiter(path: Path, sample: list[str], source: Source) -> str:
     """Returns the character between fields: the user's choice, or else clevercsv's.
 
-    clevercsv chooses among the characters that set the most file names or ids apart. Left to itself, it
-    may take the commas or bars inside the captions for the delimiter.
+    clevercsv chooses among the characters that set the most file names or ids apart. Left to
+    itself, it may take the commas or bars inside the captions for the delimiter.
     """
 
     def names_set_apart(delimiter: str) -> tuple[int, int]:
