@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 import regex
 
 from captioning.config.settings import Tokenizer
+from captioning.data.sentences import STOPS, split_sentences
 from captioning.system.console import log
 
 # Scripts that are written without spaces. Each character comes with its marks.
@@ -17,8 +18,6 @@ _CHARACTER, _RUN = regex.compile(f"({_UNSPACED})"), regex.compile(f"(?:{_UNSPACE
 _GAP = regex.compile(f"(?<={_UNSPACED}) (?={_UNSPACED})")
 _WORD = regex.compile(r"(?:-?\.?(?=\d))?[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")  # -.5 is whole
 _MINUS = regex.compile(r"−|^–(?=\d)")
-STOPS = tuple(".!?؟।。！？")
-_STOP = regex.compile(r"((?<!\.\p{L})[.!?؟](?=[.!?\"'”’]*(?:\s|$))|[।。！？])")  # not in u.s.
 _AFTER_STOP = regex.compile(r"(?<= \L<stops> ).", stops=STOPS)
 _CLITICS = {"'s", "'m", "'d", "'re", "'ve", "'ll"}
 _FUSED = {"cannot", "gimme", "gonna", "gotta", "lemme", "wanna"}
@@ -64,8 +63,8 @@ def tokenize_with_stops(caption: str, tokenizer: Tokenizer = "characters") -> li
     """As it is learnt: with the stop between each sentence and the next."""
     if tokenizer == "spaces":
         return tokenize(caption, tokenizer)
-    parts, words = ["", *_STOP.split(caption)], list[str]()
-    for stop, text in zip(parts[::2], parts[1::2], strict=True):
+    words: list[str] = []
+    for stop, text in split_sentences(caption):
         own = tokenize(text, tokenizer)
         words += [stop, *own] if words and own else own
     return words

@@ -87,3 +87,27 @@ def test_stops_are_not_scored(caption):
 def test_a_stop_that_the_model_lacks_is_no_unknown_word():
     assert Vocabulary(["a"]).split("A. The U.S. flag") == ["a", "the", "u.s", "flag"]
     assert Vocabulary(["."]).split("A. The U.S. flag") == ["a", ".", "the", "u.s", "flag"]
+
+
+@pytest.mark.parametrize(
+    ("caption", "learnt"),
+    [
+        ("Mr. Bean visits St. Paul's. It rains.", "mr bean visits st paul 's . it rains"),
+        ("a st. bernard and dr. who", "a st bernard and dr who"),
+        (
+            "John F. Kennedy on Main St. The crowd waves",
+            "john f kennedy on main st . the crowd waves",
+        ),
+        ("Bus no. 5 on Park Ave. at night", "bus no 5 on park ave at night"),
+        (
+            "Pens, etc. Books too. She says no. Dogs bark",
+            "pens etc . books too . she says no . dogs bark",
+        ),
+        (
+            "He came 1st. Fans cheer the best. Flags fly",
+            "he came 1st . fans cheer the best . flags fly",
+        ),
+    ],
+)
+def test_an_abbreviation_ends_no_sentence(caption, learnt):
+    assert tokenizers.tokenize_with_stops(caption) == learnt.split()
