@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from captioning.system import files
+from captioning.system import files, outputs
 from captioning.system.console import printable
 from captioning.system.errors import CaptioningError
 from captioning.viz import maps
@@ -142,7 +142,8 @@ def save_gif(path: Path, drawing: Drawing) -> None:
     frames = (_annotated(tile, drawing) for tile in _tiles(drawing, FRAME_SIDE))
     first, *rest = (frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames)
     with files.atomic(path) as temporary:
-        first.save(temporary, "GIF", save_all=True, append_images=rest, duration=700, loop=0)
+        animation = {"save_all": True, "append_images": rest, "duration": 700, "loop": 0}
+        first.save(temporary, "GIF", comment=outputs.MARK, **animation)
 
 
 def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
