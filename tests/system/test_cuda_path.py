@@ -5,12 +5,10 @@ import torch
 from torch import nn
 
 import captioning
-from captioning.encoders import encoder
-from captioning.encoders.encoder import Encoder
 from captioning.model.votes import Words
 from captioning.system import devices
 from captioning.training import final_evaluation, loop
-from tests.fake_cuda import fake_cuda
+from tests.fake_cuda import CUDA, fake_cuda
 from tests.support import picture, rows
 
 
@@ -21,9 +19,8 @@ def patches():
 
 @pytest.fixture(scope="module", autouse=True)
 def nothing_kept():
-    """No other test may be given an encoder that is on the stand-in, or its answer on bf16."""
+    """The stand-in's answer on bf16 must not be cached, or a real GPU would later be given it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoder, "Encoder", Encoder)
         patch.setattr(devices, "has_bf16", devices.has_bf16.__wrapped__)
         patch.setattr(final_evaluation, "OVERLAYS", 1)
         yield
@@ -106,6 +103,18 @@ def test_evaluate_gives_the_runs_own_score(cli, hard_run):
     with fake_cuda():
         scores = cli("evaluate", hard_run, "--json", "--trust", device="cuda").json
     assert scores["rouge_l"] == pytest.approx(rows(hard_run)[-1]["test_rouge_l"])
+
+
+def test_nothing_of_the_stand_in_outlives_it(hard_run, monkeypatch):
+    """The tests share encoders, and `has_bf16` is cached. Either could leak into a later test."""
+    with fake_cuda():
+        on_stand_in = captioning.load(hard_run, device="cuda", precision="fp32", trust=True)
+        assert devices.has_bf16(CUDA)
+    on_cpu = captioning.load(hard_run, device="cpu", precision="fp32", trust=True)
+    assert all(weights.is_cuda for weights in on_stand_in.encoder.parameters())
+    assert {weights.device.type for weights in on_cpu.encoder.parameters()} == {"cpu"}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    assert not devices.has_bf16(CUDA)
 
 
 def test_the_stand_in_finds_a_missing_move_to_the_gpu(small, tmp_path, monkeypatch):
