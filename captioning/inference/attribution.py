@@ -80,7 +80,7 @@ class Probe:
 
     def on_features(self, features: Tensor, first: Tensor | None = None) -> Words:
         """From (B, rows, columns, D). The first state is made from `first`, if that is given."""
-        decoder = self.decoder.eval()
+        decoder = self.decoder
         tokens = torch.tensor(self.tokens).expand(len(features), 1, -1)
         with devices.autocast(features.device, self.encoder.precision):
             memory = decoder.prepare_for(self.readout, features, self.visible)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from captioning.config.settings import PrecisionName, Settings, whole_number
 from captioning.data import copies
@@ -262,7 +262,7 @@ class Captioner:
             visible,
             0 if request.brief else ALTERNATIVES,
         )
-        return tree_map(lambda x: x[:, : request.top].cpu(), found)
+        return tree_map_only(Tensor, lambda x: x[:, : request.top].cpu(), found)
 
     def _posterior(self, cells: Tensor, tokens: Tensor, visible: Tensor | None) -> Tensor | None:
         """A few images at a time, as each needs a row of logits for every cell."""
