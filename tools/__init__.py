@@ -1,1 +1,1 @@
-"""What builds the docs' pictures and the demo models: `python -m tools.NAME`."""
+"""Scripts that install the project, and that build the docs' pictures and the demo models."""

@@ -1,4 +1,4 @@
-"""Write the package's list of coco-wide's images, from a local copy in Karpathy's layout.
+"""Writes the package's list of coco-wide's images, from a local copy in Karpathy's layout.
 
 python -m tools.list_coco_wide /path/to/coco-wide
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from captioning.data.coco import WIDE_LIST, fingerprint
 from captioning.system import files
 
-LAST_COCO_ID = 1_000_000  # the copy numbers an image above this if it does not know COCO's id
+LAST_COCO_ID = 1_000_000  # in the copy, an image whose COCO id is unknown has an id above this
 
 
 def listing(copy: Path) -> str:

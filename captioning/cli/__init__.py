@@ -14,20 +14,20 @@ from captioning.system.process import Terminated, terminate, tune
 
 COMMANDS = {
     "train": "train a captioner, score it on the test split, and draw its attention",
-    "resume": "continue a run that was stopped",
+    "resume": "continue a run that was stopped, or train a run for more epochs",
     "evaluate": "score a trained model on a split, or on other data",
-    "faithfulness": "test whether a model's words depend on where its maps point",
-    "caption": "caption photographs, with overlays if wanted",
-    "explain": "see where a model looks for a caption of yours, and how likely it finds it",
-    "explore": "caption, steer and force models on a local web page",
+    "faithfulness": "test whether a model's words really depend on where it looks",
+    "caption": "caption photographs, and optionally draw the attention over them",
+    "explain": "give a model your own caption, and see its attention and its probability",
+    "explore": "caption photographs and steer the attention, on a local web page",
     "figure": "draw several models' attention as PDF, SVG or PNG",
-    "export": "write a model and its card, for the Hugging Face Hub",
-    "score": "score any model's captions, in COCO results format",
+    "export": "write a model and its model card, ready for the Hugging Face Hub",
+    "score": "score a file of captions from any model, in COCO's results format",
     "data": "show what is read from a data set, and what is skipped",
-    "compare": "train several arms and seeds, and report on them",
-    "report": "compare runs in one HTML page",
+    "compare": "train several variants with several seeds each, and compare them",
+    "report": "compare finished runs on one HTML page",
 }
-# A command is `run_<name>` in the module of its own name, or in the one given here.
+# A command is the function `run_<name>` in captioning/cli/<name>.py, or in the module named here.
 MODULES = {
     "resume": "train",
     "explain": "caption",
@@ -35,7 +35,7 @@ MODULES = {
     "faithfulness": "evaluate",
     "report": "compare",
 }
-LESS = "Close other programs, or ask for less: a smaller --beam or --top, or fewer models."
+MEMORY_REMEDY = "Close other programs, or use a smaller --beam or --top, or fewer models."
 USAGE = "\n".join(
     [
         "usage: captioning COMMAND [--help] ...",
@@ -62,17 +62,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def guarded(work: Callable[[], int | None]) -> int:
-    """Run a command. A user's mistake becomes a message and an exit code, with no traceback."""
+    """Runs a command and returns its exit code. A user's mistake is printed with no traceback."""
     tune()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows takes few letters
+    # On Windows, a pipe's encoding lacks most letters. Escape those letters instead of failing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     before = signal.signal(signal.SIGTERM, terminate)
     try:
-        with reporting(always=True), needing_memory(LESS):
+        with reporting(always=True), needing_memory(MEMORY_REMEDY):
             return work() or 0
     except CaptioningError as error:
         say(f"Error: {error}", aside=True)
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # the reader has gone, as after `| head`; discard what is left
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error

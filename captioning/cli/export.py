@@ -1,4 +1,4 @@
-"""`captioning export`."""
+"""The `captioning export` command, which prepares a model for sharing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,31 +13,31 @@ from captioning.system.errors import CaptioningError
 
 @dataclass(frozen=True)
 class ExportFlags:
-    """Write a model and its card into a folder, ready for the Hugging Face Hub."""
+    """Write a model and its model card into a folder, ready for the Hugging Face Hub."""
 
     run: Positional[str]
-    """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    """The model: a run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
     folder: Positional[Path]
-    """The folder to write. It will hold no path of this machine."""
+    """The folder to write. Paths on this machine are left out of its files."""
     onnx: bool = False
-    """Add the model in ONNX, and a caption.py that needs only onnxruntime, numpy and Pillow."""
+    """Also write the model in ONNX, with a script that runs it without torch (caption.py)."""
     int8: bool = False
-    """With --onnx, store matrices in 8 bits: a quarter of the size, and nearly the same scores."""
+    """With --onnx, quantise weights to 8 bits: a quarter of the size, nearly the same scores."""
     credit: str | None = None
-    """Who made the data, and its terms; else the --credit that the model was trained with."""
+    """Who made the training data, and its terms of use. By default, the run's own --credit."""
     trust: bool = False
-    """With --onnx, import the plug-ins that the model names, which runs their code."""
+    """With --onnx, allow the model's plug-ins to be imported. This runs their code."""
     encoder_weights: str | None = None
-    """With --onnx, where the encoder's weights file is now, if it was a local one."""
+    """With --onnx, the new path of the encoder's weights, if they were a local file that moved."""
 
 
 def run_export(arguments: Sequence[str]) -> None:
     flags = parse(ExportFlags, "export", arguments)
     if flags.int8 and not flags.onnx:
-        raise CaptioningError("--int8 is for the ONNX files. Give --onnx too.")
+        raise CaptioningError("--int8 applies only to the ONNX files. Give --onnx too.")
     from captioning.runs import export
 
-    export.refuse_overwriting(flags.folder, {})  # before the slow part
+    export.refuse_overwriting(flags.folder, {})  # fail now, not after the slow ONNX export
     onnx = _onnx_files(flags) if flags.onnx else {}
     origins = export.export(flags.run, flags.folder, flags.credit, onnx, flags.int8)
     size = sum(map(len, onnx.values())) / 1e6

@@ -1,4 +1,4 @@
-"""The help of `captioning train`, made from the table of settings."""
+"""The help of `captioning train`, generated from the definitions of the settings."""
 
 import argparse
 import dataclasses
@@ -12,17 +12,19 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)} | TABLE
 ESSENTIAL = ["data", "images", "preset", "encoder", "decoder", "estimator"]
 ESSENTIAL += ["epochs", "train_images", "seed", "init", "out", "wandb"]
 DESCRIPTION = (
-    "Train a captioner, score it on the test split, and draw its attention. The same line again "
-    "continues the run."
+    "Train a captioner, score it on the test split, and draw its attention. If the run is "
+    "stopped, give the same command again to continue it."
 )
 MORE = "`captioning train --help-all` lists every flag, in groups."
 DEFAULTS = (
-    "[Brackets] give the table's default. The recipe for your data, a part or a preset may choose "
-    "another, and a run prints what it chose from the data."
+    "Defaults are in [brackets]. Some of them change with the size of your data, the preset, or "
+    "the decoder and estimator that you choose. A run prints the values that it chose from the "
+    "data, and saves all of its settings in config.json."
 )
 
 
 def train_help(everything: bool) -> str:
+    """Returns the help text for the common flags, or with `everything` for all of them."""
     parser = argparse.ArgumentParser(
         "captioning train",
         "%(prog)s [soft|hard|none|random] [FLAG ...]",
@@ -41,6 +43,7 @@ def train_help(everything: bool) -> str:
 
 
 def _groups() -> dict[str, list[str]]:
+    """Returns the names of the settings under each heading of the full help."""
     groups = {"Where the settings come from": [name for name in FIELDS if name not in TABLE]}
     for group in reversed(Settings.__bases__):
         names = [field.name for field in dataclasses.fields(group) if field.name != "attention"]
@@ -49,6 +52,7 @@ def _groups() -> dict[str, list[str]]:
 
 
 def _described(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Returns the arguments with which argparse shows this setting's flag."""
     text = field.metadata["help"].replace("%", "%%")
     if field.type is bool:
         switch = argparse.BooleanOptionalAction if field.default else "store_true"

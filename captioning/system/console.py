@@ -1,4 +1,7 @@
-"""Progress and warnings, on standard error and from rank 0 alone."""
+"""Prints results, progress and warnings.
+
+Progress and warnings go to standard error. Under torchrun, only rank 0 shows them.
+"""
 
 import logging
 import multiprocessing
@@ -18,29 +21,32 @@ T = TypeVar("T")
 log = logging.getLogger("captioning")
 
 
-# What would steer a terminal, reorder a line, or fail to encode.
+# Characters that would control a terminal, reverse the direction of text, or fail to encode.
 _CONTROL_CHARACTERS = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
 
 def printable(text: object) -> str:
-    """With each control character spelt out, as in \\x1b. Line breaks and tabs stay."""
+    """Returns `text` with control characters escaped, as in \\x1b. Line breaks and tabs stay."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def as_markdown(text: str) -> str:
-    """On one line, and with no markup of its own."""
+    """Returns `text` on one line, escaped so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", " ".join(text.split()))
 
 
 def say(text: object, aside: bool = False) -> None:
-    """Print a result, or an `aside` on standard error. Any of it may be from a user's file."""
+    """Prints a result, or an `aside` on standard error.
+
+    Control characters are escaped, because the text may come from a user's file.
+    """
     print(printable(text), file=sys.stderr if aside else sys.stdout)
 
 
 def quoted(word: object) -> str:
-    """For a command that is suggested to the user, in the way of this system's shell."""
+    """Quotes `word` for this system's shell, for use in a command that we suggest to the user."""
     if sys.platform == "win32":
         plain = re.fullmatch(r"[\w.:/\\-]+", str(word))
         return str(word) if plain else f'"{word}"'
@@ -48,6 +54,8 @@ def quoted(word: object) -> str:
 
 
 class _TqdmHandler(logging.Handler):
+    """Writes log messages without breaking up a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if os.environ.get("RANK", "0") == "0":
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -56,7 +64,10 @@ class _TqdmHandler(logging.Handler):
 
 @contextmanager
 def reporting(always: bool = False) -> Iterator[None]:
-    """Show the log while a public function runs, unless the program has set up logging itself."""
+    """Shows our log messages during the block.
+
+    If the calling program has set up logging itself, they are left to it, unless `always` is set.
+    """
     handler, level = _TqdmHandler(), log.level
     if always or not log.hasHandlers():
         log.addHandler(handler)
@@ -71,7 +82,7 @@ def reporting(always: bool = False) -> Iterator[None]:
 
 @contextmanager
 def waiting(title: str) -> Iterator[None]:
-    """For work that cannot count its steps: says what it is, and keeps a clock running."""
+    """Shows `title` and the elapsed time, for work that has no steps to count."""
     log.info("%s.", title)
     done = threading.Event()
     with progress(range(0), title, "", bar_format="  {elapsed}", miniters=0) as clock:
@@ -80,7 +91,8 @@ def waiting(title: str) -> Iterator[None]:
             while not done.wait(1):
                 clock.update(0)
 
-        (ticker := threading.Thread(target=tick, daemon=True)).start()
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
         try:
             yield
         finally:
@@ -91,7 +103,7 @@ def waiting(title: str) -> Iterator[None]:
 def progress(
     items: Iterable[T], title: str, unit: str, delay: float = 1, **options: Any
 ) -> "tqdm[T]":
-    """A bar with the time left. It is redrawn rarely where standard error is a file."""
+    """Wraps `items` in a progress bar. If standard error is a file, the bar is redrawn rarely."""
     return tqdm(
         items,
         desc=title,
@@ -103,6 +115,6 @@ def progress(
         maxinterval=60,
         disable=os.environ.get("RANK", "0") != "0"
         or not log.isEnabledFor(logging.INFO)
-        or multiprocessing.parent_process() is not None,  # runs side by side share one terminal
+        or multiprocessing.parent_process() is not None,  # parallel runs would garble one terminal
         **options,
     )

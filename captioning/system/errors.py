@@ -1,4 +1,4 @@
-"""The error that a user's mistake raises, and running out of memory as such an error."""
+"""`CaptioningError`, which a user's mistake raises, and helpers for writing its messages."""
 
 import re
 from collections.abc import Iterator
@@ -10,11 +10,15 @@ class CaptioningError(Exception):
 
 
 def one_line(error: Exception, limit: int = 600) -> str:
-    """A library's message, to quote in ours. Its cause is often not on its first line."""
+    """Returns a library's whole error message on one line, to be quoted in one of ours.
+
+    The first line alone would often miss the cause.
+    """
     return " ".join(str(error).split())[:limit]
 
 
-# torch raises a plain RuntimeError on a CPU, in the words of whichever library asked.
+# When a CPU runs out of memory, torch raises a plain RuntimeError. Its wording depends on which
+# underlying library asked for the memory.
 _OUT_OF_MEMORY = re.compile(
     "allocate memory|out of memory|not enough memory|bad_alloc|start new thread|create a primitive"
 )
@@ -22,6 +26,7 @@ _OUT_OF_MEMORY = re.compile(
 
 @contextmanager
 def needing_memory(remedy: str) -> Iterator[None]:
+    """Turns running out of memory in the block into a CaptioningError that gives `remedy`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -14,8 +14,8 @@ def is_address(name: str) -> bool:
 
 
 def fetch_file(address: str, name: str) -> Path:
-    """One file of a model."""
-    with _fetching(address, "hf://owner/name, with any @revision"):
+    """Downloads one file of a model, unless it is cached, and returns its path."""
+    with _fetching(address, "hf://owner/name, optionally with @revision"):
         uri = huggingface_hub.parse_hf_uri(address.rstrip("/"))
         if uri.type != "model" or uri.path_in_repo:
             raise ValueError("it names no model")
@@ -23,8 +23,8 @@ def fetch_file(address: str, name: str) -> Path:
 
 
 def fetch_dataset(address: str) -> Path:
-    """A whole data set, or the folder, file or glob in it that the address ends with."""
-    with _fetching(address, "hf://datasets/owner/name, with any @revision or /folder"):
+    """Downloads a data set, or only the folder, file or glob that the address ends with."""
+    with _fetching(address, "hf://datasets/owner/name, optionally with @revision or /folder"):
         uri = huggingface_hub.parse_hf_uri(address.rstrip("/"))
         part = uri.path_in_repo
         if uri.type != "dataset" or ".." in part:
@@ -38,10 +38,12 @@ def fetch_dataset(address: str) -> Path:
 
 @contextmanager
 def _fetching(address: str, form: str) -> Iterator[None]:
+    """Turns any failure into a CaptioningError, which shows the `form` of a valid address."""
     try:
         yield
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
         raise CaptioningError(
             f"{address} could not be fetched ({one_line(error)}). Check the connection, and that "
-            f"the address is {form}. A private or gated one needs a token in HF_TOKEN."
+            f"the address has the form {form}. A private or gated repository needs a token in "
+            "HF_TOKEN."
         ) from error

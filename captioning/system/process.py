@@ -1,6 +1,6 @@
 """Process-wide set-up, signals, worker threads and worker processes.
 
-Only the command changes its process.
+Only the command and its workers call `tune`. The Python API leaves its caller's process as it is.
 """
 
 import atexit
@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which takes the same way out as Ctrl-C."""
+    """Raised on SIGTERM, so that it is handled in the same way as Ctrl-C."""
 
 
 def terminate(number: int, frame: FrameType | None) -> None:
@@ -30,10 +30,11 @@ def terminate(number: int, frame: FrameType | None) -> None:
 
 
 def tune() -> None:
-    """Spend less time on collecting garbage and on allocating memory."""
+    """Makes this process spend less time on garbage collection and on allocating memory."""
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none is garbage
-    atexit.register(gc.freeze)  # nor need they be looked through on the way out
-    # glibc hands each large tensor back to the system, and the next step faults it in again.
+    atexit.register(gc.freeze)  # skip the collection of those objects at exit too
+    # By default, glibc returns each large tensor's memory to the system when it is freed, and the
+    # next training step pays page faults to get it back. Make glibc keep that memory.
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         ctypes.CDLL(None).mallopt(mmap_max, 0)
@@ -42,15 +43,19 @@ def tune() -> None:
 
 @contextmanager
 def held_signals() -> Iterator[list[int]]:
-    """Yield the list of signals that have come. The first is passed on when the block ends."""
+    """Delays Ctrl-C and SIGTERM until the block ends, and then raises the first that came.
+
+    It yields the list of signals received so far, so that the block can choose to finish early.
+    """
     received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():  # only it gets signals
+    if threading.current_thread() is not threading.main_thread():  # no other gets signals
         yield received
         return
     before = {
         number: signal.signal(number, lambda number, _: received.append(number))
         for number in (signal.SIGINT, signal.SIGTERM)
-        if signal.getsignal(number) != signal.SIG_IGN  # it would hide a later one that counts
+        # An ignored signal stays ignored. If it came first, it would hide one that matters.
+        if signal.getsignal(number) != signal.SIG_IGN
     }
     try:
         yield received
@@ -62,10 +67,10 @@ def held_signals() -> Iterator[list[int]]:
 
 
 class Worker:
-    """A process that gets SIGTERM when its parent stops it, or dies in any way.
+    """A child process that gets SIGTERM when its parent calls `stop`, or when its parent dies.
 
-    It watches a pipe for that, since a killed parent sends no signal, and on Windows a signal from
-    another process runs no handler.
+    The child waits for a pipe from the parent to close, and then signals itself. A direct signal
+    would not do: a killed parent sends none, and on Windows one from outside runs no handler.
     """
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -80,14 +85,14 @@ class Worker:
         self._pipe.close()
 
     def join(self) -> int | None:
-        """Waits for the end, and returns the exit code."""
+        """Waits for the process to end, and returns the exit code."""
         self._process.join()
         self._pipe.close()
         return self._process.exitcode
 
 
 def _serve(work: bytes, pipe: Any) -> None:
-    """`work` comes pickled, so that the watch has begun before its slow imports do."""
+    """Runs in the child. `work` is unpickled last, so the pipe is watched during slow imports."""
 
     def watch() -> None:
         wait([pipe])
@@ -108,7 +113,7 @@ def in_chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 def prefetch(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """`map` on threads, with only a few results waiting at any time."""
+    """Like `map`, but on threads. It works only a few items ahead, which bounds the memory."""
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[R]] = deque()
         for item in items:

@@ -1,4 +1,4 @@
-"""Overlays for a paper or a slide: models in rows, with real text in PDF and SVG."""
+"""Draws overlays for a paper or a slide, a row for each model. PDF and SVG keep text as text."""
 
 import textwrap
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from captioning.viz import fonts, maps, overlays, plots
 
 FORMATS = ("pdf", "svg", "png")
 PIXELS = 320  # along a panel's longer side
-# Inches: that side, the space between panels, a line of text, and a line of small text.
+# In inches: a panel's longer side, the space between panels, a line of text, a line of small text.
 PANEL, GAP, LINE, SMALL_LINE = 1.25, 0.05, 0.2, 0.13
 SMALL = 6.5  # points
 MARK_COLOUR = "#a33a00"
-Row = tuple[str, overlays.Drawing]  # with its heading
+Row = tuple[str, overlays.Drawing]  # a heading, and what is drawn under it
 
 
 def check_format(kind: str) -> None:
@@ -30,7 +30,8 @@ def check_format(kind: str) -> None:
 
 
 def format_of(path: Path) -> str:
-    check_format(kind := path.suffix.lower().removeprefix("."))
+    kind = path.suffix.lower().removeprefix(".")
+    check_format(kind)
     return kind
 
 
@@ -43,29 +44,37 @@ def save_figure(
 def render_figure(
     rows: Sequence[Row], kind: str, columns: int = 8, words: Sequence[str] = ()
 ) -> bytes:
-    """Drawings of one photograph, in lines of `columns` panels. With `words`, only theirs."""
+    """Returns a file of format `kind` with the drawings of one photograph, `columns` panels wide.
+
+    If `words` are given, only their panels are drawn.
+    """
     check_format(kind)
     overlays.check_columns(columns)
     only = " ".join([words] if isinstance(words, str) else words).lower().split()
-    if absent := [word for word in only if not any(word in drawing.words for _, drawing in rows)]:
+    absent = [word for word in only if not any(word in drawing.words for _, drawing in rows)]
+    if absent:
         texts = "; ".join(dict.fromkeys(" ".join(drawing.words) for _, drawing in rows))
         raise CaptioningError(
             f"No caption has the word {absent[0]!r} ({texts}). Choose from their words, or "
-            "impose a caption that has it."
+            "give a caption of your own that has it."
         )
     panels = [list(drawing.panels(PIXELS, only)) for _, drawing in rows]
     wide, high = (PANEL * side / PIXELS for side in panels[0][0].picture.size)
     across = max(wide, 0.9 * PANEL) + GAP
     width = max(min(columns, max(map(len, panels))) * across, 3)
-    page, y = Figure(figsize=(1, 1)), 0.0  # its unit is the inch; saving fits it to its content
+    # On a figure of 1 by 1 inch, coordinates are inches. Saving enlarges it to fit what was drawn.
+    page, y = Figure(figsize=(1, 1)), 0.0
 
     for (heading, drawing), row in zip(rows, panels, strict=True):
         for text in textwrap.wrap(heading, int(12 * width)):
-            _write(page, 0, y := y - LINE, text, 10)
+            y -= LINE
+            _write(page, 0, y, text, 10)
         for text in textwrap.wrap(drawing.legend, int(20 * width)):
-            _write(page, 0, y := y - SMALL_LINE, text, SMALL)
+            y -= SMALL_LINE
+            _write(page, 0, y, text, SMALL)
         if drawing.has_colour_bar:
-            _write(page, 0, y := y - SMALL_LINE, "0", SMALL)
+            y -= SMALL_LINE
+            _write(page, 0, y, "0", SMALL)
             _place(page, maps.colour_bar(PIXELS, 20), 2 * GAP, y - 0.01, PANEL - 2 * GAP, 0.08)
             _write(page, PANEL + GAP, y, "top", SMALL)
         for line in in_chunks(row, columns):
@@ -98,5 +107,6 @@ def _place(
 
 
 def _write(page: Figure, x: float, y: float, text: str, size: float) -> Text:
-    font = FontProperties(fname=fonts.path_for(text := printable(text)), size=size)
+    text = printable(text)
+    font = FontProperties(fname=fonts.path_for(text), size=size)
     return page.text(x, y, text, fontproperties=font, parse_math=False, va="baseline")

@@ -1,4 +1,4 @@
-"""A font that has the letters of a word."""
+"""Finds a font that can draw a given text, in any script."""
 
 import functools
 from collections.abc import Container
@@ -18,10 +18,11 @@ def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
 
 
 def path_for(text: str) -> str:
-    """matplotlib's DejaVu Sans, or else the first installed font that covers `text`."""
+    """Returns matplotlib's DejaVu Sans if it covers `text`, or else an installed font that does."""
     if _covers(BUNDLED, text):
         return BUNDLED
-    if not (path := next((path for path in _installed() if _covers(path, text)), None)):
+    path = next((path for path in _installed() if _covers(path, text)), None)
+    if path is None:
         _warn_once()
     return path or BUNDLED
 
@@ -32,8 +33,9 @@ def _covers(path: str, text: str) -> bool:
 
 @functools.cache
 def _letters(path: str) -> Container[int]:
+    """Returns the code points that a font can draw, or none if we cannot use the font."""
     try:
-        ImageFont.truetype(path, 17)  # colour emoji fonts come in one size only
+        ImageFont.truetype(path, 17)  # fails for colour emoji fonts, which have one fixed size
         return set(FT2Font(path).get_charmap())
     except (OSError, RuntimeError):
         return ()

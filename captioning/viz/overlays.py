@@ -1,4 +1,4 @@
-"""The paper's figure: the photograph once per word, with a map of where the model looked."""
+"""Draws the paper's figure: the photograph once per word, with a map of where the model looked."""
 
 import math
 import numbers
@@ -17,13 +17,13 @@ from captioning.system.errors import CaptioningError
 from captioning.viz import maps
 from captioning.viz.fonts import font_for
 
-PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the photograph's longer side
-LABEL, LINE, GAP = 26, 17, 6  # pixels: a word's line, a line of small text, between panels
+PANEL_SIDE, FRAME_SIDE = 200, 400  # pixels along the longer side, in a grid and in a GIF
+LABEL, LINE, GAP = 26, 17, 6  # pixels: height of a word, height of small text, space between panels
 # What each method of `Captioner.attribute` measures, and its unit.
 ATTRIBUTIONS = {
     "gradient": ("how fast the word's log-probability changes with a cell's pixels", ""),
     "occlusion": ("the log-probability that the word loses when a cell is greyed", " nats"),
-    "integrated-gradients": ("a cell's part in what the word gains over a grey picture", " nats"),
+    "integrated-gradients": ("a cell's share of the word's gain over a grey picture", " nats"),
 }
 
 
@@ -36,30 +36,33 @@ class Panel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Drawing:
-    """A caption's maps, and all that a reader must be told about them."""
+    """A caption's attention maps, with everything needed to draw and label them."""
 
     photo: Image.Image
     words: Sequence[str]
     weights: np.ndarray  # (words, rows, columns); each map sums to 1 at most
-    hard: bool  # whether the cells with any weight were chosen, and so are outlined
+    hard: bool  # if so, the cells that were read are outlined, and there is no heat map
     boxes: np.ndarray  # (rows, columns, 4)
-    title: str = ""  # which names the model
-    quantity: str = "attention before the word"
+    title: str = ""  # names the model
+    quantity: str = "attention before the word"  # what the maps show, for the legend
     style: maps.Style = "heat"
-    picture_share: Sequence[float] | None = None  # for each word, if the model has a sentinel
+    picture_share: Sequence[float] | None = (
+        None  # with a sentinel, each word's weight on the picture
+    )
     visible: np.ndarray | None = None  # (rows, columns): the cells that steering kept
-    marks: Mapping[int, str] = field(default_factory=dict)  # by a word's place, such as "forced"
-    notes: Sequence[str] = ()
-    peaks: Sequence[str] = ()  # for each word, where a percentage would not say how large it is
+    marks: Mapping[int, str] = field(default_factory=dict)  # word index -> a note, such as "forced"
+    notes: Sequence[str] = ()  # further sentences for the legend
+    peaks: Sequence[str] = ()  # each map's largest value as text, if it is not a percentage
 
     def __post_init__(self) -> None:
-        if self.style not in (styles := get_args(maps.Style)):
+        styles = get_args(maps.Style)
+        if self.style not in styles:
             raise CaptioningError(
                 f"--style cannot be {self.style!r}. Choose from: {', '.join(styles)}."
             )
 
     def attributed(self, method: str, attribution: np.ndarray) -> "Drawing":
-        """With an attribution (words, rows, columns) for its maps. What is below 0 is not drawn."""
+        """Returns a copy that draws the positive part of `attribution` (words, rows, columns)."""
         quantity, unit = ATTRIBUTIONS[method]
         positive = attribution.clip(min=0)
         totals = positive.sum((1, 2), keepdims=True)
@@ -92,7 +95,7 @@ class Drawing:
         return " ".join([*sentences, *self.notes])
 
     def panels(self, side: int, only: Sequence[str] = ()) -> Iterator[Panel]:
-        """The photograph with no map, and then a panel for each word, or for `only` those."""
+        """Yields the plain photograph, and then a panel for each word, or for those in `only`."""
         photo = maps.fit(self.photo, side)
         yield Panel(self._with_region(photo, maps.OPACITY), "photograph")
         paint = maps.heat if self.style == "heat" else maps.spotlight
@@ -112,7 +115,7 @@ class Drawing:
         return maps.cells(picture, self.boxes[self.visible], maps.REGION_COLOUR, shade)
 
     def _footnote(self, n: int) -> str:
-        """The peak is printed because each map has a scale of its own."""
+        """Returns the text under word `n`. It gives the peak, as each map has its own scale."""
         if self.hard and not self.weights[n].any():
             return "looked nowhere"
         peak = self.peaks[n] if self.peaks else f"{self.weights[n].max():.0%}"
@@ -123,7 +126,7 @@ class Drawing:
 
 
 def scale_text(grids: Iterable[np.ndarray]) -> str:
-    """The scale of maps in words. `grids` are the boxes of each model's cells."""
+    """Describes the colour scale, for a legend. `grids` holds each model's cell boxes."""
     tops = " or ".join(dict.fromkeys(f"{maps.lowest_top(boxes):.0%}" for boxes in grids))
     return f"from 0 to the top: the map's peak, or {tops} of the weight if that is more"
 
@@ -152,7 +155,7 @@ def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
 
 
 def same_size(pictures: Sequence[Image.Image]) -> list[Image.Image]:
-    """Each picture at the top left of a white page that would hold any of them."""
+    """Pads the pictures with white, on the right and below, until all have the same size."""
     width, height = (max(sides) for sides in zip(*(p.size for p in pictures), strict=True))
     return [
         ImageOps.expand(p, (0, 0, width - p.width, height - p.height), "white") for p in pictures
@@ -171,13 +174,15 @@ def grid(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
 
 
 def labelled(picture: Image.Image, text: str, footnote: str = "") -> Image.Image:
-    """`picture` between two lines of text, which shrink to fit."""
+    """Writes `text` above the picture and `footnote` below it. Each shrinks to fit the width."""
     size = max(picture.width, 120), LABEL + picture.height + LINE * bool(footnote)
-    pen = ImageDraw.Draw(page := Image.new("RGB", size, "white"))
+    page = Image.new("RGB", size, "white")
+    pen = ImageDraw.Draw(page)
     page.paste(picture, ((page.width - picture.width) // 2, LABEL))
     for line, points, y in (printable(text), 17, LABEL / 2), (footnote, 12, page.height - LINE / 2):
         font = font_for(line, points)
-        if (length := font.getlength(line)) > page.width:
+        length = font.getlength(line)
+        if length > page.width:
             font = font_for(line, max(6, int(points * page.width / length)))
         pen.text((page.width / 2, y), line, "black", font, anchor="mm")
     return page
@@ -193,11 +198,12 @@ def _tiles(drawing: Drawing, side: int) -> list[Image.Image]:
 
 
 def _annotated(picture: Image.Image, drawing: Drawing) -> Image.Image:
-    """With the title above it, and the colour bar and the legend below."""
+    """Adds the title above the picture, and the colour bar and the legend below it."""
     title = textwrap.wrap(printable(drawing.title), picture.width // 9)
     legend = textwrap.wrap(printable(drawing.legend), picture.width // 7)
     top, bottom = LABEL * len(title), LINE * (len(legend) + drawing.has_colour_bar) + GAP
-    pen = ImageDraw.Draw(page := ImageOps.expand(picture, (0, top, 0, bottom), "white"))
+    page = ImageOps.expand(picture, (0, top, 0, bottom), "white")
+    pen = ImageDraw.Draw(page)
     for n, line in enumerate(title):
         pen.text((GAP, GAP + n * LABEL), line, "black", font_for(line, 15))
     below = top + picture.height
