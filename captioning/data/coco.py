@@ -1,8 +1,9 @@
-"""The named sets of COCO, which fetch themselves: coco, subsets such as coco-5k, and coco-wide.
+"""The COCO data sets that download themselves: coco, subsets such as coco-5k, and coco-wide.
 
-coco-wide is 8,800 images of val2014, listed in coco_wide.csv. Of 2,169 training images the list
-knows the captions' fingerprint and not COCO's id. These keep the list's own id, above 1,000,000,
-since subsets are drawn by id.
+coco-wide is 8,800 images of val2014, which coco_wide.csv lists. For 2,169 of its training images
+COCO's id is not known, so the list identifies them by a hash of their captions, the `fingerprint`.
+Those images keep the list's own ids, above 1,000,000, because subsets are chosen by id and must be
+the same for a download as for a local copy.
 """
 
 import csv
@@ -25,14 +26,14 @@ from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 NAME = re.compile(r"coco(?:-wide|-(?P<images>\d+)|-(?P<thousands>\d+(?:\.\d+)?)k)?")
-HELD_OUT = 1000  # validation images, and test images, of every subset
+HELD_OUT = 1000  # every subset has this many validation images, and as many test images
 FILES_2017 = ("instances_val2017.json", "captions_train2017.json", "captions_val2017.json")
 WIDE_LIST = Path(__file__).with_name("coco_wide.csv")
 WIDE_SIDE = 224
 
 
 def load_2017(folder: Path, name: re.Match[str], source: Source) -> Dataset:
-    """All of train2017, or as many of its images as `name` says, with val2017 held out."""
+    """Loads train2017, or as many of its images as `name` says, with val2017 for val and test."""
     count = round(float(name["images"] or 0) + 1000 * float(name["thousands"] or 0))
     if not count and name[0] != "coco":
         raise CaptioningError(f"{name[0]} would have no training images. Try coco-1k.")
@@ -40,8 +41,12 @@ def load_2017(folder: Path, name: re.Match[str], source: Source) -> Dataset:
         if not all((folder / "annotations" / file).exists() for file in FILES_2017):
             with download.annotations(folder, 2017) as archive:
                 for member in (f"annotations/{file}" for file in FILES_2017):
-                    with files.atomic(folder / member) as temporary, temporary.open("wb") as target:
-                        shutil.copyfileobj(archive.open(member), target)
+                    with (
+                        archive.open(member) as content,
+                        files.atomic(folder / member) as temporary,
+                        temporary.open("wb") as target,
+                    ):
+                        shutil.copyfileobj(content, target)
     dataset = read_path(folder, Source())
     for example in dataset.examples:
         place = f"{example.split}2017/{Path(example.name).name}"
@@ -60,7 +65,7 @@ def wide_list() -> list[dict[str, str]]:
 
 
 def load_wide(folder: Path) -> Dataset:
-    """coco-wide. It is kept in Karpathy's layout, so `folder` can serve as a local copy."""
+    """Loads coco-wide. It is stored in Karpathy's layout, so `folder` also works as --data."""
     listed = wide_list()
     with FileLock(folder / ".annotations.lock"):
         if not (folder / "dataset_coco.json").exists():
@@ -82,13 +87,13 @@ def load_wide(folder: Path) -> Dataset:
 
 
 def fingerprint(captions: Iterable[str]) -> str:
-    """Of all of an image's captions. Their order, case, spacing and punctuation do not count."""
+    """Returns a hash of an image's captions that ignores order, case, spacing and punctuation."""
     letters = sorted(re.findall("[a-z]", "".join(captions).lower()))
     return hashlib.sha256("".join(letters).encode()).hexdigest()[:12]
 
 
 def _wide_images(listed: list[dict[str, str]], official: dict[str, Any]) -> list[dict[str, Any]]:
-    """The listed images that `official` has. A caption with a line break counts as two."""
+    """Finds the listed images in COCO's captions file. A caption with a line break becomes two."""
     names = {image["id"]: image["file_name"] for image in official["images"]}
     captions: dict[Any, list[str]] = defaultdict(list)
     for annotation in official["annotations"]:
@@ -105,7 +110,7 @@ def _wide_images(listed: list[dict[str, str]], official: dict[str, Any]) -> list
 
 
 def _wide_boxes(listed: list[dict[str, str]], official: dict[str, Any]) -> dict[str, Any]:
-    """The boxes of single objects in the listed images, in the original photographs' pixels."""
+    """Returns the listed images' boxes, in the original photographs' pixels, without crowds."""
     ids = {int(row["id"]) for row in listed}
     boxes = [box for box in official["annotations"] if box["image_id"] in ids]
     return {
@@ -116,6 +121,6 @@ def _wide_boxes(listed: list[dict[str, str]], official: dict[str, Any]) -> dict[
 
 
 def _without_mask(entry: dict[str, Any]) -> dict[str, Any]:
-    """Masks would be most of the memory."""
+    """Drops an object's mask while the JSON is parsed. Masks would take most of the memory."""
     entry.pop("segmentation", None)
     return entry

@@ -1,8 +1,10 @@
 import csv
 import json
+import threading
 from collections import Counter
-from types import SimpleNamespace
+from pathlib import Path
 
+import psutil
 import pytest
 from PIL import Image
 
@@ -11,7 +13,7 @@ from captioning.config.settings import Source
 from captioning.data import coco, download, sources
 from captioning.data.screening import usable_photos
 from captioning.evaluation.grounding import Boxes
-from tests.coco_server import ARCHIVE, serving, site_2014
+from tests.coco_server import ARCHIVE, serving, site, site_2014
 from tools.list_coco_wide import listing
 
 IMAGE = "/train2017/000000000003.jpg"
@@ -22,9 +24,40 @@ def server(monkeypatch, tmp_path):
     with serving() as server:
         monkeypatch.setenv("CAPTIONING_COCO_URL", server.url)
         monkeypatch.setenv("CAPTIONING_CACHE", str(tmp_path / "cache"))
-        server.waits = []
-        monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=server.waits.append))
         yield server
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Waiting takes no real time. Each thread has its own clock, which its waits move forward."""
+
+    class Clock(threading.local):
+        now = 0.0
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+    clock = Clock()
+    monkeypatch.setattr("tenacity.nap.time", clock)
+    monkeypatch.setattr(download, "monotonic", lambda: clock.now)
+    return clock
+
+
+@pytest.fixture
+def firewall(server, clock, monkeypatch):
+    """Once called, every connection times out on each of eight addresses, as S3 has."""
+    attempts = []
+
+    def dropped(address, timeout, **options):
+        attempts.append(clock.now)
+        clock.sleep(8 * timeout)
+        raise TimeoutError
+
+    def start():
+        monkeypatch.setattr("urllib3.util.connection.create_connection", dropped)
+        return attempts
+
+    return start
 
 
 def fetch(data, **settings):
@@ -62,23 +95,43 @@ def test_faults_are_retried_and_a_cut_archive_is_continued(server, tmp_path):
 
 
 def test_a_lasting_fault_is_named_and_the_next_run_finishes(server, tmp_path):
-    server.faults[IMAGE] = [503] * 25
+    server.faults[IMAGE] = [503] * 100
     with pytest.raises(CaptioningError, match=IMAGE):
         fetch("coco")
+    server.faults.clear()
     assert not (tmp_path / "cache" / "coco" / IMAGE[1:]).exists()
     assert len(fetch("coco")["train"]) == 12
 
 
-def test_a_transfer_goes_on_for_as_long_as_it_gains(server, tmp_path):
-    server.content["/big"], server.faults["/big"] = bytes(range(256)) * 20_000, ["cut"] * 7
+def test_a_transfer_goes_on_for_as_long_as_it_gains(server, clock, tmp_path):
+    server.content["/big"] = bytes(range(256)) * 20_000
+    server.faults["/big"] = ["cut", *[503] * 10] * 3
     download.fetch(server.url + "/big", tmp_path / "big")
-    assert (tmp_path / "big").read_bytes() == server.content["/big"]
+    assert (tmp_path / "big").read_bytes() == server.content["/big"] and clock.now > 120
 
 
-def test_an_outage_of_a_minute_is_waited_out(server, tmp_path):
-    server.faults[IMAGE] = [503] * 24
-    download.fetch(server.url + IMAGE, tmp_path / "a.jpg")
-    assert sum(server.waits) > 60
+def test_an_outage_is_waited_out_for_a_minute(server, clock, tmp_path):
+    server.faults[IMAGE] = [503] * 100
+    with pytest.raises(CaptioningError, match="HTTP 503"):
+        download.fetch(server.url + IMAGE, tmp_path / "a.jpg")
+    assert 60 <= clock.now < 70
+
+
+def test_behind_a_firewall_the_advice_comes_within_half_a_minute(firewall, clock, caplog):
+    attempts = firewall()
+    with pytest.raises(CaptioningError, match=r"ConnectTimeout.*local copy"):
+        fetch("coco-1k")
+    (warning,) = caplog.messages
+    assert "local copy" in warning and attempts[1] < 30 and clock.now < 90
+
+
+def test_behind_a_firewall_images_warn_once_and_stop_together(server, firewall, caplog):
+    server.content |= site(train=400, val=4)
+    sources.load_dataset(Source(data="coco"))
+    attempts = firewall()
+    with pytest.raises(CaptioningError, match="ConnectTimeout"):
+        fetch("coco")
+    assert len(caplog.messages) == 1 and len(attempts) < 3 * 400
 
 
 @pytest.mark.parametrize("status", [403, 404])
@@ -96,7 +149,7 @@ def test_a_server_that_refuses_every_image_stops_it(server, monkeypatch):
 
 
 def test_the_terms_come_before_the_first_download_only(server, cli):
-    server.faults[ARCHIVE] = [503] * 25
+    server.faults[ARCHIVE] = [404] * download.ABSENT_ATTEMPTS
     assert ["termsofuse" in cli("data", "coco").err for _ in range(3)] == [True, True, False]
 
 
@@ -185,3 +238,20 @@ def test_a_damaged_archive_is_named_and_fetched_again(server):
         fetch("coco")
     server.content[ARCHIVE] = whole
     assert len(fetch("coco")["train"]) == 12
+
+
+def test_the_archive_is_closed_before_it_is_deleted(server, monkeypatch, tmp_path):
+    """Windows refuses to delete an open file. A member with a wrong checksum fails while open."""
+
+    def unlink_as_windows_does(path, missing_ok=False, unlink=Path.unlink):
+        if str(path.resolve()) in [file.path for file in psutil.Process().open_files()]:
+            raise PermissionError(f"{path} is being used by another process")
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", unlink_as_windows_does)
+    whole = server.content[ARCHIVE]
+    server.content[ARCHIVE] = whole.replace(b"thing 1", b"thing X", 1)
+    with pytest.raises(CaptioningError, match=r"arrived damaged.*CRC"):
+        fetch("coco")
+    server.content[ARCHIVE] = whole
+    assert len(fetch("coco")["train"]) == 12 and not list(tmp_path.rglob("*.zip"))
