@@ -24,7 +24,7 @@ from captioning.data.locate import loose_name
 from captioning.data.screening import listed
 from captioning.data.sources import read_annotations, report_reading
 from captioning.evaluation.metrics import References, Words, scores, summarise
-from captioning.system import files
+from captioning.system import files, outputs
 from captioning.system.console import log, reporting, waiting
 from captioning.system.errors import CaptioningError
 from captioning.viz.tables import csv_line
@@ -75,6 +75,7 @@ def score(
     files.require_suffix("--per-image", per_image, ".csv")
     read, dataset = _read_both(Path(results), source, results_column)
     files.protect_inputs([per_image], [results, *dataset.files])
+    outputs.refuse_foreign(per_image)
     if dataset.skipped:
         log.warning(
             "%d skipped in %s:\n%s", len(dataset.skipped), references, listed(dataset.skipped, 5)
@@ -114,13 +115,22 @@ def score(
 
 
 def save_per_image(
-    path: str | Path, results: Sequence[tuple[ImageId, str]], tallies: np.ndarray
+    path: str | Path,
+    results: Sequence[tuple[ImageId, str]],
+    tallies: np.ndarray,
+    cut: Sequence[bool] | None = None,
 ) -> None:
-    """`results` are ids and captions. CIDEr and ROUGE-L average to the corpus's; BLEU does not."""
-    columns = scores(tallies)
+    """Writes each image's id, caption and scores as CSV.
+
+    `cut` adds a last column, which says whether decoding cut each caption off. The columns of
+    CIDEr and ROUGE-L average to the scores of the whole set, but those of BLEU do not.
+    """
+    columns = {name: [f"{x:.6f}" for x in values] for name, values in scores(tallies).items()}
+    if cut is not None:
+        columns["cut"] = ["true" if is_cut else "false" for is_cut in cut]
     lines = [csv_line(["image_id", "caption", *columns])]
     for (image, caption), *own in zip(results, *columns.values(), strict=True):
-        lines.append(csv_line([str(image), caption, *(f"{x:.6f}" for x in own)]))
+        lines.append(csv_line([str(image), caption, *own]))
     files.write_text(Path(path), "\n".join(lines) + "\n")
     log.info("Scores by image: %s", path)
 

@@ -13,6 +13,7 @@ FILES = {
     "settings.json": {"model": "my best one", "id": "run 7", "split": "val", "out": RESULTS},
     "beside the truth.json": {"references": REFERENCES, "predictions": RESULTS},
     "scores.json": {"overall": {"Bleu_1": 0.5, "CIDEr": 1.5}, "imgToEval": WITH_SCORES},
+    "cut.json": [entry | {"cut": True} for entry in entries()],
     "repeats.json": entries() + entries()[:2],
     "html.json": {n: f"<p>{text}</p>" for n, text in RESULTS.items()},
     "words.json": {7: ["a", "red", "bus"], 8: RESULTS[8], 9: ["a", "cat", "sleeps"]},
@@ -74,3 +75,13 @@ def test_bare_lines_follow_the_list_of_images_in_a_folder(score, tmp_path):
     assert score("model.out", text, folder / "test_images.txt") == expected
     with pytest.raises(CaptioningError, match=r"has 3 lines.*3 test.*3 val"):
         score("model.out", text, folder)
+
+
+def test_scores_by_image_replace_their_own_file_and_no_other(write_json, tmp_path):
+    files = write_json("a.json", RESULTS), write_json("b.json", annotations(REFERENCES))
+    (theirs := tmp_path / "theirs.csv").write_text("name,age\n")
+    for _ in range(2):
+        captioning.score(*files, per_image=tmp_path / "ours.csv")
+    with pytest.raises(CaptioningError, match=r"theirs\.csv"):
+        captioning.score(*files, per_image=theirs)
+    assert theirs.read_text() == "name,age\n"
