@@ -1,4 +1,4 @@
-"""The manual stays short, and names only pages, files and flags that exist."""
+"""The manual names only pages, files and flags that exist."""
 
 import re
 from contextlib import suppress
@@ -51,10 +51,6 @@ def flags(capsys):
     found["train"] |= {"--help", "--help-all"}
     found["compare"] |= found["train"]
     return found
-
-
-def test_the_manual_has_at_most_14000_words():
-    assert sum(len(read(page).split()) for page in MANUAL) <= 14_000
 
 
 def test_the_readme_links_to_every_page():

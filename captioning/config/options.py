@@ -60,7 +60,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _left_open(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
+def _optional(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
+    """A setting's field, with None as its default to stand for "not given"."""
     kind: Any = field.type
     kind = kind | None
     if isinstance(field.default, bool | tuple):
@@ -69,11 +70,13 @@ def _left_open(field: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
     return field.name, kind, dataclasses.field(default=None, **options)
 
 
-_Open: Any = dataclasses.make_dataclass("_Open", map(_left_open, TABLE.values()), frozen=True)
+_Optional: Any = dataclasses.make_dataclass(
+    "_Optional", map(_optional, TABLE.values()), frozen=True
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(_Open):
+class Config(_Optional):
     """One training run: `Config("hard", data="coco-5k")`, with any of the table's settings.
 
     A setting that is left at None is chosen when the run starts.
@@ -85,21 +88,32 @@ class Config(_Open):
 
     preset: PresetName = setting(
         "default",
-        "paper: the set-up of Xu et al. best: the strongest known. faithful: hard attention on "
-        "tiles, where a word depends on its cell's box alone. Other flags go on top.",
+        "A named group of settings; your flags go on top. paper is the set-up of Xu et al., and "
+        "best the strongest known. faithful is hard attention in which a word sees only its "
+        "cell's box.",
+    )
+    config: str | None = setting(
+        None,
+        "Repeat a run: take all settings but --out from its config.json. Your flags go on top.",
+    )
+    arm: str | None = setting(
+        None, "A name for the run and its other seeds, in W&B and reports. By default, your flags."
     )
     recipe_images: int | None = setting(
-        None, "Choose the recipe as for this many training images.", 1
+        None, "Choose the default hyperparameters as if there were this many training images.", 1
     )
-    trust: bool = setting(False, "Let the model of --init import the plug-ins that it names.")
+    trust: bool = setting(
+        False, "Import the plug-ins that --init or --config names, which runs their code."
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not None:
+            value = getattr(self, field.name)
+            if value is not None:
                 object.__setattr__(self, field.name, checked(TABLE.get(field.name, field), value))
         if self.attention is None:
-            attention = PRESETS[self.preset].get("attention", TABLE["attention"].default)
-            object.__setattr__(self, "attention", attention)
+            default = None if self.config else TABLE["attention"].default  # the file has its own
+            object.__setattr__(self, "attention", PRESETS[self.preset].get("attention", default))
 
     @classmethod
     def from_preset(
@@ -110,12 +124,12 @@ class Config(_Open):
 
     @property
     def typed(self) -> dict[str, Any]:
-        """The table's settings that were given."""
-        return {name: value for name in TABLE if (value := getattr(self, name)) is not None}
+        """The settings that the user gave."""
+        return {name: getattr(self, name) for name in TABLE if getattr(self, name) is not None}
 
     @property
     def preset_settings(self) -> dict[str, Any]:
-        """A preset may have more settings for one kind of attention, under its name."""
+        """The preset's settings, with those that it lists for this kind of attention alone."""
         preset = PRESETS[self.preset]
         return {k: x for k, x in preset.items() if k in TABLE} | preset.get(self.attention, {})
 
@@ -123,5 +137,5 @@ class Config(_Open):
         return dataclasses.replace(self, **settings)
 
     def without(self, *names: str) -> "Config":
-        """With those settings left open."""
+        """A copy in which the named settings are not given, and so take their defaults."""
         return self.replace(**dict.fromkeys(names))

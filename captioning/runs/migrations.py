@@ -17,7 +17,7 @@ from torch import Tensor
 from captioning.data.tokenizers import tokenize, treebank_words
 from captioning.system import files, hub, plugins
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 Record = dict[str, Any]
 Tensors = dict[str, Tensor]
 
@@ -30,7 +30,8 @@ BUILT_IN_CNNS = ("resnet18", "resnet50", "resnet50-detr", "vgg19", "convnext-tin
 
 
 def upgrade(record: Record, tensors: Tensors, path: Path) -> None:
-    for version, migrate in ((1, _from_1), (2, _from_2), (5, _from_5)):  # 3 and 4 read as 5
+    """Applies each migration from the record's format on. Formats 3 and 4 read as 5 does."""
+    for version, migrate in ((1, _from_1), (2, _from_2), (5, _from_5), (6, _from_6)):
         if record["format_version"] <= version:
             migrate(record, tensors, path)
     record["format_version"] = FORMAT_VERSION
@@ -88,6 +89,17 @@ def _from_5(record: Record, tensors: Tensors, path: Path) -> None:
         baseline /= 12  # it was a whole caption's, and is now a word's; it soon settles again
     _rename(tensors, "decoder.sentinel_gate.", "decoder.recall.gate.")
     _rename(tensors, "decoder.sentinel_value.", "decoder.recall.value.")
+
+
+def _from_6(record: Record, tensors: Tensors, path: Path) -> None:
+    """Format 6 found duplicates by their hash alone, and had no loss terms or plug-in hashes."""
+    if record.get("config"):
+        added = {"copy_rule": "hash", "loss": [], "extended_at": [], "extended_from": []}
+        record["config"] = added | record["config"]  # `Run.amend` may have written some already
+    if record.get("kind") == "model":
+        tensors["sketches"] = torch.zeros(0, dtype=torch.int16)
+    if "provenance" in record:
+        record["provenance"] = {"plugins": {}, "plugin_edits": []} | record["provenance"]
 
 
 def rebuild_words(config_file: Path, captions: Iterable[str]) -> list[str]:

@@ -80,7 +80,7 @@ def test_a_run_finishes_though_its_starting_model_was_replaced(old, name, tmp_pa
     assert captioning.load(run.folder).vocabulary.words == gave(run.folder)["words"]
 
 
-@pytest.mark.parametrize("version", range(1, 6))
+@pytest.mark.parametrize("version", range(1, migrations.FORMAT_VERSION))
 def test_a_finished_run_is_scored_exported_and_tuned_and_is_left_alone(old, version, cli, tmp_path):
     before = snapshot(run := old / str(version) / "hard")
     scores = captioning.evaluate(run, out=tmp_path / "scores")

@@ -32,6 +32,8 @@ ONCE = {  # in one format alone
     "tiles": (4, None, {"attention": "hard", "tiles": [0.6], "grid": 2, "blind_start": True}),
     "xu": (5, None, {"attention": "hard", "decoder": "xu", "optimizer": "adamw"}),
     "early-stopped-5": (5, 1, {"attention": "hard", "data": "odd.csv"}),
+    "penalty-stopped": (6, 4, {"attention": "soft", "decoder": "xu", "doubly_stochastic": 0.1}),
+    "tuned": (6, None, {"attention": "hard", "init": "soft", "data": "odd.csv"}),
 }
 
 

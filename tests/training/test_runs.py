@@ -23,7 +23,7 @@ from tests.support import picture, rows, snapshot
 @pytest.mark.parametrize(("kind", "readout"), [("soft", "expected"), ("hard", "argmax")])
 def test_a_run_folder(runs, kind, readout):
     run = runs / kind
-    assert json.loads((run / "config.json").read_text())["format_version"] == 6
+    assert json.loads((run / "config.json").read_text())["format_version"] == 7
     assert len(list(run.glob("model.*"))) == 1
     losses = [row["loss"] for row in rows(run) if "loss" in row]
     assert losses[-1] < 0.9 * losses[0]
