@@ -33,9 +33,9 @@ def test_revisions_and_parts(monkeypatch, tmp_path, end, revision, part):
 def test_a_wrong_address_is_refused_with_the_right_form(monkeypatch, address):
     for download in ("hf_hub_download", "snapshot_download"):
         monkeypatch.setattr(huggingface_hub, download, lambda *_, **__: "downloaded")
-    with pytest.raises(CaptioningError, match="address is hf://owner/name"):
+    with pytest.raises(CaptioningError, match="address has the form hf://owner/name"):
         hub.fetch_file(address, "model.safetensors")
-    with pytest.raises(CaptioningError, match="address is hf://datasets/owner/name"):
+    with pytest.raises(CaptioningError, match="address has the form hf://datasets/owner/name"):
         hub.fetch_dataset(address)
 
 
