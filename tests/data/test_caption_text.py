@@ -85,6 +85,10 @@ def test_numbers_that_are_the_captions_are_read(tmp_path):
     assert captions(tmp_path, {"a.jpg": "4 8 2"}, caption_column="caption") == {"a.jpg": ["4 8 2"]}
 
 
+def test_padding_with_nul_is_removed(write_json):
+    assert list(load(write_json("a.json", {"a.jpg": "a dog\0\0"})).captions()) == ["a dog"]
+
+
 def test_a_list_of_words_is_one_caption(tmp_path):
     rows = [{"image": name, "captions": [x.split() for x in own]} for name, own in TRUTH.items()]
     (tmp_path / "a.json").write_text(json.dumps(rows))

@@ -70,6 +70,12 @@ TEXTS = {
     "tokens as CSV": table([(f"{n}#0", c) for n, c in PAIRS], ()),
     "tokens as TSV": table([(f"{n}#0", c) for n, c in PAIRS], (), delimiter="\t"),
     "tokens all quoted": table([(f"{n}#0", c) for n, c in PAIRS], (), delimiter="\t", quoting=1),
+    "tokens, then a column": lines("{name}#0\t{caption}\t4"),
+    "tokens with a quoted break": table(
+        [(f"{n}#0", c.replace("o d", "o\nd").replace("A cat", "A\tcat")) for n, c in PAIRS],
+        (),
+        delimiter="\t",
+    ),
     "a second tab": lines("{name}#0\t{caption}").replace("A ", "A\t"),
     "a second tab in a table": lines("{name}\t{caption}").replace("A c", "A\tc"),
     "no header or suffix": lines("{stem}\t {caption}"),

@@ -14,8 +14,8 @@ _ENTITY = re.compile(r"&#?\w{1,32};")
 _PHRASE = re.compile(r"\[/EN#\d+\S* ([^][]*)\]")  # an annotated phrase in Flickr30k Entities
 _MARKDOWN_BOLD = re.compile(r"(?<![\w*])\*\*(\w[^*]*+)\*\*")
 _BBCODE = re.compile(r"\[(b|i|u|url|color|size)(?:=[^][]*+)?\]([^][]*+)\[/\1\]", re.I)
-_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_ANY_SIGN = re.compile(r"[<&*\[]")
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|\x00")  # a terminal's colour code, or padding
+_ANY_SIGN = re.compile(r"[<&*\[\x00]")
 _UNKNOWN = re.compile(r"""</?(?!unk>)[A-Za-z|][^<>]{0,80}>|\{\s*["']|\[/""")
 
 
@@ -29,7 +29,7 @@ def plain_text(caption: str) -> str:
     caption = _PHRASE.sub(r"\1", caption)
     caption = _MARKDOWN_BOLD.sub(r"\1", caption)
     caption = _BBCODE.sub(r"\2", caption)
-    return _TERMINAL_COLOUR.sub("", caption)
+    return _INVISIBLE.sub("", caption)
 
 
 def has_unknown_markup(caption: str) -> bool:

@@ -39,7 +39,8 @@ _SPACED = re.compile(  # a name with a suffix or a digit, a space, and the capti
     r"[ \xa0]+(?![\s,;|])(.*)"
 )
 _ANY_NAME = re.compile(r"(\S+)\s+(.*)")
-_QUOTED = re.compile(r'"[^"]*+(""[^"]*+)++"')  # as a spreadsheet saves text with quotation marks
+# A spreadsheet puts quotes around text that holds quotation marks, tabs or line breaks.
+_QUOTED = re.compile(r'"(?:[^"]*+(""[^"]*+)++|[^"\t\n]*+[\t\n][^"]*+)"')
 _DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence, so no header
 _NO_FORMULA = re.compile(r"^'(?=\s*[-=+@])")  # as a spreadsheet, and we, keep a cell as text
 
@@ -53,7 +54,11 @@ def read_lines(path: Path, lines: list[str], source: Source) -> RawTable:
     if long and len(head) < 2:
         raise CaptioningError(f"{path}, {long[0].place}: {fault}. Put each row on its own line.")
     tokens = [match[1] for match in map(_TOKEN.match, head) if match]
-    if any(map(is_image_name, tokens)) or 2 * len(tokens) > len(head):  # #1.jpg is not enough
+    # One match is enough only if it is a file name, since a name such as scan#1.jpg also matches.
+    is_token_file = any(map(is_image_name, tokens)) or 2 * len(tokens) > len(head)
+    tab_counts = {line.count("\t") for line in lines[:200] if line.strip()}
+    has_more_columns = len(head) > 1 and len(tab_counts) == 1 and min(tab_counts) > 1
+    if is_token_file and not has_more_columns:
         table = _read_pairs("flickr", path, lines, [_TOKEN], source)
     elif source.delimiter in ("space", " "):
         table = _read_pairs("lines", path, lines, [_SPACED, _ANY_NAME], source)
@@ -67,12 +72,16 @@ def read_lines(path: Path, lines: list[str], source: Source) -> RawTable:
 def _read_pairs(
     format: str, path: Path, lines: list[str], patterns: list[re.Pattern[str]], source: Source
 ) -> RawTable:
-    """A line's name and caption are the groups of the first pattern that matches it."""
-    rows = []
+    """Reads a name and a caption from each line, with the first of the `patterns` that matches."""
+    rows: list[Row] = []
     for number, line in enumerate(map(str.strip, lines), 1):
-        if match := next(filter(None, (pattern.match(line) for pattern in patterns)), None):
-            caption = next(csv.reader([match[2]]))[0] if _QUOTED.fullmatch(match[2]) else match[2]
-            rows.append(Row(f"line {number}", {"image": match[1], "caption": caption}))
+        match = next(filter(None, (pattern.match(line) for pattern in patterns)), None)
+        previous = rows[-1].values.get("caption", "") if rows else ""
+        is_inside_quotes = previous.startswith('"') and previous.count('"') % 2 == 1
+        if match:
+            rows.append(Row(f"line {number}", {"image": match[1], "caption": _unquoted(match[2])}))
+        elif is_inside_quotes and len(previous) < MAX_LINE:
+            rows[-1].values["caption"] = _unquoted(f"{previous}\n{line}")
         elif line:
             rows.append(Row(f"line {number}", {}, fault="it is not a name and then a caption"))
     tabbed = [row.place for row in rows if "\t" in row.values.get("caption", "")]
@@ -80,7 +89,12 @@ def _read_pairs(
     return fields.table_of(format, path, rows, source, Fields())
 
 
+def _unquoted(caption: str) -> str:
+    return caption[1:-1].replace('""', '"') if _QUOTED.fullmatch(caption) else caption
+
+
 def _warn(path: Path, places: list[str], text: str) -> None:
+    """Gives one warning for all the lines at `places`, if there are any."""
     if places:
         log.warning("%s: on %d of its lines, from %s, %s.", path, len(places), places[0], text)
 
