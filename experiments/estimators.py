@@ -19,6 +19,7 @@ from captioning import Config, load, train
 from captioning.cli import guarded
 from captioning.evaluation.splits import open_split
 from captioning.model.teacher_forcing import Trace
+from captioning.runs.folder import Run
 from captioning.system import files
 from captioning.training import diagnostics, planning
 from captioning.training.batches import Batches
@@ -26,8 +27,7 @@ from captioning.training.estimators import MovingAverage
 from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
 from captioning.viz import plots
-from experiments import trials
-from experiments.subsets import held_out
+from experiments import conditions, trials
 from experiments.trials import RESULTS, Row
 
 IMAGES, DRAWS, SETTLING, TIMED = 2000, 20, 40, 5
@@ -73,12 +73,33 @@ def ladder(decoder: str) -> dict[str, Row]:
     return {name: shared | rung for name, rung in rungs.items()}
 
 
-def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
-    """On the decoder's default hard model, trained for one epoch. The cost is on one CPU thread."""
-    trials.require_coco_wide(flags.data)
-    data, folder = held_out.write(flags.data, flags.out / "held-out"), flags.out / decoder
-    early = {"decoder": decoder, "train_images": IMAGES, "epochs": 1, "anneal": 0.0}
-    train(Config("hard", **early, data=data, out=folder, wandb="off", device="cpu"))
+def measure(decoder: str, stored: Row, flags: Flags) -> Row:
+    """Returns the entry of estimators.json for `decoder`, unless it cannot join the `stored` ones.
+
+    The file shares a table with estimators.jsonl, so the trials there must match as well.
+    """
+    earlier = [{**stored[name], "settings": _probe_settings(name)} for name in stored]
+    earlier += trials.read("estimators", flags.results)
+    shared = trials.shared_settings(flags.results / "estimators.json", earlier, flags)
+    folder = flags.out / decoder
+    train(Config(**_probe_settings(decoder), **shared, out=folder, device="cpu"))
+    rungs = variance_and_cost(decoder, folder, shared["data"])
+    return {"rungs": rungs, "conditions": conditions.of_run(Run(folder))}
+
+
+def _probe_settings(decoder: str) -> Row:
+    """Returns the settings of the model on which all of a decoder's rungs are measured."""
+    return {
+        "attention": "hard",
+        "decoder": decoder,
+        "train_images": IMAGES,
+        "epochs": 1,
+        "anneal": 0.0,
+    }
+
+
+def variance_and_cost(decoder: str, folder: Path, data: str) -> dict[str, Row]:
+    """Measures each rung on the model in `folder`. A step is timed on one CPU thread."""
     model = load(folder, device="cpu")
     val = open_split(model, folder, "val")
     batches = Batches(val.photos, val.cache, model.vocabulary, model.settings, torch.device("cpu"))
@@ -99,9 +120,10 @@ def variance_and_cost(decoder: str, flags: Flags) -> dict[str, Row]:
     return found
 
 
-def measured() -> dict[str, dict[str, Row]]:
-    """For each decoder and rung: the variance, the cost, and the runs' mean CIDEr by one cell."""
-    found, rows = files.read_json(RESULTS / "estimators.json"), trials.read("estimators")
+def measured(results: Path = RESULTS) -> dict[str, dict[str, Row]]:
+    """Returns each decoder's rungs, with their variance, cost and mean CIDEr reading one cell."""
+    stored, rows = files.read_json(results / "estimators.json"), trials.read("estimators", results)
+    found = {decoder: entry["rungs"] for decoder, entry in stored.items()}
     for decoder, rungs in found.items():
         for name, rung in ladder(decoder).items():
             runs = [row for row in rows if row["settings"] | {"seed": 0} == rung | {"seed": 0}]
@@ -110,8 +132,8 @@ def measured() -> dict[str, dict[str, Row]]:
     return dict(sorted(found.items()))
 
 
-def draw() -> None:
-    found = measured()
+def draw(results: Path, picture: Path) -> None:
+    found = measured(results)
     names = list(dict.fromkeys(name for x in sorted(found, reverse=True) for name in found[x]))
     figure, axes = plots.panels(3, width=8, height=2.8)
     styles = plots.line_styles(found)
@@ -131,7 +153,7 @@ def draw() -> None:
     axes[0].set_xlim(-5e-4, 4 * largest)
     axes[1].set_xlim(left=0)
     plots.legend(figure, {f"--decoder {name}": look for name, look in palette.items()})
-    plots.save_plot(figure, PICTURE)
+    plots.save_plot(figure, picture)
 
 
 def runs(flags: Flags) -> list[Row]:
@@ -140,14 +162,15 @@ def runs(flags: Flags) -> list[Row]:
 
 
 def main() -> None:
-    flags, file = tyro.cli(Flags, description=__doc__), RESULTS / "estimators.json"
+    flags = tyro.cli(Flags, description=__doc__)
+    file = flags.results / "estimators.json"
     trials.run("estimators", runs(flags), flags)
     found = files.read_json(file) if file.exists() else {}
     for decoder in flags.decoders:
         if decoder not in found:
-            found[decoder] = variance_and_cost(decoder, flags)
+            found[decoder] = measure(decoder, found, flags)
             files.write_json(file, found)
-    draw()
+    draw(flags.results, PICTURE if flags.adds_to_committed else flags.results / PICTURE.name)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Whether a word's integrated gradients add up to what it gains over a grey picture.
+"""Do a word's integrated gradients add up to its gain in log-probability over a grey picture?
 
-Each demo model captions each bundled photograph. The gain is found by teacher forcing on the two
-pictures, with a hard model's cells held.
+Each demo model captions each bundled photograph. The gain is measured by teacher-forcing that
+caption on the photograph and on the grey picture. A hard model reads the same cells in both.
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ import torch
 import tyro
 
 import captioning
+from captioning.cli import guarded
 from captioning.model.attention.readouts import Expected, GivenMaps, Readout
 from captioning.runs.models import DEMO_FOLDER, DEMOS
 from captioning.system import files
+from captioning.system.console import log
+from experiments.published import result_file
 
-RESULTS = Path(__file__).with_name("results") / "integrated_gradients.json"
+WORDS = 4  # of each caption, in the committed result
 
 
 @torch.no_grad()
@@ -44,15 +48,23 @@ def measure(model: captioning.Captioner, photo: Path, count: int | None) -> dict
     }
 
 
-def main(words: int | None = None, out: Path = RESULTS) -> None:
-    """Measure so many `words` of each caption, drawn at random, or else all."""
+def main(words: int | None = WORDS, out: Path | None = None) -> None:
+    """Checks that the integrated gradients of the demo models add up.
+
+    Args:
+        words: Measure this many words of each caption, drawn at random. None measures all.
+        out: The JSON file to write. By default it is the committed result, or with another
+            --words, runs/integrated_gradients.json.
+    """
+    out = result_file("integrated_gradients.json", out, words == WORDS)
     models, rows = [captioning.load(name) for name in DEMOS], []
     for photo in sorted(DEMO_FOLDER.glob("photos/*.jpg")):
         for model in models:
             rows.append(measure(model, photo, words))
             print(json.dumps(rows[-1]), flush=True)
     files.write_json(out, rows)
+    log.info("Saved to %s.", out)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    sys.exit(guarded(lambda: tyro.cli(main)))

@@ -1,10 +1,12 @@
-"""Which settings suit the paper's models at our size? Each tries three, then its best for longer.
+"""Which settings suit the paper's models on our small training set?
 
-They have the paper's decoder and loss, on the default encoder, at the default widths.
+Each model has the paper's decoder and loss, with our default encoder and layer sizes. It is tried
+with three settings, and the best of them is then tried again with more epochs.
 """
 
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from statistics import fmean
 
 import tyro
@@ -33,24 +35,25 @@ CANDIDATES: dict[str, list[Row]] = {
 
 
 def candidates(arm: str) -> list[Row]:
+    """Returns the whole settings of each trial of `arm`."""
     attention = "soft" if arm == "paper-soft" else "hard"
     return [{"attention": attention} | PAPER | settings for settings in CANDIDATES[arm]]
 
 
-def scored(arm: str) -> list[tuple[Row, dict[str, float]]]:
-    """Each trial that has been run, with its CIDEr under each read-out."""
-    rows = trials.read("paper_search")
+def scored(arm: str, results: Path = trials.RESULTS) -> list[tuple[Row, dict[str, float]]]:
+    """Returns each trial of `arm` that has been run, with its CIDEr under each read-out."""
+    rows = trials.read("paper_search", results)
     every = [x | length for length in ({}, LONGER) for x in candidates(arm)]
     return [(x, row["cider"]) for x in every for row in rows if row["settings"] == x | SIZE]
 
 
-def best(arm: str) -> Row:
-    """The settings with the highest CIDEr. A hard model's is the mean of its two read-outs'."""
-    return max(scored(arm), key=lambda pair: fmean(pair[1].values()))[0]
+def best(arm: str, results: Path = trials.RESULTS) -> Row:
+    """Returns the settings with the highest CIDEr, averaged over a hard model's two read-outs."""
+    return max(scored(arm, results), key=lambda pair: fmean(pair[1].values()))[0]
 
 
 def described(trial: Row) -> str:
-    """Its flags, without those that all trials have."""
+    """Returns a trial's flags for a table, without those that all trials share."""
     rest, words = {k: x for k, x in trial.items() if k not in ("attention", "patience", *PAPER)}, []
     for constants in (AUTHORS_SOFT, AUTHORS_HARD):
         if constants.items() <= rest.items():
@@ -60,8 +63,9 @@ def described(trial: Row) -> str:
 
 
 def search(arms: Collection[str], flags: trials.Flags) -> None:
+    """Runs the trials of `arms` that the results lack."""
     trials.run("paper_search", [x | SIZE for arm in arms for x in candidates(arm)], flags)
-    trials.run("paper_search", [best(arm) | LONGER | SIZE for arm in arms], flags)
+    trials.run("paper_search", [best(arm, flags.results) | LONGER | SIZE for arm in arms], flags)
 
 
 def main() -> None:

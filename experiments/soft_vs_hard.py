@@ -1,11 +1,11 @@
 """Does hard attention beat soft? Trains the runs that the results lack, and writes the tables.
 
-It can be stopped at any moment, and goes on when it is started again.
+It can be stopped at any moment, and continues from there when it is started again.
 """
 
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,16 +14,14 @@ import tyro
 
 from captioning import CaptioningError, Config, evaluate, report, train
 from captioning.cli import guarded
-from captioning.config.settings import OPERATIONAL, Source, WandbMode
-from captioning.data.screening import usable_photos
-from captioning.data.sources import load_dataset
+from captioning.config.settings import WandbMode
 from captioning.evaluation.statistics import image_scores
 from captioning.runs.folder import Run
 from captioning.system import files
 from captioning.system.console import log
 from captioning.training import pipeline
-from experiments import paper_search, tables, trials
-from experiments.study_results import COMMITTED, Results
+from experiments import conditions, paper_search, tables, trials
+from experiments.study_results import COMMITTED, Results, conditions_of
 from experiments.trials import Row, as_finished
 
 
@@ -42,6 +40,7 @@ ARMS = {
     "random": Arm(1),
 }
 QUICK: Row = {"train_images": 200, "val_images": 40, "test_images": 60, "epochs": 2}
+ELSEWHERE = "To run a study of your own, give --out a new folder."
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,19 @@ class Flags:
     data: str = "coco-wide"
     """coco-wide, or a local copy of it. Other data needs --out."""
     arms: tuple[str, ...] = tuple(ARMS)
-    """Train these alone."""
+    """The arms to train."""
     seeds: int = 5
-    """At most this many seeds of an arm."""
+    """Train at most this many seeds of each arm."""
     quick: bool = False
-    """Every step at a small size, with two seeds, into runs/study-quick unless --out is given."""
+    """Run a small version of the study, with two seeds, in --out or else runs/study-quick."""
     out: Path | None = None
     """Run a whole study of your own in this folder, and leave the committed results alone."""
     tables_only: bool = False
     """Train nothing: rewrite the tables in the README and the docs from the committed results."""
     workers: int = 1
-    """Runs at a time, each on one thread. One run alone uses all threads."""
+    """How many runs to train at a time. A single run uses all threads, and several use one each."""
     wandb: WandbMode = "auto"
-    """auto is online with a key, and offline without one. The runs form one group."""
+    """How to log to W&B. auto logs online if you have a key, and offline if not."""
 
 
 class Job(NamedTuple):
@@ -70,7 +69,11 @@ class Job(NamedTuple):
 
 
 def settings_of(arm: str, flags: Flags) -> Row:
-    """A paper's arm has the best of its search, which is finished first. --quick has the first."""
+    """Returns the settings in which `arm` differs from the defaults.
+
+    The paper's arms take the best settings of their search, whose missing trials are run first.
+    With --quick they take the search's first candidate instead.
+    """
     if arm not in paper_search.CANDIDATES:
         return {"attention": arm}
     if flags.quick:
@@ -79,14 +82,22 @@ def settings_of(arm: str, flags: Flags) -> Row:
     return paper_search.best(arm)
 
 
-def plan(flags: Flags, out: Path) -> list[Job]:
-    """Every arm's first seed comes first, so that a study that is cut short has all its arms."""
-    if unknown := set(flags.arms) - ARMS.keys():
-        raise CaptioningError(f"There is no arm {min(unknown)}. Choose from: {', '.join(ARMS)}.")
+def config_of(arm: str, flags: Flags, results: Results) -> Config:
+    """Returns the config of an arm's runs, without a seed or a folder."""
     shared: Row = {"data": flags.data, "wandb": flags.wandb} | (QUICK if flags.quick else {})
-    settings = {arm: settings_of(arm, flags) | shared for arm in flags.arms}
+    if results.runs:  # another machine would otherwise choose its own precision
+        shared["precision"] = results.runs[0]["settings"]["precision"]
+    return Config(**settings_of(arm, flags) | shared)
+
+
+def plan(flags: Flags, results: Results, out: Path) -> list[Job]:
+    """Lists the runs seed by seed, so that a study that is stopped early has all its arms."""
+    unknown = set(flags.arms) - ARMS.keys()
+    if unknown:
+        raise CaptioningError(f"There is no arm {min(unknown)}. Choose from: {', '.join(ARMS)}.")
+    configs = {arm: config_of(arm, flags, results) for arm in flags.arms}
     return [
-        Job(arm, Config(**settings[arm], seed=seed, out=out / f"{arm}-{seed}"))
+        Job(arm, configs[arm].replace(seed=seed, out=out / f"{arm}-{seed}"))
         for seed in range(min(flags.seeds, 2) if flags.quick else flags.seeds)
         for arm in flags.arms
         if seed < ARMS[arm].seeds
@@ -94,7 +105,7 @@ def plan(flags: Flags, out: Path) -> list[Job]:
 
 
 def train_and_score(job: Job) -> tuple[Row, list[Row]]:
-    """A run's summary, and its test captions under each read-out."""
+    """Trains a run. Returns its entry for runs.json, and its test captions under each read-out."""
     summary, run = train(job.config), Run(Path(job.config.out))
     settings = run.settings()
     key = {"arm": job.arm, "seed": settings.seed}
@@ -102,10 +113,12 @@ def train_and_score(job: Job) -> tuple[Row, list[Row]]:
     for readout in ARMS[job.arm].other_readouts:
         evaluate(run.folder, readout=readout, meteor=False)
         captions += _captions(run, f"test-{readout}", key | {"readout": readout})
-    kept = asdict(settings).keys() - OPERATIONAL - vars(Source()).keys()
     record = key | {name: x for name, x in summary.items() if name not in ("run", "model")}
+    made_with = conditions.of_run(run)
     record["provenance"] = run.provenance()
-    return record | {"settings": {k: getattr(settings, k) for k in sorted(kept)}}, captions
+    record["format_version"] = made_with["format_version"]
+    record["settings"] = made_with["settings"]
+    return record, captions
 
 
 def _captions(run: Run, evaluation: str, key: Row) -> list[Row]:
@@ -121,29 +134,47 @@ def _captions(run: Run, evaluation: str, key: Row) -> list[Row]:
     ]
 
 
-def refuse_other_data(results: Results, config: Config) -> None:
-    source = Source(data=config.data, test_images=config.test_images)
-    ids = {str(photo.example.id) for photo in usable_photos(load_dataset(source), ["test"], source)}
-    if ids != {row["image_id"] for row in results.captions}:
-        raise CaptioningError(
-            f"{results.folder} holds a study on other test images than these of {config.data}. "
-            "Give --out a new folder."
-        )
+def changes_since(results: Results, flags: Flags) -> list[str]:
+    """Describes how the stored runs differ from what `flags` and today's defaults would train.
+
+    Every stored arm is checked, even if it is not in --arms, as they all share the tables.
+    """
+    stored = [run for run in results.runs if run["arm"] in ARMS]
+    configs = {arm: config_of(arm, flags, results) for arm in {run["arm"] for run in stored}}
+    present = dict(zip(configs, conditions.of_configs(configs.values()), strict=True))
+    return conditions.changes((conditions_of(run), present[run["arm"]]) for run in stored)
+
+
+def refuse_to_mix(run: Row, results: Results) -> None:
+    """Raises if the data or the defaults changed while the study was running."""
+    new, pairs = conditions_of(run), []
+    for stored in results.runs:
+        old = conditions_of(stored)
+        if stored["arm"] != run["arm"]:  # then only the data has to be the same
+            old = new | {"data": old["data"]}
+        pairs.append((old, new))
+    conditions.refuse_changes(results.folder, conditions.changes(pairs), ELSEWHERE)
 
 
 def run_study(flags: Flags) -> None:
     own = flags.out or (Path("runs/study-quick") if flags.quick else None)
     out = own or Path("runs/study")
     os.environ.setdefault("WANDB_RUN_GROUP", out.name)
-    if not own and flags.data != Flags.data:
-        trials.require_coco_wide(flags.data, "Give --out a new folder.")
-    results, jobs = Results(out if own else COMMITTED), plan(flags, out)
-    if results.runs and (own or flags.data != Flags.data):
-        refuse_other_data(results, jobs[0].config)
-    if not (missing := [job for job in jobs if not results.has(job.arm, job.config.seed)]):
+    if not own:
+        conditions.require_coco_wide(flags.data, ELSEWHERE)
+    results = Results(own or COMMITTED)
+    jobs = plan(flags, results, out)
+    missing = [job for job in jobs if not results.has(job.arm, job.config.seed)]
+    if missing or own:
+        conditions.refuse_changes(results.folder, changes_since(results, flags), ELSEWHERE)
+    elif flags.data != Flags.data:  # coco-wide itself is not downloaded just to be compared
+        for change in changes_since(results, flags):
+            log.warning("The tables below are of the committed runs, made with %s.", change)
+    if not missing:
         log.info("%s has every run. To train them all anew, give --out a folder.", results.folder)
     pipeline.encode(job.config for job in missing)
     for run, captions in as_finished(train_and_score, missing, flags.workers):
+        refuse_to_mix(run, results)
         results.add(run, captions)
         log.info("Added %s, seed %d, to %s.", run["arm"], run["seed"], results.folder)
 
@@ -153,13 +184,19 @@ def run_study(flags: Flags) -> None:
         files.write_text(out / "tables.md", text)
     else:
         tables.publish()
-    write_report(jobs, out)
+    write_report(jobs, results, out)
 
 
-def write_report(jobs: list[Job], out: Path) -> None:
-    """It shows pictures and curves, and so needs the run folders themselves."""
+def write_report(jobs: list[Job], results: Results, out: Path) -> None:
+    """Writes the HTML report. It shows pictures and curves, so it needs the run folders."""
+    stored = {(run["arm"], run["seed"]): conditions_of(run) for run in results.runs}
+
+    def matches_results(job: Job) -> bool:
+        run, recorded = Run(Path(job.config.out)), stored[job.arm, job.config.seed]
+        return run.finished and not conditions.changes([(recorded, conditions.of_run(run))])
+
     folders: dict[str, list[str]] = {}
-    here = [job for job in jobs if Run(Path(job.config.out)).finished]
+    here = list(filter(matches_results, jobs))
     for job in here:
         folders.setdefault(job.arm, []).append(job.config.out)
     if len(here) < len(jobs):

@@ -1,7 +1,7 @@
-"""What a caption names when it is steered to one object's box, and when it is not.
+"""Does a caption name an object more often when the model is steered to that object's box?
 
-The picture has several kinds of object that each fill a 64th of it. One that is not a person is
-drawn at random, and the region is the box of the largest of its kind.
+It uses photographs with at least two kinds of object that each fill a 64th of the picture. One
+kind other than "person" is drawn at random, and the model is steered to its largest instance.
 """
 
 import json
@@ -22,15 +22,17 @@ from captioning.data.sources import load_dataset
 from captioning.encoders.tiles import Box, areas
 from captioning.evaluation.grounding import Boxes
 from captioning.evaluation.statistics import over_images
-from captioning.runs.models import DEMOS, labels
+from captioning.runs.models import labels
 from captioning.system import files
-from captioning.system.console import progress
+from captioning.system.console import log, progress
+from experiments.published import result_file
 
-RESULTS = Path(__file__).with_name("results") / "steering.json"
+MODELS, LIMIT = ("demo-soft",), 200  # of the committed result
 SMALLEST = 1 / 64
 
 
 def targets(boxes: Boxes) -> dict[ImageId, tuple[str, Box]]:
+    """Returns the kind of object to steer to, and its box, for each suitable image."""
     rng, chosen = random.Random(0), {}
     for image in sorted(boxes.objects, key=str):
         largest = {k: own[areas(np.array(own)).argmax()] for k, own in boxes.objects[image].items()}
@@ -41,8 +43,19 @@ def targets(boxes: Boxes) -> dict[ImageId, tuple[str, Box]]:
     return chosen
 
 
-def main(data: str, models: tuple[str, ...] = DEMOS, limit: int = 200, out: Path = RESULTS) -> None:
-    """Steer `models` on at most `limit` validation images of `data`, which must have boxes."""
+def main(
+    data: str, models: tuple[str, ...] = MODELS, limit: int = LIMIT, out: Path | None = None
+) -> None:
+    """Measures how often steering makes a caption name the object that it was steered to.
+
+    Args:
+        data: A data set with boxes, such as coco-wide.
+        models: Run folders, model files or demo models.
+        limit: Use at most this many validation images.
+        out: The JSON file to write. By default it is runs/steering.json, or the committed
+            result if --data coco-wide is the only flag.
+    """
+    out = result_file("steering.json", out, (data, models, limit) == ("coco-wide", MODELS, LIMIT))
     dataset = load_dataset(Source(data=data))
     paths = {example.id: example.path for example in dataset.split("val") if example.path}
     boxes = Boxes(dataset.instances, paths)
@@ -50,14 +63,9 @@ def main(data: str, models: tuple[str, ...] = DEMOS, limit: int = 200, out: Path
     loaded = dict(zip(labels(list(models)), map(captioning.load, models), strict=True))
     rows: dict[tuple[str, str], list[tuple[bool, ...]]] = defaultdict(list)
     for image, (kind, box) in progress(chosen, "Steering", "image"):
-        encoded: dict[Any, np.ndarray] = {}  # models may share an encoder, and ways their pixels
         for name, model in loaded.items():
             for way, region in (("not steered", None), ("steered", box)):
-                pixels = model.pixels(paths[image], region)[None]
-                if (key := (model.encoder.identity, pixels.tobytes())) not in encoded:
-                    encoded[key] = model.encoder.encode(pixels, fill_batches=False)
-                request = model.request(None, region, None)
-                (caption,) = model.describe(encoded[key], [paths[image]], request)
+                caption = model.caption(paths[image], region=region)
                 named = [mention.category for mention in boxes.names.find(caption.words)]
                 twice = len(set(named)) < len(named)
                 rows[name, way].append((named[:1] == [kind], kind in named, twice))
@@ -68,6 +76,7 @@ def main(data: str, models: tuple[str, ...] = DEMOS, limit: int = 200, out: Path
     result = {"data": Path(data).name, "split": "val", "images": len(chosen), "models": found}
     files.write_json(out, result)
     print(json.dumps(result))
+    log.info("Saved to %s.", out)
 
 
 if __name__ == "__main__":

@@ -10,16 +10,28 @@ from pathlib import Path
 import numpy as np
 
 from captioning.system import files
+from experiments.conditions import Conditions
 from experiments.trials import RESULTS, Row
 
 COMMITTED = RESULTS / "soft_vs_hard"
 COLUMNS = ("arm", "seed", "readout", "image_id", "caption", "cider", "bleu4")
 
 
-class Results:
-    """A folder with captions.csv.gz and runs.json. A run counts once it is in runs.json.
+def conditions_of(run: Row) -> Conditions:
+    """Returns the data and the settings that an entry of runs.json was trained with."""
+    return {
+        "format_version": run["format_version"],
+        "data": run["provenance"]["data"],
+        "settings": run["settings"],
+    }
 
-    `bleu4` is the image's pseudo-value by the jackknife, so that the column's mean is the corpus's.
+
+class Results:
+    """A study's result files: captions.csv.gz and runs.json, in one folder.
+
+    runs.json is written last, so the captions of a run that it does not list are ignored.
+    BLEU is not a mean over images, so the `bleu4` column holds each image's jackknife
+    pseudo-value. The mean of those is the BLEU-4 of the whole split.
     """
 
     def __init__(self, folder: Path = COMMITTED) -> None:
@@ -40,7 +52,8 @@ class Results:
     def add(self, run: Row, captions: list[Row]) -> None:
         self.captions.extend(captions)
         self.captions.sort(key=lambda row: (row["arm"], int(row["seed"])))
-        writer = csv.DictWriter(text := io.StringIO(), COLUMNS, lineterminator="\n")
+        text = io.StringIO()
+        writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
         writer.writeheader()
         writer.writerows(self.captions)
         files.write_bytes(self.captions_file, gzip.compress(text.getvalue().encode(), mtime=0))
@@ -48,7 +61,7 @@ class Results:
         files.write_json(self.runs_file, self.runs)
 
     def scores(self, metric: str) -> dict[tuple[str, str], np.ndarray]:
-        """(seeds, images) for each arm and read-out, with the images in one order."""
+        """Returns (seeds, images) scores for each arm and read-out, all in one order of images."""
         found: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(dict)
         for row in sorted(self.captions, key=lambda row: str(row["image_id"])):
             seeds = found[row["arm"], row["readout"]]

@@ -1,20 +1,20 @@
-"""What the studies share: running many runs at once, and scoring settings without test images."""
+"""What the studies share: training several runs at once, and trials.
+
+A trial trains a model with some settings, and scores it without using the test images.
+"""
 
 import json
 import logging
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from captioning import CaptioningError, Config, load, train
-from captioning.config.settings import Source
-from captioning.data.coco import wide_list
-from captioning.data.sources import load_dataset
+from captioning import Config, load, train
 from captioning.evaluation.decoding import decode
 from captioning.evaluation.metrics import summarise
 from captioning.evaluation.scoring import prepare_references
@@ -25,9 +25,11 @@ from captioning.runs.naming import short_hash
 from captioning.system import files, process
 from captioning.system.console import log
 from captioning.training import pipeline
+from experiments import conditions
 from experiments.subsets import held_out
 
 RESULTS = Path(__file__).with_name("results")
+ELSEWHERE = "To run the trials anew, give --results and --out new folders."
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -37,17 +39,24 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class Flags:
     data: str = "coco-wide"
-    """coco-wide, or a local copy of it."""
+    """coco-wide, or a local copy of it. Other data needs --results."""
     workers: int = 1
-    """Runs at a time, each on one thread. One run alone uses all threads."""
+    """How many runs to train at a time. A single run uses all threads, and several use one each."""
     out: Path = Path("runs/trials")
-    """For the run folders."""
+    """Where to put the run folders."""
+    results: Path = field(default_factory=lambda: RESULTS)
+    """The folder of result files to add to. Give a new one to run every trial again."""
+
+    @property
+    def adds_to_committed(self) -> bool:
+        return self.results.resolve() == RESULTS.resolve()
 
 
 def as_finished(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Result]:
-    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and in no table
+    """Calls `work` on each job, in `workers` processes, and yields the results as they come."""
+    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and no table shows it
     if workers == 1:
         yield from map(work, jobs)
         return
@@ -61,26 +70,18 @@ def _become_worker() -> None:
     logging.disable(logging.INFO)
 
 
-def require_coco_wide(data: str, remedy: str = "Give --data coco-wide, or a copy of it.") -> None:
-    """The committed results are coco-wide's, and scores on other data must not join them."""
-    listed = {row["id"] for row in wide_list() if row["split"] == "test"}
-    if {str(example.id) for example in load_dataset(Source(data=data)).split("test")} != listed:
-        raise CaptioningError(
-            f"{data} has other test images than coco-wide, so its scores cannot join those in "
-            f"{RESULTS}. {remedy}"
-        )
-
-
-def read(name: str) -> list[Row]:
-    file = RESULTS / f"{name}.jsonl"
+def read(name: str, folder: Path = RESULTS) -> list[Row]:
+    """Returns the trials that the result file NAME.jsonl holds."""
+    file = folder / f"{name}.jsonl"
     return [json.loads(x) for x in files.read_text(file).splitlines()] if file.exists() else []
 
 
 def score(config: Config) -> Row:
     """Trains a run, and scores it on the validation and held-out images under each read-out."""
     summary = train(config)
-    model = load(run := summary["run"])
-    val, held = (open_split(model, run, split) for split in ("val", "test"))
+    run = Run(Path(summary["run"]))
+    model = load(run.folder)
+    val, held = (open_split(model, run.folder, split) for split in ("val", "test"))
     photos, settings = [*held.photos, *val.photos], model.settings
     references = prepare_references([p.example.captions for p in photos], settings.tokenizer)
     readouts = ["argmax", "expected"] if settings.attention == "hard" else [settings.readout]
@@ -90,8 +91,13 @@ def score(config: Config) -> Row:
         scores = summarise(references.tally([caption.scored_words for caption in captions]))
         cider[readout] = round(scores["cider"], 2)
     grounding = summary["test"].get("grounding", {}).get("references", {})
-    Run(Path(run)).checkpoint_file.unlink(missing_ok=True)
-    return {"cider": cider, "swap": grounding.get("swap"), "best_epoch": summary["best_epoch"]}
+    run.checkpoint_file.unlink(missing_ok=True)
+    return {
+        "cider": cider,
+        "swap": grounding.get("swap"),
+        "best_epoch": summary["best_epoch"],
+        "conditions": conditions.of_run(run),
+    }
 
 
 def _scored(job: tuple[Row, Config]) -> Row:
@@ -99,19 +105,36 @@ def _scored(job: tuple[Row, Config]) -> Row:
     return {"settings": trial} | score(config)
 
 
+def shared_settings(file: Path, stored: Sequence[Row], flags: Flags) -> Row:
+    """Returns the settings, such as the data, with which new trials can join the `stored` ones.
+
+    Raises if those were made on other data, or with other defaults, than new trials would be.
+    """
+    if flags.adds_to_committed:
+        conditions.require_coco_wide(flags.data, f"{file} lacks trials on coco-wide. {ELSEWHERE}")
+    shared: Row = {"data": held_out.write(flags.data, flags.out / "held-out"), "wandb": "off"}
+    if stored:
+        shared["precision"] = stored[0]["conditions"]["settings"]["precision"]
+    present = conditions.of_configs(Config(**row["settings"], **shared) for row in stored)
+    pairs = zip((row["conditions"] for row in stored), present, strict=True)
+    conditions.refuse_changes(file, conditions.changes(pairs), ELSEWHERE)
+    return shared
+
+
 def run(name: str, trials: Sequence[Row], flags: Flags) -> None:
-    """Adds each trial that results/NAME.jsonl lacks to it, as it finishes. A trial is settings."""
-    rows = read(name)
-    if not (missing := [x for x in trials if x not in [row["settings"] for row in rows]]):
+    """Runs the trials that NAME.jsonl lacks, and adds each to that file as it finishes.
+
+    A trial is given as the settings in which it differs from the defaults.
+    """
+    file, rows = flags.results / f"{name}.jsonl", read(name, flags.results)
+    missing = [trial for trial in trials if trial not in [row["settings"] for row in rows]]
+    if not missing:
         return
-    require_coco_wide(flags.data, f"First make the trials that {name}.jsonl lacks on coco-wide.")
-    data = held_out.write(flags.data, flags.out / "held-out")
-    configs = [
-        Config(**trial, data=data, out=flags.out / short_hash(trial), wandb="off")
-        for trial in missing
-    ]
+    shared = shared_settings(file, rows, flags)
+    configs = [Config(**trial, **shared, out=flags.out / short_hash(trial)) for trial in missing]
     pipeline.encode(configs)
-    for row in as_finished(_scored, list(zip(missing, configs, strict=True)), flags.workers):
+    jobs = list(zip(missing, configs, strict=True))
+    for number, row in enumerate(as_finished(_scored, jobs, flags.workers), 1):
         rows.append(row)
-        files.write_text(RESULTS / f"{name}.jsonl", "".join(f"{json.dumps(x)}\n" for x in rows))
-        log.info("Trial %d of %d: CIDEr %s", len(rows), len(trials), row["cider"])
+        files.write_text(file, "".join(f"{json.dumps(x)}\n" for x in rows))
+        log.info("Trial %d of %d: CIDEr %s", number, len(missing), row["cider"])

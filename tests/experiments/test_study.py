@@ -7,12 +7,40 @@ from dataclasses import replace
 import pytest
 import torch
 
-from captioning import CaptioningError, Config
-from captioning.data import scenes
+from captioning import CaptioningError, Config, train
+from captioning.config.settings import DEFAULTS, Source
+from captioning.data import coco, scenes
+from captioning.data.sources import load_dataset
+from captioning.runs.migrations import FORMAT_VERSION
+from captioning.training import final_evaluation
 from captioning.training.planning import resolve
-from experiments import estimators, paper_search, soft_vs_hard, trials
+from experiments import (
+    conditions,
+    estimators,
+    integrated_gradients,
+    paper_search,
+    published,
+    soft_vs_hard,
+    steering,
+    trials,
+)
 from experiments.soft_vs_hard import Arm, Flags, run_study
-from experiments.study_results import Results
+from experiments.study_results import Results, conditions_of
+from tests.support import snapshot
+
+
+@pytest.fixture(autouse=True)
+def no_overlays(monkeypatch):
+    monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
+
+
+def with_another_training_caption(data, copy):
+    file = shutil.copytree(data, copy) / "dataset_scenes.json"
+    content = json.loads(file.read_text())
+    first = next(image for image in content["images"] if image["split"] == "train")
+    first["sentences"][0]["raw"] = "something else"
+    file.write_text(json.dumps(content))
+    return str(copy)
 
 
 @pytest.fixture
@@ -45,8 +73,92 @@ def test_a_study_keeps_every_caption_and_trains_only_what_its_results_lack(small
     assert f"{own['cider']:.1f} ±" in (out / "tables.md").read_text()
 
     scenes.write_scenes(tmp_path / "other", {"train": 9, "val": 2, "test": 3})
-    with pytest.raises(CaptioningError, match="other test images"):
+    with pytest.raises(CaptioningError, match="other photographs or captions"):
         run_study(replace(small_study, data=str(tmp_path / "other")))
+
+
+def test_a_study_takes_no_run_of_other_training_data_or_other_defaults(
+    small_study, tmp_path, monkeypatch
+):
+    run_study(replace(small_study, arms=("soft",), seeds=1))
+    before = snapshot(small_study.out)
+    recaptioned = with_another_training_caption(small_study.data, tmp_path / "recaptioned")
+    with pytest.raises(CaptioningError, match="other photographs or captions"):
+        run_study(replace(small_study, data=recaptioned))
+    monkeypatch.setitem(DEFAULTS, "clip", 7.0)
+    for arms in (("soft",), ("hard",)):  # another arm shares the tables too
+        with pytest.raises(CaptioningError, match=r"--clip 2\.0, which is now 7\.0"):
+            run_study(replace(small_study, arms=arms))
+    assert snapshot(small_study.out) == before
+
+
+def test_data_that_changes_while_a_study_runs_is_kept_out(small_study, tmp_path, monkeypatch):
+    recaptioned = with_another_training_caption(small_study.data, tmp_path / "recaptioned")
+
+    def train_second_seed_on_other_data(config):
+        return train(config.replace(data=recaptioned) if config.seed else config)
+
+    monkeypatch.setattr(soft_vs_hard, "train", train_second_seed_on_other_data)
+    with pytest.raises(CaptioningError, match="other photographs or captions"):
+        run_study(replace(small_study, arms=("soft",)))
+    assert [run["seed"] for run in Results(small_study.out).runs] == [0]
+
+
+def test_trials_join_only_those_of_the_same_data_and_defaults(tiny, tmp_path, monkeypatch):
+    small = {name: x for name, x in tiny.items() if name not in ("data", "wandb", "precision")}
+    first, second, third = (small | {"epochs": 1, "train_images": 8, "seed": n} for n in range(3))
+    flags = trials.Flags(tiny["data"], out=tmp_path / "runs", results=tmp_path / "results")
+    trials.run("mine", [first], flags)
+    trials.run("mine", [first, second], flags)
+    scenes.write_scenes(tmp_path / "other", {"train": 12, "val": 2, "test": 3})
+    with pytest.raises(CaptioningError, match="other photographs or captions"):
+        trials.run("mine", [third], replace(flags, data=str(tmp_path / "other")))
+    monkeypatch.setitem(DEFAULTS, "clip", 7.0)
+    with pytest.raises(CaptioningError, match="--clip"):
+        trials.run("mine", [third], flags)
+    assert [row["settings"] for row in trials.read("mine", flags.results)] == [first, second]
+
+
+def test_a_setting_that_is_new_or_unused_makes_no_other_recipe():
+    soft = conditions_of(next(run for run in Results().runs if run["arm"] == "soft"))
+    today = soft | {"format_version": FORMAT_VERSION, "settings": DEFAULTS | soft["settings"]}
+    unused = today | {"settings": today["settings"] | {"samples": 9}}  # it is for hard attention
+    used = today | {"settings": today["settings"] | {"epochs": 9}}
+    assert conditions.changes([(soft, today), (soft, unused)]) == []
+    assert conditions.changes([(soft, used)]) == ["--epochs 7, which is now 9"]
+
+
+def test_coco_wide_with_other_training_images_is_not_coco_wide(tiny, monkeypatch):
+    examples = load_dataset(Source(data=tiny["data"])).examples
+    listed = [{"id": str(example.id), "split": example.split} for example in examples]
+    monkeypatch.setattr(coco, "wide_list", lambda: listed)
+    conditions.require_coco_wide(tiny["data"], "")
+    listed.append({"id": "another", "split": "train"})
+    with pytest.raises(CaptioningError, match="other train images"):
+        conditions.require_coco_wide(tiny["data"], "")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (steering, {"data": "scenes"}),
+        (steering, {"data": "coco-wide", "limit": 5}),
+        (steering, {"data": "coco-wide", "models": ("demo-hard",)}),
+        (integrated_gradients, {"words": 1}),
+    ],
+)
+def test_other_flags_never_replace_a_committed_measurement(script, flags):
+    name = script.__name__.removeprefix("experiments.") + ".json"
+    with pytest.raises(CaptioningError, match="among the committed results"):
+        script.main(**flags, out=trials.RESULTS / name)
+
+
+def test_steering_with_other_flags_writes_under_runs(runs, toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(published, "RESULTS", tmp_path / "committed")
+    steering.main(str(toy), (str(runs / "soft"),), limit=2)
+    assert list(snapshot(tmp_path)) == [tmp_path / "runs" / "steering.json"]
+    assert json.loads((tmp_path / "runs" / "steering.json").read_text())["images"] == 2
 
 
 def test_the_report_compares_with_soft_though_its_first_folder_is_lost(small_study):
@@ -67,19 +179,6 @@ def test_other_data_adds_nothing_to_the_committed_results(own, tiny, tmp_path, m
     with pytest.raises(CaptioningError, match="other test images than coco-wide"):
         run_study(Flags(tiny["data"], (arm,), out=out, wandb="off"))
     assert not (tmp_path / "results").exists()
-
-
-def test_a_copy_with_the_right_ids_must_also_have_the_photographs(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WANDB_RUN_GROUP", "tests")
-    monkeypatch.setattr(trials, "require_coco_wide", lambda *_: None)
-    monkeypatch.setattr(soft_vs_hard, "COMMITTED", tmp_path / "results")
-    monkeypatch.setattr(soft_vs_hard.tables, "publish", lambda: pytest.fail("it was not refused"))
-    key = {"arm": "soft", "seed": 0}
-    lost = {"readout": "expected", "image_id": "lost", "caption": "a cat", "cider": 1, "bleu4": 0}
-    Results(tmp_path / "results").add(key, [key | lost])
-    with pytest.raises(CaptioningError, match="holds a study on other test images"):
-        run_study(Flags(tiny["data"], ("soft",), seeds=1, wandb="off"))
 
 
 def test_captions_of_a_run_that_was_stopped_before_its_summary_do_not_count(tmp_path):

@@ -1,0 +1,124 @@
+"""Keeps each result file to one data set and one recipe.
+
+Every stored result records its conditions: a hash of its photographs and captions, and all of its
+settings, including those that were left to their defaults. Before a script adds to a result file,
+it works out what the conditions of the stored results would be if they were trained again now.
+If they differ, then the data or a default has changed, and new results must go elsewhere.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+from captioning import CaptioningError, Config
+from captioning.config.settings import DEFAULTS, OPERATIONAL, TABLE, Settings, Source, flag
+from captioning.data import coco
+from captioning.data.screening import usable_photos
+from captioning.data.sources import load_dataset
+from captioning.runs import migrations
+from captioning.runs.folder import Run, provenance
+from captioning.training import planning
+from captioning.training.conflicts import unused_settings
+from captioning.training.recipe import DataStats
+
+SPLITS = ("train", "val", "test")
+READING = tuple(vars(Source()))  # the data's hash stands for these settings
+
+
+class Conditions(TypedDict):
+    format_version: int  # of the settings, so that a later release can tell what they meant
+    data: str
+    settings: dict[str, Any]
+
+
+def of_run(run: Run) -> Conditions:
+    """Returns the conditions that `run` was trained under."""
+    return _conditions(run.provenance()["data"], run.settings())
+
+
+def of_configs(configs: Iterable[Config]) -> list[Conditions]:
+    """Returns the conditions that each config would be trained under now. Nothing is trained."""
+    read = functools.cache(_read_data)
+    found = []
+    for config in configs:
+        source = Source(**{name: x for name, x in config.typed.items() if name in READING})
+        digest, statistics = read(source, config.train_images)
+        found.append(_conditions(digest, planning.resolve(config, statistics)))
+    return found
+
+
+def _read_data(source: Source, train_images: int | None) -> tuple[str, DataStats]:
+    """Returns the hash that a run would record of this data, and what the recipe is chosen from."""
+    dataset = load_dataset(source, train_images)
+    photos = usable_photos(dataset, SPLITS, source)
+    records = ([p.example.id, p.example.split, p.example.captions, p.key] for p in photos)
+    digest = provenance(records, "", torch.device("cpu"))["data"]
+    return digest, DataStats.of(dataset, None, source.data == "scenes")
+
+
+def _conditions(data: str, settings: Settings) -> Conditions:
+    kept = sorted(TABLE.keys() - OPERATIONAL - set(READING))
+    values = asdict(settings)
+    return {
+        "format_version": migrations.FORMAT_VERSION,
+        "data": data,
+        "settings": {name: values[name] for name in kept},
+    }
+
+
+def _settings(conditions: Conditions) -> Settings:
+    """Reads stored settings as a run folder's are read.
+
+    So a setting that was added later gets the value that stands for the behaviour before it.
+    """
+    record: dict[str, Any] = {
+        "format_version": conditions["format_version"],
+        "config": DEFAULTS | conditions["settings"],
+    }
+    migrations.upgrade(record, {}, Path())
+    return Settings(**{name: record["config"][name] for name in TABLE})
+
+
+def changes(pairs: Iterable[tuple[Conditions, Conditions]]) -> list[str]:
+    """Describes each way in which the conditions differ, over pairs of (stored, present) ones."""
+    found = []
+    for stored, present in pairs:
+        if stored["data"] != present["data"]:
+            found.append("other photographs or captions")
+        then, now = _settings(stored), _settings(present)
+        # A precision of auto has yet to be chosen, and the scripts then ask for the stored one.
+        ignored = {"seed", *unused_settings(now), *["precision"] * (now.precision == "auto")}
+        for name, (old, new) in then.differences(now).items():
+            if name not in ignored:
+                found.append(f"{flag(name)} {old}, which is now {new}")
+    return list(dict.fromkeys(found))
+
+
+def refuse_changes(place: Path, found: list[str], remedy: str) -> None:
+    """Raises if `changes` found any between the results stored at `place` and new ones."""
+    if found:
+        raise CaptioningError(
+            f"The results in {place} were made with {'; '.join(found)}. A result file holds one "
+            f"data set and one recipe, so nothing was added. {remedy}"
+        )
+
+
+def require_coco_wide(data: str, remedy: str) -> None:
+    """Raises unless `data` has the images of coco-wide, each in its own split.
+
+    The committed results are published as coco-wide's, so even the first result in a file must be.
+    """
+    if data == "coco-wide":
+        return
+    dataset, listed = load_dataset(Source(data=data)), coco.wide_list()
+    for split in reversed(SPLITS):
+        ids = {str(example.id) for example in dataset.split(split)}
+        if ids != {row["id"] for row in listed if row["split"] == split}:
+            raise CaptioningError(
+                f"{data} has other {split} images than coco-wide, so its scores cannot join the "
+                f"committed results. {remedy}"
+            )
