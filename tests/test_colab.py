@@ -109,3 +109,13 @@ def test_a_lessons_first_cell_installs_the_package_once(colab, tmp_path, place):
     again, where = colab.run(first, "import captioning; print(captioning.__file__)")
     assert printed(installing) and not printed(again)
     assert printed(where).startswith(str(tmp_path / "usr"))
+
+
+@pytest.mark.slow
+def test_make_stops_if_the_current_environments_torch_is_too_old(colab):
+    project = colab.checkout(colab.content)
+    setup = project / "setup.cfg"
+    setup.write_text(re.sub(r"torch>=.*", "torch>=99", setup.read_text()))
+    command = ["make", "install", "VENV=none"]
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    assert done.returncode and "It was told to keep torch==" in done.stderr

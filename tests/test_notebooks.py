@@ -145,3 +145,16 @@ def test_the_committed_comparisons_show_what_the_text_says():
 def test_all_lessons_have_the_same_first_cell():
     """tests/test_colab.py runs it where the package is missing."""
     assert len({code_cells(read(path))[0].source for path in LESSONS}) == 1
+
+
+@pytest.mark.parametrize(
+    "path", [*LESSONS, ROOT / "tools/demo.py", ROOT / "tools/pictures.py"], ids=lambda x: x.stem
+)
+def test_only_public_names_are_imported(path):
+    if path.suffix == ".py":
+        code = path.read_text("utf-8")
+    else:
+        code = "\n".join(cell.source for cell in code_cells(read(path)))
+    imports = re.findall(r"^\s*((?:from|import) captioning\b.*)", code, re.MULTILINE)
+    public = r"import captioning|from captioning\.(extend import .*|data import scenes)"
+    assert imports and all(re.fullmatch(public, line) for line in imports), imports

@@ -1,58 +1,65 @@
 """Draws the pictures in the docs: `python -m tools.pictures opening` or `family`."""
 
-import io
+import random
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tyro
-from PIL import Image
+from PIL import Image, ImageOps
 
 import captioning
-from captioning.cli import guarded
 from captioning.data import scenes
-from captioning.model.attention.scores import SCORES
-from captioning.model.attention.windows import WINDOWS
-from captioning.runs.models import DEMO_FOLDER, DEMOS
-from captioning.system import files
-from captioning.viz import figures, overlays
 
-DOCS = Path(__file__).parents[1] / "docs" / "images"
+ROOT = Path(__file__).parents[1]
+SCORES = ("additive", "dot", "scaled-dot", "general", "cosine", "location")
 VARIANTS: dict[str, dict[str, Any]] = {
     **{name: {"score": name} for name in SCORES},
-    **{name: {"window": name} for name in WINDOWS if name != "global"},
+    **{name: {"window": name} for name in ("local-m", "local-p")},
     "intra": {"intra": True},
 }
 
 
 def save(name: str, picture: Image.Image, width: int) -> None:
     picture.thumbnail((width, 10_000))
-    overlays.save_picture(DOCS / name, picture)
+    picture.save(ROOT / "docs" / "images" / name)
 
 
 def opening() -> None:
-    """The README's picture, by the demo models."""
-    photo, words = (
-        DEMO_FOLDER / "photos" / "photographer.jpg",
-        ("man", "taking", "holding", "picture", "camera", "tripod"),
-    )
-    captions = {name: captioning.load(name).caption(photo) for name in DEMOS}
-    rows = [(f"{name}: {caption.text}", caption.drawing()) for name, caption in captions.items()]
-    drawn = Image.open(io.BytesIO(figures.render_figure(rows, "png", 5, words)))
-    save("soft-and-hard.jpg", drawn.convert("RGB"), 1200)
+    """Draw the README's picture, with the demo models."""
+    photo = ROOT / "captioning" / "demo" / "photos" / "photographer.jpg"
+    words = ["man", "taking", "holding", "picture", "camera", "tripod"]
+    with tempfile.TemporaryDirectory() as folder:
+        figure = Path(folder, "figure.png")
+        command = [sys.executable, "-m", "captioning", "figure", "demo-soft", "demo-hard"]
+        flags = ["--photo", str(photo), "--out", str(figure), "--columns", "5", "--words", *words]
+        subprocess.run([*command, *flags], check=True)
+        save("soft-and-hard.jpg", Image.open(figure).convert("RGB"), 1200)
 
 
 def family() -> None:
-    """Each score and window on one scene. It trains a soft and a hard model of each, in runs/."""
-    scene = scenes.ensure(files.cache_folder()) / "scenes" / "1701.png"  # a test image
+    """Draw every score and window on one scene. This trains two models for each, in runs/."""
+    generator = random.Random(1701)  # scene 1701 is in the test split of the built-in data set
+    scene = scenes.draw_scene(scenes.compose(generator), grey=generator.randint(115, 135))
     for name, settings in VARIANTS.items():
         rows = []
         for kind in ("soft", "hard"):
             run = captioning.train(captioning.Config(kind, epochs=4, wandb="off", **settings))
             rows.append(captioning.load(run["run"]).caption(scene).overlay(16, style="spotlight"))
-        save(f"{name}.jpg", overlays.grid(rows, 1), 900)
+        save(f"{name}.jpg", one_above_another(rows), 900)
+
+
+def one_above_another(rows: list[Image.Image]) -> Image.Image:
+    width = max(row.width for row in rows)
+    padded = [ImageOps.expand(row, (0, 0, width - row.width, 0), "white") for row in rows]
+    return Image.fromarray(np.vstack([np.asarray(row) for row in padded]))
 
 
 if __name__ == "__main__":
-    commands = {"opening": opening, "family": family}
-    sys.exit(guarded(lambda: tyro.extras.subcommand_cli_from_dict(commands)))
+    try:
+        tyro.extras.subcommand_cli_from_dict({"opening": opening, "family": family})
+    except captioning.CaptioningError as error:
+        sys.exit(f"Error: {error}")
