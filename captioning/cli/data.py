@@ -10,17 +10,18 @@ from captioning.cli.flags import parse
 from captioning.config.settings import Source
 from captioning.system.console import say
 
-SHOWN = 20  # skipped items in the text form
+SHOWN = 20  # how many skipped items are listed without --json
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataFlags(Source):
-    """Show what is read from a data set, what is skipped and why. Nothing is trained."""
+    """Show what is read from a data set, and what is skipped and why, without training."""
 
     data: Positional[str] = "scenes"
-    """scenes, coco-<n>, coco-wide, coco, a folder, an annotation file, or hf://datasets/owner/name."""
+    """The data set: a folder, an annotation file, hf://datasets/owner/name, or one of the built-in
+    names scenes, coco, coco-wide and coco-<n> (such as coco-5k)."""
     json: bool = False
-    """Print JSON alone, with every skipped item."""
+    """Print the summary as JSON, with every skipped item and the reason."""
 
 
 def run_data(arguments: Sequence[str]) -> None:
@@ -54,7 +55,8 @@ def run_data(arguments: Sequence[str]) -> None:
     say("Images: {images:,}, of which {readable:,} are here and readable".format_map(counts))
     say(f"Captions: {counts['captions']:,}")
     say("Splits: " + ", ".join(f"{count:,} {name}" for name, count in splits.items()))
-    if first := next((example for example in dataset.examples if example.captions), None):
+    first = next((example for example in dataset.examples if example.captions), None)
+    if first:
         say(f"First: {first.name}: {first.captions[0]}")
     say(f"Skipped: {len(skipped):,}" + (" (--json lists all)" if len(skipped) > SHOWN else ""))
     if skipped:

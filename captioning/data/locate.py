@@ -1,4 +1,4 @@
-"""Matching the names in annotations to files on disk, and the splits that the disk implies."""
+"""Finds the photograph for each name in the annotations, and the splits that folders imply."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _SPLIT_FOLDER, _SPLIT_LIST = re.compile(_SPLIT), re.compile(rf"(?:[^.].*[-_. ])?
 
 
 def locate(dataset: Dataset, source: Source) -> None:
-    """Fill in each example's path. Examples that turn out to be one file become one."""
+    """Fills in each example's path, and merges examples that turn out to name the same file."""
     home = dataset.origin if dataset.origin.is_dir() else dataset.origin.parent
     images = Path(source.images).expanduser().absolute() if source.images else None
     if images and images.suffix.lower() == ".zip" and images.is_file():
@@ -30,11 +30,12 @@ def locate(dataset: Dataset, source: Source) -> None:
     if images and not images.is_dir():
         raise CaptioningError(f"--images {images} is not a folder. Check the path.")
     for example in dataset.examples:
-        if example.path is None and os.path.isfile(direct := (images or home) / example.name):
-            example.path = direct
+        if example.path is None:
+            direct = (images or home) / example.name
+            example.path = direct if os.path.isfile(direct) else None
     if _missing(dataset):
         roots = [images or home]
-        if not images and dataset.origin.is_file():  # other neighbours may be other data
+        if not images and dataset.origin.is_file():  # also look in sister folders such as images/
             roots += sorted(p for p in home.parent.glob("*") if IMAGE_FOLDER.fullmatch(p.name))
         _find(dataset, roots, source.cache)
     _merge_duplicates(dataset)
@@ -47,7 +48,11 @@ def _missing(dataset: Dataset) -> list[Example]:
 
 
 def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
-    """Looser matches are tried only while most are missing, so that no file gets a stand-in."""
+    """Searches for the missing photographs, matching their names more loosely at each step.
+
+    A looser step is taken only while most photographs are missing. Otherwise one missing file could
+    be replaced by another with a similar name.
+    """
     on_disk = [path for root in roots for path in find_images(root, DEPTH)]
     reasons = _search(dataset, on_disk, lambda name: name)
     zips = sorted(path for path in roots[0].glob("[!.]*") if path.suffix.lower() == ".zip")
@@ -60,13 +65,13 @@ def _find(dataset: Dataset, roots: list[Path], cache: str | None) -> None:
         reasons |= _search(dataset, on_disk, lambda name: name)
     if 2 * len(_missing(dataset)) > len(dataset.examples):
         reasons |= _search(dataset, on_disk, loose_name)
-    if len(_missing(dataset)) == len(dataset.examples):  # a key starts the name: 17 of 17_front.png
+    if len(_missing(dataset)) == len(dataset.examples):  # perhaps 17 stands for 17_front.png
         reasons |= _search(dataset, on_disk, loose_name, lambda x: loose_name(x).split("_")[0])
     dataset.skipped += [Skip(e.name, reasons.get(e.name, NOT_FOUND)) for e in _missing(dataset)]
 
 
 def loose_name(name: object) -> str:
-    """A file's name without its suffix, Label Studio's prefix and escapes, or COCO's padding."""
+    """Returns a file's name without its suffix, Label Studio's prefix, or COCO's leading zeros."""
     file = _reversed_parts(unquote(str(name)).rpartition("?d=")[2])[0].strip()
     stem = os.path.splitext(file)[0] if is_image_name(file) else id_key(file)
     stem = re.sub(r"^[0-9a-f]{8}-(?!([0-9a-f]{4}-){3})", "", stem).replace(" ", "_")
@@ -75,7 +80,7 @@ def loose_name(name: object) -> str:
 
 
 def _reversed_parts(name: object) -> list[str]:
-    """Last part first, in the form in which Windows and macOS would call two names equal."""
+    """Returns a path's parts, last first, ignoring letter case as Windows and macOS do."""
     return unicodedata.normalize("NFC", str(name)).casefold().replace("\\", "/").split("/")[::-1]
 
 
@@ -85,7 +90,11 @@ def _search(
     form: Callable[[str], str],
     form_on_disk: Callable[[str], str] | None = None,
 ) -> dict[str, str]:
-    """Take the file whose path ends most like the name. Where several do, returns the reason."""
+    """Gives each missing example the file whose path ends most like its name.
+
+    Names are compared after `form`, or `form_on_disk` for files, has simplified them. Returns the
+    reason to skip each name that several files fit equally well.
+    """
     on_disk, reasons = defaultdict(set), {}
     for path in paths:
         name = (form_on_disk or form)(_reversed_parts(path.name)[0])
@@ -107,19 +116,23 @@ def _search(
 
 
 def _likeness(folders: list[str], path: Path) -> float:
-    """How many of a name's last folders the path ends in; or a half, if it has them further up."""
+    """Returns how many of a name's last folders are also the last folders of `path`.
+
+    If there are none, but the folders all appear further up in the path, it returns 0.5.
+    """
     own = _reversed_parts(path.parent)
-    if shared := len(os.path.commonprefix([folders, own])):  # noqa: RUF071
+    shared = len(os.path.commonprefix([folders, own]))  # noqa: RUF071
+    if shared:
         return shared
     return 0.5 if folders and set(folders) <= set(own) else 0
 
 
 def _take_splits(dataset: Dataset, home: Path, encoding: str | None) -> None:
-    """If the annotations give none: from lists of names beside them, or else from folders."""
+    """If the annotations give no splits, takes them from lists of names, or else from folders."""
     if any(example.split for example in dataset.examples):
         return
     splits, origin = _listed_splits(dataset.examples, home, encoding), "the lists beside it"
-    # A file that is itself of one split, such as BLIP's for training, mixes folders on purpose.
+    # A file that is named after a split, such as BLIP's training file, mixes folders on purpose.
     if not any(splits) and not (dataset.origin.is_file() and split_in(dataset.origin.name)):
         splits, origin = _folder_splits([e.name for e in dataset.examples]), "folder names"
         if not any(splits):
@@ -131,7 +144,7 @@ def _take_splits(dataset: Dataset, home: Path, encoding: str | None) -> None:
 
 
 def _listed_splits(examples: list[Example], home: Path, encoding: str | None) -> list[Split | None]:
-    """From files such as test.txt or Flickr_8k.devImages.txt."""
+    """Returns each example's split by files such as test.txt or Flickr_8k.devImages.txt."""
     exact = {
         name.strip(): SPLIT_NAMES[match[1]]
         for path in sorted(home.glob("*.[tT][xX][tT]"))
@@ -143,7 +156,7 @@ def _listed_splits(examples: list[Example], home: Path, encoding: str | None) ->
 
 
 def _folder_splits(paths: Sequence[Path | str | None]) -> list[Split | None]:
-    """From folders such as train/ and test/, below the folder that all the paths are in."""
+    """Returns each path's split by folders such as train/, below the folder that all share."""
     homes = [os.path.dirname(path or "") for path in paths]
     parts = {home: _reversed_parts(home)[::-1] for home in set(homes) if home}
     shared = len(os.path.commonprefix([*parts.values()]))  # noqa: RUF071
@@ -154,6 +167,7 @@ def _folder_splits(paths: Sequence[Path | str | None]) -> list[Split | None]:
 
 
 def _merge_duplicates(dataset: Dataset) -> None:
+    """Merges the examples that have the same file, and makes sure that ids are unique."""
     first: dict[object, Example] = {}
     for example in dataset.examples:
         same = first.setdefault(example.path or id(example), example)
@@ -163,6 +177,6 @@ def _merge_duplicates(dataset: Dataset) -> None:
             same.captions += example.captions
     dataset.examples = list(first.values())
     if len({str(example.id) for example in dataset.examples}) < len(dataset.examples):
-        dataset.instances = []  # each split numbers its images afresh, so go by their names
+        dataset.instances = []  # each split numbers its images afresh, so names become the ids
         for example in dataset.examples:
             example.id = example.name

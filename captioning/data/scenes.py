@@ -31,6 +31,7 @@ COLOURS = {  # saturated, since the last layer of a ResNet confuses muted colour
 
 
 def _ring(radii: list[float]) -> list[tuple[float, float]]:
+    """Returns the corners of a polygon, at equal angles and at these distances from the centre."""
     angles = (2 * math.pi * corner / len(radii) for corner in range(len(radii)))
     return [(r * math.sin(a), -r * math.cos(a)) for r, a in zip(radii, angles, strict=True)]
 
@@ -66,6 +67,8 @@ WORDINGS = {
 
 
 class Thing(NamedTuple):
+    """One object of a scene. `x` and `y` are its top left corner, in pixels."""
+
     colour: str
     shape: str
     x: int
@@ -74,7 +77,10 @@ class Thing(NamedTuple):
 
 
 def compose(rng: random.Random) -> list[Thing]:
-    """Objects from left to right, clear of each other, with no colour or shape twice."""
+    """Returns a random scene's objects from left to right. None overlap or share a colour or shape.
+
+    Their left edges are well apart, so that their order is never in doubt.
+    """
     count = rng.choice((2, 3))
     while True:
         sizes = [rng.randint(64, 84) for _ in range(count)]
@@ -88,6 +94,7 @@ def compose(rng: random.Random) -> list[Thing]:
 
 
 def draw_scene(things: list[Thing], grey: int) -> Image.Image:
+    """Draws the objects on a background of this level of grey."""
     picture = Image.new("RGB", (2 * SIDE, 2 * SIDE), (grey, grey, grey))  # halved, to smooth edges
     pen = ImageDraw.Draw(picture)
     for colour, shape, x, y, size in things:
@@ -97,7 +104,7 @@ def draw_scene(things: list[Thing], grey: int) -> Image.Image:
 
 
 def write_scenes(folder: Path, splits: dict[str, int]) -> None:
-    """Draw a data set in Karpathy's layout, with its boxes in COCO's."""
+    """Draws a data set in `folder`, with captions in Karpathy's layout and boxes in COCO's."""
     (folder / "scenes").mkdir(parents=True, exist_ok=True)
     categories = {f"{c} {s}": n for n, (c, s) in enumerate(itertools.product(COLOURS, SHAPES), 1)}
     images, boxes = [], []
@@ -124,7 +131,7 @@ def write_scenes(folder: Path, splits: dict[str, int]) -> None:
 
 
 def ensure(cache: Path) -> Path:
-    """The built-in data set's folder. It is drawn on first use."""
+    """Returns the folder of the built-in scenes, and draws them first if they are not there."""
     folder = cache / f"scenes-v{VERSION}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):

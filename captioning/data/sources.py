@@ -1,4 +1,4 @@
-"""From the value of `--data` to a `Dataset`."""
+"""Loads the data set that `--data` names."""
 
 import os
 from pathlib import Path
@@ -22,26 +22,32 @@ def is_built_in(data: str) -> bool:
 
 
 def is_named(data: str) -> bool:
-    """These names are never paths. A folder called coco is given as ./coco."""
+    """Whether `data` is a built-in name or a Hub address. A folder called coco is ./coco."""
     return is_built_in(data) or hub.is_address(data)
 
 
 def absolute(data: str) -> str:
-    """The same data, from any working folder."""
+    """Returns a value of `--data` that means the same from any working folder."""
     return data if is_named(data) else os.path.abspath(os.path.expanduser(data))
 
 
 def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
-    """Read the annotations, find the photographs, and make the splits."""
+    """Reads the annotations, finds the photographs, and makes the splits."""
     every = [absolute(data) for data in (source.data, *source.more_data)]
-    if twice := [data for data in every if every.count(data) > 1]:
+    twice = [data for data in every if every.count(data) > 1]
+    if twice:
         raise CaptioningError(f"{twice[0]} is given twice. Leave it out of --more-data.")
     dataset = _load_one(source)
     if not source.whole_splits:
         dataset.shrink_splits(source)
     for number, data in enumerate(source.more_data, 2):
-        # Ids are numbered by the set's place in the list, so they hold when its folder moves.
-        added = Source(data=data, cache=source.cache, keep_copies=source.keep_copies)
+        # Ids are numbered by the set's place in the list, so they stay the same if it moves.
+        added = Source(
+            data=data,
+            cache=source.cache,
+            keep_copies=source.keep_copies,
+            copy_rule=source.copy_rule,
+        )
         dataset.add(_load_one(added, added=True), f"set{number}/")
     if train_images:
         dataset.keep("train", train_images, "--train-images")
@@ -49,6 +55,7 @@ def load_dataset(source: Source, train_images: int | None = None) -> Dataset:
 
 
 def _load_one(source: Source, added: bool = False) -> Dataset:
+    """Loads one data set. `added` says that it comes from --more-data."""
     cache = files.cache_folder(source.cache)
     if source.data == "coco-wide":
         return coco.load_wide(cache / "coco-wide")
@@ -65,7 +72,7 @@ def _load_one(source: Source, added: bool = False) -> Dataset:
 
 
 def _report_no_photographs(dataset: Dataset) -> None:
-    """Raises where the names are plainly not files. Otherwise the annotations can be counted."""
+    """Raises if the names are plainly not files, and otherwise warns that none was found."""
     origin, names = dataset.origin, [example.name for example in dataset.examples]
     by_id = dataset.format == "blip" and dataset.fields["image"] == "image_id"
     if by_id and all(map(str.isdecimal, names)):
@@ -84,7 +91,7 @@ def _report_no_photographs(dataset: Dataset) -> None:
 
 
 def report_reading(source: Source, dataset: Dataset) -> None:
-    """Say what was read, and warn of the settings that had no effect."""
+    """Logs what was read, and warns of the settings that had no effect."""
     log.info("%s", printable(dataset.description()))
     unused = [] if dataset.format in ("table", "lines") else ["delimiter"]
     for name in READING if coco.NAME.fullmatch(source.data) else unused:
@@ -93,9 +100,11 @@ def report_reading(source: Source, dataset: Dataset) -> None:
 
 
 def read_annotations(source: Source, path: Path | None = None) -> Dataset:
+    """Reads the annotations of `source`, or those at `path`, without looking for photographs."""
     if path is None:
         path = hub.fetch_dataset(source.data) if hub.is_address(source.data) else Path(source.data)
-    dataset = read_path(path := path.expanduser().absolute(), source)
+    path = path.expanduser().absolute()
+    dataset = read_path(path, source)
     if not dataset.examples:
         raise CaptioningError(f"{path} names no image. Add rows of image names and captions.")
     return dataset

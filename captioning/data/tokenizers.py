@@ -1,4 +1,4 @@
-"""Captions as words, the way the COCO scorer's Penn Treebank tokeniser makes them."""
+"""Splits captions into words, as the COCO scorer's Penn Treebank tokeniser does, and joins them."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ from captioning.config.settings import Tokenizer
 from captioning.data.sentences import STOPS, split_sentences
 from captioning.system.console import log
 
-# Scripts that are written without spaces. Each character comes with its marks.
+# Scripts that are written without spaces. A character includes its combining marks.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]\p{M}*"
 _CHARACTER, _RUN = regex.compile(f"({_UNSPACED})"), regex.compile(f"(?:{_UNSPACED})+")
 _GAP = regex.compile(f"(?<={_UNSPACED}) (?={_UNSPACED})")
-_WORD = regex.compile(r"(?:-?\.?(?=\d))?[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")  # -.5 is whole
+_WORD = regex.compile(r"(?:-?\.?(?=\d))?[\p{L}\p{N}](?:.*[\p{L}\p{N}\p{M}])?")  # even -.5
 _MINUS = regex.compile(r"−|^–(?=\d)")
 _AFTER_STOP = regex.compile(r"(?<= \L<stops> ).", stops=STOPS)
 _CLITICS = {"'s", "'m", "'d", "'re", "'ve", "'ll"}
@@ -48,11 +48,11 @@ _FULL_STOPS = [
     (regex.compile(r"[\p{Devanagari}\p{Bengali}]"), "।"),
     (regex.compile(r"[^\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"), "."),
 ]
-SAMPLE = 2000  # captions, by which a data set is judged
+SAMPLE = 2000  # how many captions or images are looked at to choose settings for a data set
 
 
 def tokenize(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
-    """As it is scored: in lower case and, except under `spaces`, without punctuation."""
+    """Returns the words that are scored: lower case and, except under `spaces`, no punctuation."""
     if tokenizer == "spaces":
         return unicodedata.normalize("NFC", unmarked(caption).lower()).split()
     by_character = tokenizer == "characters"
@@ -60,7 +60,7 @@ def tokenize(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
 
 
 def tokenize_with_stops(caption: str, tokenizer: Tokenizer = "characters") -> list[str]:
-    """As it is learnt: with the stop between each sentence and the next."""
+    """Returns the words that a model learns: those of `tokenize`, and a stop between sentences."""
     if tokenizer == "spaces":
         return tokenize(caption, tokenizer)
     words: list[str] = []
@@ -71,29 +71,33 @@ def tokenize_with_stops(caption: str, tokenizer: Tokenizer = "characters") -> li
 
 
 def scored(words: Iterable[str], tokenizer: Tokenizer) -> list[str]:
-    """A model's words, without the stops that `tokenize` leaves out."""
+    """Returns a model's words without the stops between sentences, which are not scored."""
     return [word for word in words if tokenizer == "spaces" or word not in STOPS]
 
 
 def detokenize(words: Iterable[str], tokenizer: Tokenizer = "characters") -> str:
+    """Joins words with spaces, except between the characters of a script such as Chinese."""
     text = " ".join(words)
     return text if tokenizer in ("segmented", "spaces") else _GAP.sub("", text)
 
 
 def sentence(words: Iterable[str], spellings: Mapping[str, str]) -> str:
-    """As a person writes it: "joe 's dog . it runs" becomes "Joe's dog. It runs."."""
+    """Writes words as a person would: "joe 's dog . it runs" becomes "Joe's dog. It runs."
+
+    `spellings` gives the words that have capitals of their own, as `usual_spellings` finds them.
+    """
     text = " ".join(spellings.get(word, word) for word in words)
     text = _GAP.sub("", _NO_SPACE.sub("", _AFTER_STOP.sub(lambda first: first[0].title(), text)))
     return text[:1].title() + text[1:] + full_stop(text)
 
 
 def full_stop(text: str) -> str:
-    """The mark that ends a sentence in the script of the last letter. Thai and Lao have none."""
+    """Returns the full stop of the script that `text` ends in. Thai and Lao have none."""
     return next((stop for script, stop in _FULL_STOPS if script.search(text[-1:])), "")
 
 
 def usual_spellings(captions: Iterable[str]) -> dict[str, str]:
-    """The words that mostly have capitals inside a sentence, such as Joe and TV, by lower case."""
+    """Returns the words that mostly have capitals inside a sentence, as in {"tv": "TV"}."""
     counts = Counter(form for caption in captions for form in _INNER_WORD.findall(caption))
     commonest: dict[str, str] = {}
     for form, count in counts.most_common():
@@ -103,10 +107,12 @@ def usual_spellings(captions: Iterable[str]) -> dict[str, str]:
 
 
 def unmarked(caption: str) -> str:
-    """Without markers of its start and end, such as startseq and <end>."""
-    if opener := _OPENER.match(caption):
+    """Returns the caption without markers of its start and end, such as startseq and <end>."""
+    opener = _OPENER.match(caption)
+    if opener:
         caption = caption[opener.end() :]
-    return caption[: closer.start()] if (closer := _CLOSER.match(caption)) else caption
+    closer = _CLOSER.match(caption)
+    return caption[: closer.start()] if closer else caption
 
 
 def has_words(caption: str) -> bool:
@@ -114,21 +120,26 @@ def has_words(caption: str) -> bool:
 
 
 def suited_to(captions: Iterable[str]) -> Tokenizer:
-    """`segmented` where Chinese or the like is already cut into words: short runs, spaced apart."""
+    """Returns the tokenizer that suits the captions.
+
+    That is `segmented` if they are in a script such as Chinese and already have spaces between
+    their words, and otherwise `characters`.
+    """
     sample = " . ".join(itertools.islice(captions, SAMPLE))
     spaced = 2 * len(_GAP.findall(sample)) > len(_RUN.findall(sample))
     return "segmented" if spaced and has_short_runs([sample]) else "characters"
 
 
 def has_short_runs(captions: Iterable[str]) -> bool:
-    """Whether the runs of such a script are, on average, no longer than words are."""
-    runs = _RUN.findall(sample := " ".join(itertools.islice(captions, SAMPLE)))
+    """Whether, in scripts such as Chinese, the text between spaces is about as short as words."""
+    sample = " ".join(itertools.islice(captions, SAMPLE))
+    runs = _RUN.findall(sample)
     longest = 8 if regex.search(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]", sample) else 3
     return sum(map(len, runs)) <= longest * len(runs)
 
 
 def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:
-    """Say what will be done to these captions, where it is more than one would assume."""
+    """Logs how the captions will be split, if that could surprise the user."""
     sample = list(itertools.islice(captions, SAMPLE))
     if any(unmarked(caption) != caption for caption in sample):
         log.info("Markers such as startseq and <end> are not words, and are left out.")
@@ -145,7 +156,7 @@ def announce(captions: Iterable[str], tokenizer: Tokenizer) -> None:
 
 @functools.lru_cache(maxsize=200_000)
 def _split(chunk: str, by_character: bool) -> tuple[str, ...]:
-    """The words in one run of non-spaces. The cache is what makes full COCO take seconds."""
+    """Returns the words in a text without spaces. With the cache, all COCO takes seconds."""
     chunk = _FULL_WIDTH.sub(" ", chunk.replace("&amp;", "&"))
     words, start = [], 0
     for symbol in _SYMBOL.finditer(chunk):
@@ -156,6 +167,7 @@ def _split(chunk: str, by_character: bool) -> tuple[str, ...]:
 
 
 def treebank_words(chunk: str, by_character: bool) -> list[str]:
+    """Splits a piece of text with nltk's Treebank tokeniser, and drops the punctuation."""
     bare = chunk.lower().rstrip(".,")
     if not bare or (bare.isascii() and bare.isalnum() and bare not in _FUSED):
         return [bare] if bare else []  # nltk would leave it whole
@@ -171,6 +183,6 @@ def treebank_words(chunk: str, by_character: bool) -> list[str]:
 
 @functools.cache
 def _treebank() -> Callable[[str], list[str]]:
-    from nltk.tokenize import NLTKWordTokenizer  # takes seconds, and is not always needed
+    from nltk.tokenize import NLTKWordTokenizer  # slow to import, and not always needed
 
     return NLTKWordTokenizer().tokenize

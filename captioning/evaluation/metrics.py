@@ -1,4 +1,4 @@
-"""BLEU, ROUGE-L and CIDEr-D as the COCO scorer defines them, x100 and with no Java."""
+"""Computes BLEU, ROUGE-L and CIDEr-D as the COCO scorer defines them, times 100, without Java."""
 
 import itertools
 from collections import defaultdict
@@ -15,24 +15,31 @@ METRICS = {
     "cider": "CIDEr",
     "meteor": "METEOR",
 }
-# What is tallied per image. Sums of these give any subset's scores, and so a bootstrap's.
+# The columns of an image's tallies. Their mean over any images gives those images' scores, which
+# is what a bootstrap needs.
 MATCHED, PROPOSED, LENGTH, REFERENCE_LENGTH, ROUGE, CIDER = slice(0, 4), slice(4, 8), 4, 8, 9, 10
 
 
 class References:
-    """The references of some images, prepared once. CIDEr's weights come from these alone."""
+    """The reference captions of some images, prepared once for scoring many times.
+
+    CIDEr weights each n-gram by how rare it is among these images.
+    """
 
     def __init__(self, references: Sequence[Sequence[Words]]) -> None:
         self.words = references
         self._ids: dict[str, int] = defaultdict(itertools.count(1).__next__)
         flat = [words for image in references for words in image]
         self._each = np.array([len(image) for image in references])
-        self._image = np.repeat(np.arange(len(references)), self._each)  # of each reference
+        self._image = np.repeat(np.arange(len(references)), self._each)  # each reference's image
         self._lengths = np.array([len(words) for words in flat])
         self._orders = [_Order(*grams, self._image) for grams in self._grams(flat)]
 
     def tally(self, captions: Sequence[Words]) -> np.ndarray:
-        """(images, 11), for one caption per image."""
+        """Returns the counts that the scores are made from, given one caption for each image.
+
+        The shape is (images, 11). The constants at the top of this file name the columns.
+        """
         lengths = np.array([len(words) for words in captions])
         grams = list(self._grams(captions))
         matched = [order.matches(*own) for order, own in zip(self._orders, grams, strict=True)]
@@ -45,7 +52,10 @@ class References:
         return np.column_stack([*matched, *proposed, closest, rouge, cider])
 
     def cider(self, images: np.ndarray, captions: Sequence[Words]) -> np.ndarray:
-        """Of any captions, each of the image with that number, in a time that they alone decide."""
+        """Returns the CIDEr of each caption, where caption i describes image number `images[i]`.
+
+        The time depends on the number of captions, not of references, so it can serve as a reward.
+        """
         return self._cider(images, self._grams(captions), np.array([len(c) for c in captions]))
 
     def _cider(
@@ -55,7 +65,7 @@ class References:
         lengths: np.ndarray,
     ) -> np.ndarray:
         each = self._each[images]
-        caption = np.repeat(np.arange(len(images)), each)  # of each pair with a reference
+        caption = np.repeat(np.arange(len(images)), each)  # the caption in each pair
         within = np.arange(len(caption)) - (each.cumsum() - each)[caption]
         reference = np.searchsorted(self._image, images)[caption] + within
         cosines = [
@@ -66,7 +76,7 @@ class References:
         return 10 * np.bincount(caption, np.mean(cosines, axis=0) * closeness) / each
 
     def _grams(self, sentences: Sequence[Words]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For n from 1 to 4, each n-gram's sentence and its 64-bit hash."""
+        """Yields, for n from 1 to 4, the sentence number and a 64-bit hash of every n-gram."""
         ids = np.array([self._ids[word] for words in sentences for word in words], np.uint64)
         sentence = np.repeat(np.arange(len(sentences)), [len(words) for words in sentences])
         hashes = ids
@@ -88,7 +98,7 @@ class _Order:
         self.norms = np.sqrt(self.counts.power(2) @ self.squared_weights)
 
     def matches(self, sentence: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-        """BLEU's clipped matches, for one caption of each image."""
+        """Returns BLEU's clipped count of matching n-grams, given one caption for each image."""
         counts = self._known(sentence, hashes, self.images)
         clipped = counts[self.image].minimum(self.counts)
         matched = np.zeros(self.images)
@@ -100,7 +110,7 @@ class _Order:
     def cosines(
         self, sentence: np.ndarray, hashes: np.ndarray, caption: np.ndarray, reference: np.ndarray
     ) -> np.ndarray:
-        """CIDEr-D's clipped cosine, for each pair of a caption and a reference."""
+        """Returns CIDEr-D's clipped cosine for each pair of a caption and a reference."""
         counts, references = self._known(sentence, hashes, caption[-1] + 1), self.counts[reference]
         dots = counts[caption].minimum(references).multiply(references) @ self.squared_weights
         # An n-gram that no reference has counts in the caption's norm too, at the highest weight.
@@ -113,23 +123,25 @@ class _Order:
         return dots / np.where(norms > 0, norms, 1)
 
     def _places(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each n-gram's column, and whether it has one."""
+        """Returns each n-gram's column, and whether the references have that n-gram at all."""
         place = np.searchsorted(self.grams, hashes)
         known = place < len(self.grams)
         known[known] = self.grams[place[known]] == hashes[known]
         return place, known
 
     def _known(self, sentence: np.ndarray, hashes: np.ndarray, count: int) -> sparse.csr_array:
+        """Counts, for each of `count` sentences, the n-grams that the references also have."""
         place, known = self._places(hashes)
         return _counted(sentence[known], place[known], (count, len(self.grams)))
 
 
 def _counted(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
+    """Returns a sparse matrix of how often each (row, column) pair occurs."""
     return sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape).tocsr()
 
 
 def scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
-    """Corpus scores from tallies averaged over images, (..., 11) -> (...)."""
+    """Returns each metric from tallies that are averaged over images: (..., 11) -> (...)."""
     precision = tallies[..., MATCHED] / np.maximum(tallies[..., PROPOSED], 1e-12)
     ratio = tallies[..., REFERENCE_LENGTH] / np.maximum(tallies[..., LENGTH], 1e-12)
     brevity = np.exp(np.minimum(0, 1 - ratio))
@@ -139,6 +151,7 @@ def scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def summarise(tallies: np.ndarray) -> dict[str, float]:
+    """Returns the scores of a whole set of images from their tallies."""
     return {name: float(value) for name, value in scores(tallies.mean(0)).items()}
 
 
@@ -152,13 +165,13 @@ def _rouge_l(words: Words, references: Sequence[Words], beta: float = 1.2) -> fl
 
 
 def _longest_common(words: Words, references: Sequence[Words]) -> Iterator[int]:
-    """The length of the longest common subsequence with each reference.
+    """Yields the length of the longest common subsequence of `words` and each reference.
 
-    Along a row of the usual table, the length rises by one or stays. So a row is one integer, with
-    bit i clear where it rises at word i, and a sum's carries make the next row. The table itself
-    takes twice as long.
+    This is the bit-parallel form of the usual dynamic programme, and takes half the time. Along a
+    row of its table, the length either rises by one or stays the same. So a row fits in one
+    integer, whose bit i is 0 where the length rises at word i, and one addition gives the next row.
     """
-    places: dict[str, int] = {}  # a word -> a bit for each place that it has
+    places: dict[str, int] = {}  # for each word, a bit is set at each of its positions
     for index, word in enumerate(words):
         places[word] = places.get(word, 0) | 1 << index
     flat = (1 << len(words)) - 1

@@ -1,4 +1,4 @@
-"""Scoring any model's captions against references, with METEOR where Java is installed."""
+"""Scores any model's captions against references, with METEOR if Java is installed."""
 
 import importlib.util
 import os
@@ -30,16 +30,19 @@ from captioning.system.errors import CaptioningError
 from captioning.viz.tables import csv_line
 
 FORMAT = 'Results are a list of {"image_id": ..., "caption": "..."}, one for each image.'
-MOST_COPIES = 0.8  # share of results that may equal a reference without a warning
+MOST_IDENTICAL = 0.8  # the share of results that may equal a reference without a warning
 
 
 class Prediction(NamedTuple):
+    """A model's caption for one image."""
+
     image: str
     alias: str | None  # its image_id, if it also has a file name
     caption: str
 
 
 def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) -> References:
+    """Tokenizes each image's reference captions, ready for scoring."""
     if len(captions) == 1:
         log.warning("CIDEr means nothing on one image: its weights come from the images scored.")
     return References([[tokenizers.tokenize(x, tokenizer) for x in image] for image in captions])
@@ -48,7 +51,7 @@ def prepare_references(captions: Sequence[Sequence[str]], tokenizer: Tokenizer) 
 def all_scores(
     captions: Sequence[Words], references: References, meteor: bool
 ) -> tuple[dict[str, float], np.ndarray]:
-    """The corpus scores, and each image's tallies."""
+    """Returns the scores of the whole set, and each image's tallies (see `References.tally`)."""
     tallies = references.tally(captions)
     return summarise(tallies) | (_meteor(captions, references.words) if meteor else {}), tallies
 
@@ -81,11 +84,13 @@ def score(
             "%d skipped in %s:\n%s", len(dataset.skipped), references, listed(dataset.skipped, 5)
         )
     matched = zip((x.caption for x in read), _matched(read, dataset, results), strict=True)
-    if not (pairs := [(text, example) for text, example in matched if example.captions]):
+    pairs = [(text, example) for text, example in matched if example.captions]
+    if not pairs:
         raise CaptioningError(
-            f"{references} has no captions for these images. Give a file that has."
+            f"{references} has no captions for these images. Give references that do."
         )
-    if len(pairs) < (count := len(dataset.examples)):
+    count = len(dataset.examples)
+    if len(pairs) < count:
         log.info("Scoring %d of the %d images in %s.", len(pairs), count, references)
     texts, known = [text for text, _ in pairs], [example.captions for _, example in pairs]
     if len(texts) > 1 and not "".join(texts).strip():
@@ -101,12 +106,12 @@ def score(
     tokenizers.announce((x for pair in zip(*sides, strict=True) for x in pair), tokenizer)
     words = [tokenizers.tokenize(text, tokenizer) for text in texts]
     prepared = prepare_references(known, tokenizer)
-    copies = sum(own in truths for own, truths in zip(words, prepared.words, strict=True))
-    if copies > MOST_COPIES * len(words):
+    identical = sum(own in truths for own, truths in zip(words, prepared.words, strict=True))
+    if identical > MOST_IDENTICAL * len(words):
         log.warning(
             "%d of the %d results are the same as a reference. If %s holds human captions too, "
             "name the model's with --results-column.",
-            *(copies, len(words), results),
+            *(identical, len(words), results),
         )
     corpus, tallies = all_scores(words, prepared, meteor)
     if per_image:
@@ -194,16 +199,22 @@ def _in_listed_order(results: Path, lines: list[str], dataset: Dataset) -> list[
 
 
 def _stem(name: object) -> str:
+    """Returns a file's name without its folder and suffix."""
     file = posixpath.basename(str(name).replace("\\", "/")).strip()
     return posixpath.splitext(file)[0] if is_image_name(file) else id_key(file)
 
 
 def _tail(name: object) -> str:
+    """Returns a path's last folder and file name."""
     return "/".join(id_key(name).replace("\\", "/").split("/")[-2:])
 
 
 def _matched(read: list[Prediction], dataset: Dataset, results: str | Path) -> list[Example]:
-    """By the first way of naming that knows every result: ids, other ids, paths, or bare names."""
+    """Returns the reference example for each result.
+
+    It tries ids, second ids, paths and bare file names in turn, and uses the first of these that
+    matches every result to a different image.
+    """
     ways: list[tuple[str, Callable[[object], str]]] = [
         *((field, id_key) for field in ("id", "alias", "name")),
         *(("name", _tail), ("name", _stem), ("id", _stem), ("name", loose_name)),
@@ -229,14 +240,18 @@ def _matched(read: list[Prediction], dataset: Dataset, results: str | Path) -> l
 
 
 def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
-    """An empty caption is scored. A photograph that could not be captioned is left out."""
+    """Reads a results file, leaving out the images that the model reports it could not caption.
+
+    An empty caption is kept, and scores zero.
+    """
     table = read_table(path, fields.Results(caption_column=column, cache=source.cache))
     chosen, failed = table.fields, []
     alias = chosen.alias if chosen.alias and fields.named(fields.ID, chosen.alias) else None
     found: dict[str, Prediction] = {}
     for row in records.rows_of(table):
         image, texts = records.image_in(row, table)[0], records.texts_in(row, table)
-        if fault := row.fault or (not any(texts) and row.values.get("error")):
+        fault = row.fault or (not any(texts) and row.values.get("error"))
+        if fault:
             failed.append(Skip(image or row.place, str(fault)))
             continue
         records.refuse_word_numbers(path, [texts], allow_text=True)
@@ -268,7 +283,7 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
 
 
 def _meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:
-    """`{"meteor": score}`; or nothing, if the extra is not installed or Java fails."""
+    """Returns `{"meteor": score}`, or an empty dict if METEOR cannot be computed here."""
     package = importlib.util.find_spec("pycocoevalcap")
     if os.environ.get("CAPTIONING_METEOR") == "0" or package is None:
         return {}
@@ -280,7 +295,7 @@ def _meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) ->
         log.warning("METEOR is left out: it needs Java, and `java` is not on the PATH.")
         return {}
     jar = Path(next(iter(package.submodule_search_locations or [])), "meteor", "meteor-1.5.jar")
-    most = max(map(len, references))  # the jar wants equal counts, and takes each image's best
+    most = max(map(len, references))  # METEOR needs equal counts, and a repeat changes no score
     repeated = [image[n % len(image)] for image in references for n in range(most)]
     title = "METEOR takes some 20 seconds; --no-meteor or CAPTIONING_METEOR=0 leaves it out"
     with waiting(title), tempfile.TemporaryDirectory() as folder:
@@ -289,7 +304,7 @@ def _meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) ->
             Path(folder, name).write_text(text, encoding="utf-8")
         java = ["java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", str(jar)]
         options = ["captions", "references", "-r", str(most), "-l", "en", "-norm", "-q"]
-        # Left to itself, the jar loses this table when its path holds a space.
+        # METEOR cannot find its paraphrase table by itself if the path holds a space.
         options += ["-a", str(jar.parent / "data" / "paraphrase-en.gz")]
         try:
             done = subprocess.run(

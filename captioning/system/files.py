@@ -1,4 +1,4 @@
-"""Reading and writing files so that a crash or a full disk loses nothing."""
+"""Reads and writes files, so that a crash or a full disk loses nothing."""
 
 import contextlib
 import functools
@@ -26,29 +26,30 @@ from captioning.system.errors import CaptioningError
 MAX_ANNOTATION_BYTES = 600_000_000  # full COCO's largest file, instances_train2017, has 470 MB
 MAX_DEPTH = 32  # of lists and objects inside each other
 _COMMENT = re.compile(r"//|/\*|#")
-HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+HOST = f"{zlib.crc32(platform.node().encode()):08x}"  # tells machines that share a disk apart
 
 
 def cache_folder(chosen: str | Path | None = None) -> Path:
-    """Where features, downloads and drawn scenes are kept, for all runs to share."""
+    """Returns the folder where all runs share features, downloads and drawn scenes."""
     default = os.environ.get("CAPTIONING_CACHE") or platformdirs.user_cache_dir("show-attend-tell")
     return Path(chosen or default).expanduser().absolute()
 
 
 def content_hash(path: Path) -> str:
+    """Returns 32 hexadecimal digits that identify the file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def fit_name(name: str) -> str:
-    """As part of a new file's name: without what a terminal or a disk would not take, and short."""
+    """Returns `name` shortened, and without unsafe characters, for use in a new file's name."""
     plain = "".join(c if c.isprintable() and c not in '\\/:*?"<>|' else "_" for c in name[:100])
-    return plain.encode()[:120].decode(errors="ignore")  # a name has 255 bytes, not letters
+    return plain.encode()[:120].decode(errors="ignore")  # the limit on a name is in bytes
 
 
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
-    """A failed write names no file, or a temporary one. This names `path`."""
+    """Makes an `OSError` name `path`. A failed write would name a temporary file, or none."""
     try:
         yield
     except OSError as error:
@@ -100,19 +101,24 @@ _remove_partial_files_once = functools.cache(remove_partial_files)
 
 
 def protect_inputs(outputs: Iterable[str | Path | None], inputs: Iterable[object]) -> None:
-    """Raises if an output is one of the paths in `inputs`, under any name."""
-    if existing := [path for path in outputs if path and os.path.isfile(path)]:
-        for given in inputs:
-            if isinstance(given, str | Path) and os.path.isfile(given):
-                for path in (path for path in existing if os.path.samefile(path, given)):
-                    raise CaptioningError(
-                        f"{path} is an input of this command, and was not overwritten. Give the "
-                        "output another name."
-                    )
+    """Raises if writing an output would overwrite an input, even through a link or another path."""
+    existing = [path for path in outputs if path and os.path.isfile(path)]
+    if not existing:
+        return
+    read = [given for given in inputs if isinstance(given, str | Path) and os.path.isfile(given)]
+    for path in existing:
+        if any(os.path.samefile(path, given) for given in read):
+            raise CaptioningError(
+                f"{path} is an input of this command, and was not overwritten. Give the output "
+                "another name."
+            )
 
 
 def require_suffix(flag: str, path: str | Path | None, suffix: str) -> None:
-    """So that a slip of the hand cannot put a result in the place of a photograph or a model."""
+    """Raises unless `path` ends in `suffix`, so that a slip cannot overwrite a photograph or model.
+
+    `flag` is the command-line flag that the message names.
+    """
     if path and (Path(path).suffix.lower() != suffix or Path(path).is_dir()):
         raise CaptioningError(f"{flag} cannot be {path}. Name a file that ends in {suffix}.")
 
@@ -139,7 +145,8 @@ def read_bytes(path: Path) -> bytes:
     """Returns the content of an annotation or results file, unless it is over the size limit."""
     if not path.is_file():
         raise CaptioningError(f"{path} is not a file. Check the path.")
-    if (size := path.stat().st_size) > MAX_ANNOTATION_BYTES:
+    size = path.stat().st_size
+    if size > MAX_ANNOTATION_BYTES:
         raise CaptioningError(
             f"{path} has {size / 1e6:,.0f} MB; the limit for an annotation file is "
             f"{MAX_ANNOTATION_BYTES / 1e6:,.0f} MB. Use a part of it."
@@ -148,7 +155,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def split_lines(text: str) -> list[str]:
-    """At the line ends of any system, and not, like `str.splitlines`, at rarer separators."""
+    """Splits at CR, LF or CRLF. `str.splitlines` would also split at characters such as U+2028."""
     return re.split(r"\r\n?|\n", text)
 
 
@@ -163,6 +170,7 @@ def parse_json(text: str, origin: object) -> Any:
 
 @contextmanager
 def parsing_json(origin: object) -> Iterator[None]:
+    """Turns the JSON parser's errors into a message that names the file, `origin`."""
     try:
         with limiting_depth(origin):
             yield
@@ -172,13 +180,16 @@ def parsing_json(origin: object) -> Iterator[None]:
                 f"{origin} has a comment on line {error.lineno}, and JSON allows none. Remove it."
             ) from error
         raise CaptioningError(
-            f"{origin} is not valid JSON ({error}). Mend it there, or save or fetch it again."
+            f"{origin} is not valid JSON ({error}). Correct it, or save or fetch it again."
         ) from error
 
 
 @contextmanager
 def limiting_depth(origin: object) -> Iterator[None]:
-    """The readers raise `RecursionError` at `MAX_DEPTH`, and Python's parser does further on."""
+    """Turns a `RecursionError` into a message that the file is nested too deeply.
+
+    Our readers raise that error at `MAX_DEPTH`, and Python's JSON parser at a greater depth.
+    """
     try:
         yield
     except RecursionError:
@@ -188,14 +199,15 @@ def limiting_depth(origin: object) -> Iterator[None]:
 
 
 def format_bytes(size: int) -> str:
-    """Bytes, as in 75.3 kB or 1.77 GB."""
+    """Returns a size such as 75.3 kB or 1.77 GB."""
     return re.sub(r"(?=[kMGT]?B$)", " ", tqdm.format_sizeof(size, "B"), count=1)
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
-    """Refuse, before anything is written, if `size` bytes do not fit in the cache `folder`."""
+    """Raises if `size` bytes do not fit in `folder`. `purpose` says what they are needed for."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < size:
+    free = shutil.disk_usage(existing).free
+    if free < size:
         raise CaptioningError(
             f"{purpose} need {format_bytes(size)} in {folder}, which has {format_bytes(free)} "
             "free. Free some space, use fewer images, or choose another disk with --cache."

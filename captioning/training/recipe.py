@@ -35,7 +35,7 @@ SCENES = ADAMW | {
 
 
 class DataStats(NamedTuple):
-    """What the recipe knows of the training split."""
+    """The facts about the training split from which the defaults are chosen."""
 
     images: int = 1
     captions: int = 1
@@ -43,13 +43,16 @@ class DataStats(NamedTuple):
     tokenizer: Tokenizer = "characters"  # the one that suits the captions
     unrepeated: int = 2  # the size of the shortest phrases that the captions do not repeat
     length: float = 0  # the number of words that a caption must be allowed
-    wording: Wording | None = None  # to a model that is being fine-tuned
+    wording: Wording | None = None  # set only when a model is being fine-tuned
 
     @classmethod
     def of(
         cls, dataset: Dataset, images: int | None, scenes: bool, known: Collection[str] = ()
     ) -> "DataStats":
-        """For `images` of the training images. `known` is the starting model's vocabulary."""
+        """Measures the training split, or a subset of `images` images from it.
+
+        `known` is the vocabulary of the model that is being fine-tuned, if there is one.
+        """
         examples = shuffled(dataset.split("train"), "subset")
         images = max(images or len(examples), 1)
         sampled = examples[: min(images, tokenizers.SAMPLE)]
@@ -99,7 +102,10 @@ def seldom_repeated(images: Sequence[Sequence[list[str]]]) -> int:
 
 
 def recipe(data: DataStats) -> dict[str, Any]:
-    """Each value is a smooth function of the data's size, so that no one image changes a run."""
+    """Returns the default settings for this data.
+
+    They change gradually with the size of the data, so that one more image makes little difference.
+    """
     words = {
         "tokenizer": data.tokenizer,
         "min_count": round(_between(1, data.captions / 500, DEFAULTS["min_count"])),
@@ -112,6 +118,7 @@ def recipe(data: DataStats) -> dict[str, Any]:
 
 
 def _for_photographs(images: int) -> dict[str, Any]:
+    """Returns the defaults for a new model. Less data gets fewer units and more epochs."""
     steps = images / DEFAULTS["batch_size"]  # in an epoch
     scarcity = 6000 / images
     width = 32 * round(_between(8, 8 * math.sqrt(images / 10_000), 16))
@@ -121,13 +128,17 @@ def _for_photographs(images: int) -> dict[str, Any]:
         "attention_size": width // 2,
         "epochs": round(_between(6, max(200 / steps, 7 * scarcity**0.25), 50)),
         "cell_dropout": round(_between(0.2, 0.4 * math.sqrt(scarcity), 0.4), 2),
-        # The weights then forget in three or four epochs, at any size.
+        # At any size of data, decay then wears an update away in three or four epochs.
         "weight_decay": round(_between(0.05, 65 / steps, 1.0), 2),
     }
 
 
 def _for_fine_tuning(data: DataStats) -> dict[str, Any]:
-    """Free text is soon overfitted, and a formula is not. Another language is learnt anew."""
+    """Returns the defaults for fine-tuning, which depend on the wording of the new captions.
+
+    Free text is soon overfitted, so it gets few epochs. Formulaic captions are not, so they get
+    little dropout. Captions in another language have to be learnt from the start.
+    """
     epochs = math.ceil(_between(8, 3200 / data.images, 50))
     chosen = ADAMW | {"epochs": epochs, "weight_decay": 0.05, "dropout": 0.3, "cell_dropout": 0.4}
     if data.wording == "formulaic":
@@ -143,7 +154,11 @@ def _between(low: float, value: float, high: float) -> float:
 
 
 def _wording(captions: list[list[str]], known: set[str]) -> Wording:
-    """Formulaic if over nine in ten pairs of adjacent words come more than once."""
+    """Classifies the captions for a model whose vocabulary is `known`.
+
+    They are formulaic if over nine in ten of their word pairs occur more than once. Otherwise they
+    are free text if the model knows most of their words, and foreign if it does not.
+    """
     pairs = Counter(pair for words in captions for pair in pairwise(["", *words, ""]))
     if sum(count == 1 for count in pairs.values()) < pairs.total() / 10:
         return "formulaic"

@@ -1,8 +1,9 @@
-"""The one way in for annotations and results.
+"""Reads annotation and results files, in every format.
 
-Each container gives a `RawTable` of rows: objects.py for JSON, tables.py for text, archives.py for
-binary files, and folders.py for a folder. fields.py picks the image, the captions and the split
-among the rows' fields, and records.py makes a `Dataset` of them.
+Each kind of file is first read as a `RawTable` of rows: JSON and YAML by objects.py, delimited text
+by tables.py, Excel by workbooks.py, and shards by archives.py. Then fields.py decides which fields
+hold the image, the captions and the split, and records.py turns the rows into a `Dataset`. For a
+folder, folders.py chooses the files to read.
 """
 
 import re
@@ -14,8 +15,9 @@ from captioning.data.formats.fields import NotAnnotations, RawTable
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-_FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # that a chat assistant's answer comes in
+_FENCE = re.compile(r"^ *```\w* *\r?\n", re.M)  # as around code copied from a chat
 _NOT_LINES = (".xlsx", ".xlsm", ".zip", ".json", ".jsonl", *yaml_files.SUFFIXES)
+# Signs that a line names an image: a second column, a file suffix, or a header ending in id.
 _NAMES = re.compile(rf"\t\S|{tables.SUFFIX}\b|[,;|](image_?)?id\s*$")
 
 
@@ -26,13 +28,14 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def unfenced(text: str) -> str:
     """Returns what is inside a Markdown code fence near the start of `text`, or else all of it."""
-    if not objects.START.match(text) and (fence := _FENCE.search(text[:1000])):
+    fence = _FENCE.search(text[:1000])
+    if fence and not objects.START.match(text):
         return text[fence.end() :].partition("\n```")[0]
     return text
 
 
 def read_table(path: Path, source: Source) -> RawTable:
-    """Binary files are known by their suffix, and text by its content."""
+    """Reads a file as rows. Binary files and YAML are known by suffix, and the rest by content."""
     if archives.kind_of(path):
         return archives.read_archives(path, [path], source)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
@@ -40,10 +43,11 @@ def read_table(path: Path, source: Source) -> RawTable:
     text = read_text(path, source.encoding)
     if not text or text.isspace():
         raise NotAnnotations(f"{path} is empty. Give a file of image names and captions.")
-    if (zero := text.find("\0", 0, 4096)) >= 0:
+    zero = text.find("\0", 0, 4096)
+    if zero >= 0:
         raise CaptioningError(
             f"{path} is not a text file: line {len(files.split_lines(text[:zero]))} holds a NUL "
-            "character. Remove that; or unpack the file, or save it as CSV or JSON."
+            "character. Remove it. If the file is binary, unpack it or save it as CSV or JSON."
         )
     if objects.START.match(text) or path.suffix.lower() in yaml_files.SUFFIXES:
         return objects.read_objects(path, text, source)
@@ -51,10 +55,14 @@ def read_table(path: Path, source: Source) -> RawTable:
 
 
 def bare_captions(path: Path, encoding: str | None) -> list[str]:
-    """The lines of a text file that holds captions and no names; of any other file, none."""
+    """Returns the lines of a text file that holds captions without image names.
+
+    For any other file, it returns an empty list.
+    """
     if not path.is_file() or archives.kind_of(path) or path.suffix.lower() in _NOT_LINES:
         return []
-    lines = files.split_lines(text := read_text(path, encoding))
+    text = read_text(path, encoding)
+    lines = files.split_lines(text)
     head = [line[:1000] for line in lines[:50] if line.strip()]
     if objects.START.match(text) or any(_NAMES.search(line) for line in head):
         return []

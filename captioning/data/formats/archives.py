@@ -1,6 +1,6 @@
-"""Parquet, Arrow, Excel and WebDataset's tars, as rows.
+"""Reads Parquet, Arrow and WebDataset files as rows.
 
-They are read as a stream. Each photograph goes to a file in the cache, named by its content.
+The files are streamed. Each photograph inside is written to the cache, named by its content's hash.
 """
 
 import contextlib
@@ -28,16 +28,17 @@ from captioning.system.errors import CaptioningError
 
 KINDS = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
 KINDS |= dict.fromkeys((".tar", ".tar.gz", ".tgz"), "webdataset")
-ROW_BYTES = 500  # of memory, for a row that holds next to nothing
+ROW_BYTES = 500  # the least memory that a row takes, for the limit on unpacking
 _NUMBER = re.compile(r"(.*?)(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{16})?\.\D*")
 
 
 def kind_of(path: Path) -> str | None:
+    """Returns "parquet", "arrow" or "webdataset" by the file's suffix, or None for other files."""
     return next((kind for end, kind in KINDS.items() if path.name.lower().endswith(end)), None)
 
 
 def read_archives(origin: Path, paths: Sequence[Path], source: Source) -> RawTable:
-    """Shards of one kind. In a folder, each one's split is in its name or in its folder's."""
+    """Reads shards of one kind. In a folder, a shard's path gives its split."""
     store, kind = files.cache_folder(source.cache) / "unpacked", str(kind_of(paths[0]))
     _warn_of_gaps(paths)
 
@@ -53,6 +54,7 @@ def read_archives(origin: Path, paths: Sequence[Path], source: Source) -> RawTab
 
 
 def _warn_of_gaps(paths: Sequence[Path]) -> None:
+    """Warns if a numbered series of shards, such as train-00003-of-00008, is incomplete."""
     series: dict[tuple[Path, str | None], set[str]] = defaultdict(set)
     for path in paths:
         if match := _NUMBER.fullmatch(path.name):
@@ -61,33 +63,39 @@ def _warn_of_gaps(paths: Sequence[Path]) -> None:
         have = set(map(int, labels))
         first = int(max(have) == int(total)) if total else min(have)  # some count from 1
         last = first + int(total) - 1 if total else max(have)
-        if (absent := last - first + 1 - len(have)) > 0 and (total or absent <= len(have)):
+        absent = last - first + 1 - len(have)
+        if absent > 0 and (total or absent <= len(have)):
             gap = next(n for n in range(first, last + 1) if n not in have)
             label = str(gap).zfill(len(min(labels)))
             log.warning("%s lacks %d of its shards, from %s. Fetch them too.", name, absent, label)
 
 
 def _unpacked(value: Any, store: Path) -> Any:
-    """A field with files in place of bytes, and without arrays of numbers."""
+    """Returns a value with its bytes replaced by files in `store`, and without lists of numbers."""
     if isinstance(value, list):
         return [_unpacked(item, store) for item in value if not isinstance(item, int | float)]
-    if not isinstance(value := {"bytes": value} if isinstance(value, bytes) else value, dict):
+    if isinstance(value, bytes):
+        value = {"bytes": value}
+    if not isinstance(value, dict):
         return value
-    if not isinstance(content := value.get("bytes"), bytes):
+    content = value.get("bytes")
+    if not isinstance(content, bytes):
         return {key: _unpacked(item, store) for key, item in value.items()}
     key = hashlib.sha256(content).hexdigest()[:32]
-    if not (path := store / key[:2] / f"{key}.image").exists() or path.read_bytes() != content:
+    path = store / key[:2] / f"{key}.image"
+    if not path.exists() or path.read_bytes() != content:
         files.write_bytes(path, content)
     return ImageFile(str(value.get("path") or key), path)
 
 
 def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
+    """Yields the rows of a Parquet or Arrow file."""
     import pyarrow
     from pyarrow import ipc, parquet
 
     size = 0
     with refusing_damage(path, pyarrow.ArrowException), pyarrow.OSFile(str(path)) as file:
-        if kind_of(path) == "parquet":  # with a buffer, it holds a page at a time
+        if kind_of(path) == "parquet":  # the buffer keeps one page in memory at a time
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             meta = table.metadata
             groups = map(meta.row_group, range(meta.num_row_groups))
@@ -106,16 +114,20 @@ def _arrow(path: Path, store: Path) -> Iterator[dict[str, Any]]:
             about = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
             features, columns = about.get("info", {}).get("features", {}), {}
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                with contextlib.suppress(ValueError, OverflowError):  # a time in nanoseconds
+                with contextlib.suppress(ValueError, OverflowError):  # times in nanoseconds fail
                     columns[name] = [_unpacked(value, store) for value in column.to_pylist()]
-                if isinstance(feature := features.get(name), dict) and "names" in feature:
+                feature = features.get(name)
+                if isinstance(feature, dict) and "names" in feature:  # numbered classes
                     columns[name] = list(map(dict(enumerate(feature["names"])).get, columns[name]))
             for values in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, values, strict=True))
 
 
 def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]]:
-    """A sample's files share a key. Its fields are their extensions, as in 0.jpg and 0.seg.png."""
+    """Yields the samples of a WebDataset shard.
+
+    The files of one sample share a key, and their extensions are its fields, as in 0.jpg and 0.txt.
+    """
 
     def keys(name: str) -> list[str]:  # the longest first, since a key may hold dots too
         return [name[: dot.start()] for dot in re.finditer(r"\.(?!.*/)", name)][::-1]
@@ -141,7 +153,7 @@ def _samples(path: Path, store: Path, source: Source) -> Iterator[dict[str, Any]
 
 
 def _sample(group: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
-    """`group` holds photographs and the bytes of text files, by their extensions."""
+    """Builds one sample from `group`, which maps extensions to photographs and to text."""
     sample: dict[str, Any] = {"id": key}
     for end, content in sorted(group.items()):
         origin, field = f"{path}: {key}.{end}", end if "." in end else "caption"
@@ -159,7 +171,7 @@ def _sample(group: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
 
 
 def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
-    """By name, for each of the tars that were joined into this file."""
+    "%s is two tars joined, or damaged, at %s. The rest was read too.", path, name
     part: dict[str, Any] = {}
     end = 0
     with refusing_damage(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:
@@ -167,7 +179,11 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
             archive.members.clear()  # type: ignore[attr-defined]
             name, gap, end = posixpath.normpath(member.name), member.offset > end, archive.offset
             if gap:
-                log.warning("%s is two tars joined, or damaged, at %s. All was read.", path, name)
+                log.warning(
+                    "%s is two tars joined, or damaged, at %s. Reading went on past that point.",
+                    path,
+                    name,
+                )
             if gap or name in part:
                 yield part
                 part = {}
@@ -177,13 +193,15 @@ def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
                 content = archive.extractfile(member).read()  # type: ignore[union-attr]
                 picture = {"path": name, "bytes": content}
                 part[name] = _unpacked(picture, store) if is_image_name(name) else content
-        if (size := archive.fileobj.tell()) <= end or size % tarfile.BLOCKSIZE:
+        size = archive.fileobj.tell()
+        if size <= end or size % tarfile.BLOCKSIZE:
             raise EOFError("it has no end mark")
     yield part
 
 
 @contextlib.contextmanager
 def refusing_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    """Turns the errors that a damaged archive causes into a message that names it."""
     errors += (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError)
     try:
         yield

@@ -1,8 +1,8 @@
-"""Which fields of a table's rows hold the image, the captions and the split.
+"""Decides which fields of a table hold the image, the captions and the split.
 
-A field is a path of keys into a row, with lists passed through. Each role starts from all the
-fields that could serve, and a series of tests narrows them down. If several are left, the user is
-asked to name one.
+A field is a path of keys into a row, such as ("sentences", "raw"). Where the path meets a list, it
+continues into every item. For each role, a series of tests narrows down the fields that could
+serve. If several are left, the user is asked to name one.
 """
 
 import re
@@ -22,7 +22,7 @@ from captioning.system.files import MAX_DEPTH
 
 Field = tuple[str, ...]
 
-# Matched against a key in lower case, with only its letters and digits.
+# These patterns are matched against a field's name, after `plain` has simplified it.
 IMAGE = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|id)?s?|path")
 ID = re.compile(r"(image|img|coco)id")
 CAPTION = re.compile(r"captions?(text|txt|str)?\d*")
@@ -43,19 +43,20 @@ NOT_CAPTION = re.compile(
     r"|city|country|address|album|collection|folder|category|class|tag|keyword|format|status"
     r"|note|remark)s?(name|type|model|taken)?"
 )
-UNREVIEWED = re.compile("predictions|drafts")  # in Label Studio's export
-EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # of `captioning caption`
-# VizWiz flags its stock answer for a useless photograph, and spam. The last is Label Studio's.
+UNREVIEWED = re.compile("predictions|drafts")  # machine-written, in Label Studio's export
+EXTRAS = re.compile("error|sentence|top|words|unknown|alternatives")  # from our own output
+# VizWiz flags its stock answer for unusable photographs, and spam. Label Studio flags skipped work.
 REJECTED = frozenset(("is_precanned", "is_rejected", "was_cancelled"))
-ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # matched against text
-CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z_])")  # likewise: a name such as SCAN_02
-NUMBERED = re.compile(r"(?<=\w)(#[a-z]+)?#\d+\s*$")  # as Flickr numbers an image's captions
+# These patterns are matched against a field's values.
+ASKING = re.compile(r"(?is)(<image>|describe |write |please ).*|.*\?\s*")  # a prompt
+CODE = re.compile(r"(?=.*\d)(?=.*[A-Za-z_])")  # a name such as SCAN_02
+NUMBERED = re.compile(r"(?<=\w)(#[a-z]+)?#\d+\s*$")  # the #0 of Flickr's a.jpg#0
 _SMALL_WORDS = frozenset(("a", "an", "the", "in", "on", "of", "at", "and", "with", "is", "are"))
 SAMPLE, MAX_FIELDS = 200, 10_000
 
 
 class Results(Source):
-    """For a file of a model's captions, whose `caption_column` is --results-column."""
+    """The settings for reading a model's captions. `caption_column` holds --results-column."""
 
 
 class NotAnnotations(CaptioningError):
@@ -63,21 +64,25 @@ class NotAnnotations(CaptioningError):
 
 
 class ImageFile(NamedTuple):
-    """A photograph whose file is known: unpacked from an archive, or beside its caption."""
+    """A photograph whose file is already known, as in an archive or beside a sidecar."""
 
     name: str
     path: Path
 
 
 class Row(NamedTuple):
-    place: str  # in the file, for messages
+    """One row of a table, or one object of a JSON file."""
+
+    place: str  # where it is in the file, for messages
     values: dict[str, Any]
-    split: Split | None = None  # that the container gives it
+    split: Split | None = None  # if its file, sheet or folder belongs to one split
     id: ImageId | None = None  # if the format numbers its images
     fault: str | None = None  # why it cannot be used
 
 
 class Fields(NamedTuple):
+    """The field that was chosen for each role."""
+
     image: Field = ("image",)
     captions: tuple[Field, ...] = (("caption",),)
     split: Field | None = None
@@ -85,7 +90,7 @@ class Fields(NamedTuple):
 
 
 class RawTable(NamedTuple):
-    """What every container gives."""
+    """The rows of a file in any format, and the fields to read from them."""
 
     format: str
     origin: Path
@@ -94,21 +99,23 @@ class RawTable(NamedTuple):
 
 
 def plain(key: object) -> str:
-    """Its letters and digits in lower case, without a column's number as in text#3."""
+    """Returns a key's letters and digits in lower case, without a column number as in text#3."""
     return re.sub(r"#\d+$|[\W_]", "", str(key)).lower()
 
 
 def named(pattern: re.Pattern[str], keys: Iterable[str]) -> bool:
+    """Whether any of the keys, made `plain`, matches the pattern."""
     return any(pattern.fullmatch(plain(key)) for key in keys)
 
 
 def rejection(entry: dict[str, Any]) -> str | None:
-    """The reason to skip a caption that its data set flags as bad."""
+    """Returns the reason to skip an entry that its data set flags as bad, or else None."""
     flags = (key for key in REJECTED & entry.keys() if str(entry[key]).lower() in ("true", "1"))
     return next((f"its caption is flagged {key}" for key in flags), None)
 
 
 def values_at(value: Any, field: Field, depth: int = 0) -> list[Any]:
+    """Returns all the values in a field of a row, leaving out entries that are flagged as bad."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, list):
@@ -132,7 +139,7 @@ def _is_tokenized(items: list[Any]) -> bool:
 
 
 def leaves(value: Any, field: Field = (), depth: int = 0) -> Iterator[tuple[Field, Any]]:
-    """The values in a row with their fields: of a list, only the first few."""
+    """Yields each value in a row with its field. Only the first ten items of a list are visited."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, list):
@@ -141,7 +148,7 @@ def leaves(value: Any, field: Field = (), depth: int = 0) -> Iterator[tuple[Fiel
             yield from leaves(item, field, depth + 1)
     elif not isinstance(value, dict):
         yield field, value
-    elif len(value) <= 100 or not field:  # a larger one is a mapping, whose keys are data
+    elif len(value) <= 100 or not field:  # the keys of a larger object are data, not fields
         for key, item in value.items():
             yield from leaves(item, (*field, key), depth + 1)
 
@@ -155,6 +162,7 @@ def is_text(value: Any) -> bool:
 
 
 def is_prose(value: Any) -> bool:
+    """Whether a value is text of several words, or in a script that may not use spaces."""
     return is_text(value) and (" " in value.strip() or not value.isascii())
 
 
@@ -167,17 +175,18 @@ def is_label(value: Any) -> bool:
 
 
 def is_named_as_captions(field: Field) -> bool:
+    """Whether a field has a name such as caption, text or description."""
     keys = [*field, field[-1].rpartition(".")[2]]  # a WebDataset field may be called jpg.txt
     return named(CAPTION, keys) or named(TEXT, keys)
 
 
 def sample_of(rows: Sequence[Any]) -> list[Any]:
-    """Evenly spaced rows, at most SAMPLE of them."""
+    """Returns at most SAMPLE rows, evenly spaced."""
     return list(rows[:: len(rows) // SAMPLE + 1])
 
 
 def narrow(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[Any]:
-    """Each test in turn keeps those that pass it, unless none does."""
+    """Filters the candidates by each test in turn, skipping any test that none of them passes."""
     left = list(candidates)
     for test in tests:
         left = list(filter(test, left)) or left
@@ -187,7 +196,11 @@ def narrow(candidates: Iterable[Any], *tests: Callable[[Any], object]) -> list[A
 def table_of(
     format: str, origin: Path, rows: list[Row], source: Source, default: Fields | None = None
 ) -> RawTable:
-    """Fields go by the flags, else by the format's `default`, else by names and by contents."""
+    """Chooses the fields to read from `rows`, and returns the table.
+
+    The user's flags come first, and then the format's own `default` fields. Without either, the
+    fields are chosen by their names and contents.
+    """
     sample = _Sample(origin, rows, isinstance(source, Results))
     if not rows:
         fault = "holds no results" if sample.results else "names no image"
@@ -215,7 +228,10 @@ def table_of(
 
 
 class _Sample:
-    """Rows from all over a table, and each one that brings a new key, as values by field."""
+    """The values of each field in a sample of rows, from which the fields' roles are judged.
+
+    The sample has rows from all over the table, and the first row in which each key appears.
+    """
 
     def __init__(self, origin: Path, rows: Sequence[Row], results: bool) -> None:
         self.origin, self.results = origin, results
@@ -232,22 +248,26 @@ class _Sample:
             self.values.pop(parent, None)
 
     def mostly(self, test: Callable[[Any], object]) -> Callable[[Field], bool]:
+        """Returns a test of whether over half of a field's values pass `test`."""
         return lambda f: 2 * sum(bool(test(x)) for x in self.values[f]) > len(self.values[f])
 
     def some(self, test: Callable[[Any], object]) -> Callable[[Field], bool]:
+        """Returns a test of whether any of a field's values passes `test`."""
         return lambda field: any(map(test, self.values[field]))
 
     def varied(self, field: Field) -> bool:
+        """Whether a field has more than one distinct value for every three values."""
         return 3 * len(set(map(str, self.values[field]))) > len(self.values[field])
 
     def holds_labels(self, field: Field) -> bool:
         """Whether a field holds classes or names, and is not called captions either."""
-        if is_named_as_captions(field) or not plain(field[-1]):  # the latter has no header
+        if is_named_as_captions(field) or not plain(field[-1]):  # a blank name means no header
             return False
         is_short = self.mostly(lambda value: len(str(value).split()) < 4)(field)
         return self.mostly(is_label)(field) or (is_short and not self.varied(field))
 
     def refusal(self, role: str, found: Sequence[Field]) -> CaptioningError:
+        """Returns the error to raise when no field, or several `found`, could fill a role."""
         role = "results" if self.results and role == "caption" else role
         listed = [(n, f) for n, f in enumerate(self.values, 1) if f in (found[:20] or [f])][:20]
         names = ", ".join(f"{n} {'.'.join(field)[:60]!r}" for n, field in listed)
@@ -258,7 +278,10 @@ class _Sample:
         )
 
     def flagged(self, choice: str) -> list[Field]:
-        """The fields at or below a path, which may start with the key that the rows are under."""
+        """Returns the fields that a flag's value names: a path, a column number or a last key.
+
+        A path may start with the key that the rows are stored under, and may stop above the leaves.
+        """
         found: list[Field] = []
         for path in (plain(choice), plain(choice.partition(".")[2]) or None):
             starts = ((f, f[: n + 1]) for f in self.values for n in range(len(f)))
@@ -267,7 +290,11 @@ class _Sample:
         return found or numbered or [f for f in self.values if plain(f[-1]) == plain(choice)]
 
     def split(self, rows: Sequence[Row]) -> Field | None:
-        """Only a field called split overrules the splits of the files, or may hold anything."""
+        """Returns the field that holds the split, if there is one.
+
+        A field called split is always taken. Another is taken only if its values are names of
+        splits, and the files do not give the splits already.
+        """
         found = [field for field in self.values if plain(field[-1]) == "split"]
         if not found and len({row.split for row in rows}) == 1:
             for field, values in self.values.items():
@@ -277,11 +304,16 @@ class _Sample:
         return None if self.results else min(found, key=len, default=None)
 
     def alias(self, image: Field) -> Field | None:
+        """Returns a second field that identifies the image, such as an id beside its file name."""
         ids = [f for f in self.values if f != image and (named(ID, f[-1:]) or plain(f[-1]) == "id")]
         return min(ids, key=lambda f: (len(f), not named(ID, f[-1:])), default=None)
 
     def image(self, flagged: list[Field], taken: list[Any]) -> Field:
-        """The tests are in order of strength: a known file, a file's name, the field's name."""
+        """Returns the field that names the image, leaving out those `taken` by other roles.
+
+        The strongest evidence is a stored file, then values that are file names, then the field's
+        name.
+        """
         stored, files = self.some(lambda x: isinstance(x, ImageFile)), self.mostly(is_file_name)
         coded = self.some(lambda x: CODE.match(str(x)))
 
@@ -305,7 +337,7 @@ class _Sample:
         return found[0]
 
     def captions(self, flagged: list[Field], taken: list[Any]) -> tuple[Field, ...]:
-        """One field, or several that differ in a number, as caption_1 and caption_2 do."""
+        """Returns the field with the captions, or a numbered series such as caption_1, caption_2."""
         textual, prose = self.some(is_text), self.some(is_prose)
         free = [field for field in self.values if field not in taken]
         texts = flagged or [
@@ -315,7 +347,7 @@ class _Sample:
             texts = [f for f in texts if is_named_as_captions(f) or not named(NOT_CAPTION, f[-1:])]
         asking = self.mostly(lambda x: ASKING.fullmatch(str(x)))
         statements = {f for f in texts if prose(f) and not named(PROMPT, f) and not asking(f)}
-        if statements:  # then a prompt beside it is no caption
+        if statements:  # then any questions or prompts are not the captions
             texts = [f for f in texts if f in statements or not prose(f) or named(CAPTION, f)]
         of_results = (
             lambda f: not named(EXTRAS, f[:1]),

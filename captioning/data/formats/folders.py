@@ -1,4 +1,4 @@
-"""Which annotations in a folder to read, and the layouts that are spread over many files."""
+"""Chooses which annotation files to read, from a path, a folder or a glob."""
 
 import functools
 import glob
@@ -17,7 +17,7 @@ from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 _TABLE = r"([^/]*\.(csv|tsv|jsonl?|txt|xlsx)|[^/]*(caption|annot)[^/]*\.ya?ml)"
-KNOWN_LAYOUTS = (  # the first that matches is read
+KNOWN_LAYOUTS = (  # the first that matches, and holds captions, is read
     r"dataset_[^/]*\.json",
     r"(annotations/)?captions_[^/]*\.json",
     r"([^/]*/)?[^/]*\.token\.txt|[^/]*\.token",
@@ -59,9 +59,11 @@ def read_path(path: Path, source: Source) -> Dataset:
 
 
 def _read_file(path: Path, source: Source, parse: Parser) -> Dataset:
+    """Reads one annotation file, and notes any file of object boxes that belongs with it."""
     if parallel.lists_names(path) and not source.delimiter:
         for folder in (path.parent, path.parent.parent):
-            if captions := parallel.find(list(find_files(folder, 1))).get(path):
+            captions = parallel.find(list(find_files(folder, 1))).get(path)
+            if captions:
                 return parallel.read(folder, {path: captions}, source)
         raise CaptioningError(
             f"{path} lists images, but has no captions. Put them in a file beside it, line for "
@@ -157,6 +159,7 @@ def _certainty(path: Path, parse: Parser) -> int:
 
 
 def _names_an_image(table: RawTable) -> bool:
+    """Whether the first row's image is a file name or a number."""
     name, _ = image_in(next(iter(table.rows)), table)
     return is_image_name(name) or name.isdecimal()
 
@@ -177,15 +180,15 @@ def _likeliest(folder: Path, paths: list[Path], certainty: Callable[[Path], int]
 
 
 def _read_together(folder: Path, paths: list[Path], source: Source, parse: Parser) -> Dataset:
-    """Shards, one file, or a file for each split."""
+    """Reads shards, a single file, or one file for each split, as one data set."""
     if all(map(archives.kind_of, paths)):  # beside tars, Parquet files are only an index
         paths = fields.narrow(paths, lambda path: path.suffix != ".parquet")
         homes = (path.parent.relative_to(folder).parts for path in paths)
         sets = sorted({"/".join(x for x in home if not split_in(x)) for home in homes})
         if len(sets) > 1:
             raise CaptioningError(
-                f"{folder} has several sets of shards, in {', '.join(sets[:6])}. Add the folder "
-                "of one to the path."
+                f"{folder} has several sets of shards, in {', '.join(sets[:6])}. Give the folder "
+                "of the set to read."
             )
         return collect(archives.read_archives(folder, paths, source), source)
     if any("2017" in path.name for path in paths):  # COCO 2014 holds the same images
@@ -193,7 +196,8 @@ def _read_together(folder: Path, paths: list[Path], source: Source, parse: Parse
     if len(paths) == 1:
         return _read_file(paths[0], source, parse)
     names = [str(path.relative_to(folder)) for path in paths]
-    if None in (splits := list(map(split_in, names))) or len(set(splits)) < len(splits):
+    splits = list(map(split_in, names))
+    if None in splits or len(set(splits)) < len(splits):
         raise CaptioningError(
             f"{folder} has several files that could be the annotations: {', '.join(names[:6])}. "
             "Give the one to read as the data."
@@ -203,7 +207,7 @@ def _read_together(folder: Path, paths: list[Path], source: Source, parse: Parse
     for part, split in zip(parts, splits, strict=True):
         home = part.origin.parent.name
         if home.lower() in SPLIT_NAMES or part.origin.stem == "metadata":
-            for example in part.examples:  # its names start from its own folder
+            for example in part.examples:  # its names are relative to its own folder
                 example.id = example.name = f"{home}/{example.name}"
         dataset.extend(part, split)
     return dataset

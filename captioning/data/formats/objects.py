@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, in their many shapes, as rows."""
+"""Reads JSON, JSON Lines and YAML as rows, in the many shapes that data sets and scripts use."""
 
 import itertools
 import json
@@ -14,11 +14,11 @@ from captioning.data.formats.fields import CAPTION, IMAGE, TEXT, Fields, RawTabl
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-# Comments are let through, so that the parser's error can name them.
+# How JSON starts. It may start with a comment, so that the parser can report that as the fault.
 START = re.compile(r"(\s|//.*|/\*(?s:.*?)\*/)*+(\{|\[\s*+([\[{\]\"\d]|//|/\*))")
 _NOT_SPACE = re.compile(r"\S")
 _BULK = {"tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured"}
-FEW = 20  # keys; an object with more is a mapping from images' names
+FEW = 20  # an object with more keys than this is taken for a map from image names to captions
 
 
 def read_objects(path: Path, text: str, source: Source) -> RawTable:
@@ -93,8 +93,12 @@ def _maps_images_to_captions(key: str, value: Any) -> bool:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Drops what is never used while parsing goes on: it would be most of the memory."""
-    if len(entry := dict(pairs)) < len(pairs):  # a name that is typed again for each caption
+    """Builds one parsed object, keeping every value of a key that is written more than once.
+
+    Bulky keys that are never used are dropped here, since they would take most of the memory.
+    """
+    entry = dict(pairs)
+    if len(entry) < len(pairs):  # such as an image's name, written again for each caption
         entry = {key: [] for key in entry}
         for key, value in pairs:
             entry[key].append(value)
@@ -106,6 +110,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _karpathy(image: dict[str, Any]) -> Row:
+    """Returns the row for one image of a file in Karpathy's layout."""
     name = "/".join(filter(None, (image.get("filepath"), image["filename"])))
     for sentence in image["sentences"]:
         if isinstance(sentence, dict) and sentence.get("raw") is None:
@@ -114,7 +119,10 @@ def _karpathy(image: dict[str, Any]) -> Row:
 
 
 def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
-    """Captions are matched by image id alone: pycocotools mixes up repeated annotation ids."""
+    """Yields a row for each image of a COCO file, with its captions.
+
+    Captions are matched by image id alone, because pycocotools mixes up repeated annotation ids.
+    """
     annotations = content.get("annotations") or content.get("captions", [])
     head = annotations[: fields.SAMPLE]
     if head and "bbox" in head[0] and not any(map(_has_text, head)):
@@ -129,9 +137,10 @@ def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
         if images.setdefault(id_key(image["id"]), image)["file_name"] != image["file_name"]:
             raise CaptioningError(f"{path}: two images have the id {image['id']}. Renumber one.")
     for annotation in annotations:
-        if (key := id_key(annotation["image_id"])) not in images:
+        key, why = id_key(annotation["image_id"]), fields.rejection(annotation)
+        if key not in images:
             yield Row(f"image id {key}", {}, fault="it has a caption but is not listed")
-        elif why := fields.rejection(annotation):
+        elif why:
             yield Row(str(images[key]["file_name"]), {}, fault=why)
         else:
             if annotation.get("caption") is None:
@@ -142,7 +151,10 @@ def _coco(path: Path, content: dict[str, Any]) -> Iterator[Row]:
 
 
 def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterator[Row]:
-    """Looks into `content` until it finds objects that each hold an image and its captions."""
+    """Searches `content` for the objects that each hold an image and its captions, and yields them.
+
+    `within` says where `content` is in the file, for messages.
+    """
     if depth > files.MAX_DEPTH:
         raise RecursionError
     if isinstance(content, list):
@@ -162,21 +174,23 @@ def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterato
     few = {} if len(content) > FEW or any(map(fields.is_file_name, content)) else content
     parts = [key for key in few if _holds_rows(key, few[key])]
     splits = [k for k in few if k.lower() in SPLIT_NAMES and isinstance(few[k], list | dict)]
+    header = content.get("columns")
+    lists = [value for value in few.values() if _first(value)]
     if splits or any(map(split_in, parts)):
         for key in dict.fromkeys((*splits, *parts)):
             for row in _rows(path, content[key], f"{within}{key}, ", depth + 1):
                 yield row._replace(split=row.split or split_in(key))
-    elif isinstance(header := content.get("columns"), list) and "data" in content:  # from pandas
+    elif isinstance(header, list) and "data" in content:  # pandas, with orient="split"
         for row in _rows(path, content["data"], within, depth + 1):
             cells = zip(map(str, header), row.values.values(), strict=False)
             yield row._replace(values=dict(cells))
-    elif len(parts) == 1:  # beside notes on the file
+    elif len(parts) == 1:  # the other keys are notes about the file
         yield from _rows(path, content[parts[0]], within, depth + 1)
-    elif parts:  # a flag has to choose among them
+    elif parts:  # the user has to choose one, with a path in --caption-column
         yield Row("the whole file", content)
     elif named(IMAGE, few) or "id" in few or any(map(_lists_files, few.values())):
         yield from _rows(path, _transposed(path, content), within, depth + 1)
-    elif len(lists := [x for x in few.values() if _first(x)]) == 1 and len(lists[0][0]) > 1:
+    elif len(lists) == 1 and len(lists[0][0]) > 1:
         yield from _rows(path, lists[0], within, depth + 1)
     else:  # each key names a photograph
         for name, value in content.items():
@@ -189,22 +203,26 @@ def _rows(path: Path, content: Any, within: str = "", depth: int = 0) -> Iterato
 
 
 def _first(value: Any) -> dict[str, Any]:
+    """Returns the first object in a list of objects, or else an empty one."""
     return value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
 
 
 def _lists_files(column: Any) -> bool:
+    """Whether a value is a column of file names, as a list or keyed by row number."""
     cells = list(column.values()) if isinstance(column, dict) and "0" in column else column
     return isinstance(cells, list) and any(map(fields.is_file_name, cells[:1]))
 
 
 def _has_text(entry: dict[str, Any]) -> bool:
+    """Whether an object holds prose, or a field that is named like a caption."""
     found = fields.leaves(entry)
     return any(named(CAPTION, f) or named(TEXT, f[-1:]) or fields.is_prose(x) for f, x in found)
 
 
 def _holds_rows(key: str, value: Any) -> bool:
-    """Whether `key` names a part of the file, and not an image or a column."""
-    if key.isdecimal() or key in (first := _first(value)).values():
+    """Whether `key` names a part of the file that holds rows, rather than an image or a column."""
+    first = _first(value)
+    if key.isdecimal() or key in first.values():
         return False
     if isinstance(value, dict):
         keys, inner = [*value][:FEW], [*value.values()][:FEW]
@@ -215,7 +233,10 @@ def _holds_rows(key: str, value: Any) -> bool:
 
 
 def _transposed(path: Path, content: dict[str, Any]) -> list[dict[str, Any]]:
-    """A table by columns, as pandas and Hugging Face write one; or else a single object."""
+    """Returns the rows of a table that is stored by columns, as pandas and Hugging Face save one.
+
+    If `content` turns out to be a single row, it is returned as the only one.
+    """
     single = [key for key, value in content.items() if not isinstance(value, list | dict)]
     if named(IMAGE, single) or named(CAPTION, single) or "id" in single:
         return [content]
@@ -228,7 +249,10 @@ def _transposed(path: Path, content: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_chat(entry: dict[str, Any]) -> dict[str, Any]:
-    """A chat's caption is the first answer, and its photograph may be a part of a question."""
+    """Adds image and caption fields to an entry that holds a chat, and returns others unchanged.
+
+    The caption is the first answer. The image may be a part of a question.
+    """
     turns = entry.get("messages") or entry.get("conversations") or entry.get("conversation")
     if not isinstance(turns, list):
         return entry
@@ -237,7 +261,8 @@ def with_chat(entry: dict[str, Any]) -> dict[str, Any]:
         said = turn.get("content", turn.get("value"))
         for part in said if isinstance(said, list) else [said]:
             part = part if isinstance(part, dict) else {"text": part}
-            if (image := part.get("image") or part.get("image_url")) and not named(IMAGE, entry):
+            image = part.get("image") or part.get("image_url")
+            if image and not named(IMAGE, entry):
                 found.setdefault("image", image)
             elif fields.plain(turn.get("role", turn.get("from"))) in ("assistant", "gpt", "model"):
                 found.setdefault("caption", part.get("text"))

@@ -12,8 +12,8 @@ from captioning.data.images import is_image_name
 from captioning.system import decoding, files
 from captioning.system.errors import CaptioningError
 
-_TEXT_SUFFIX = re.compile(r"\.(txt|list|lst|[a-z]{2})", re.I)  # the last is a language
-_ROLE = re.compile(  # words by which a list of names and its captions differ
+_TEXT_SUFFIX = re.compile(r"\.(txt|list|lst|[a-z]{2})", re.I)  # or a language, such as .en
+_ROLE = re.compile(  # words in a file's name that only say what kind of file it is
     r"(images?|imgs?|photos?|(file)?names?|files?|ids?|list|cap(tion)?s?|text)\d*|\d"
 )
 
@@ -29,12 +29,16 @@ def _head(path: Path) -> list[str]:
 
 
 def lists_names(path: Path) -> bool:
+    """Whether a file starts with one image name on each line, and nothing else."""
     head = _head(path)
     return bool(head) and all(is_image_name(x) and not re.search('[,;\t|{"]', x) for x in head)
 
 
 def find(paths: list[Path]) -> dict[Path, list[Path]]:
-    """Each list of names with the files that are called like it: train.1.en by train_images.txt."""
+    """Pairs each list of names with the caption files named like it.
+
+    For example, train_images.txt is paired with train.1.en and train.2.en.
+    """
 
     def subject(path: Path) -> list[str]:
         words = re.split(r"[-_ ]", path.name.partition(".")[0].lower())
@@ -50,16 +54,18 @@ def find(paths: list[Path]) -> dict[Path, list[Path]]:
 
 
 def read(folder: Path, found: dict[Path, list[Path]], source: Source) -> Dataset:
-    """Line for line, as in Multi30k. A file's suffix, which may be a language, is its field."""
+    """Reads the paired files as a data set. --caption-column chooses a suffix, such as en or de."""
     kinds = sorted({path.suffix[1:] for paths in found.values() for path in paths})
-    if (kind := source.caption_column or (kinds[0] if len(kinds) == 1 else "")) not in kinds:
+    kind = source.caption_column or (kinds[0] if len(kinds) == 1 else "")
+    if kind not in kinds:
         raise CaptioningError(
             f"{folder} has captions in files that end in {', '.join(kinds)}. Choose one, as in "
             f"--caption-column {kinds[-1]}."
         )
     rows = []
     for listing, path in ((x, p) for x in found for p in found[x] if p.suffix[1:] == kind):
-        if len(names := _lines(listing, source)) != len(captions := _lines(path, source)):
+        names, captions = _lines(listing, source), _lines(path, source)
+        if len(names) != len(captions):
             raise CaptioningError(
                 f"{path} has {len(captions):,} lines and {listing} has {len(names):,}. "
                 "Give each name one line of captions, in the same order."

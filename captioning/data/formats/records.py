@@ -1,4 +1,4 @@
-"""From a table's rows to a data set or to results, with warnings where they look misread."""
+"""Turns a table's rows into a data set, and warns if the result looks misread."""
 
 import ast
 import itertools
@@ -25,7 +25,7 @@ _WORD_NUMBERS = re.compile(r"\s*(?:\w+\()?\[*\s*-?\d++(?:[\s,\][]++-?\d++){2,}+[
 
 
 def rows_of(table: RawTable) -> Iterator[Row]:
-    """A row that lists images, each with its own captions, gives a row for each."""
+    """Returns the table's rows. A row that lists several captioned images becomes one row each."""
     paths = [field[:-1] for field in (table.fields.image, *table.fields.captions)]
 
     def apart(values: dict[str, Any], shared: Field) -> Iterator[dict[str, Any]]:
@@ -37,18 +37,19 @@ def rows_of(table: RawTable) -> Iterator[Row]:
             for part in apart(item if isinstance(item, dict) else {}, shared[1:]):
                 yield values | {shared[0]: part}
 
-    if not (shared := tuple(os.path.commonprefix(paths))):  # noqa: RUF071
+    shared = tuple(os.path.commonprefix(paths))  # noqa: RUF071
+    if not shared:
         return iter(table.rows)
     return (row._replace(values=x) for row in table.rows for x in apart(row.values, shared))
 
 
 def first_at(row: Row, field: Field | None) -> Any:
-    """Of several images, such as a radiograph's two views, the first is taken."""
+    """Returns a field's first value, such as the first of a radiograph's two views, or None."""
     return next(iter(values_at(row.values, field)), None) if field else None
 
 
 def image_in(row: Row, table: RawTable) -> tuple[str, Path | None]:
-    """Its name, which is empty if it has none, and its file if the container knows it."""
+    """Returns a row's image name, or "" if it has none, and its file if that is already known."""
     image = first_at(row, table.fields.image)
     name, path = image if isinstance(image, ImageFile) else (image, None)
     name = "" if name is None else str(name).strip().replace("\\", "/")
@@ -57,7 +58,10 @@ def image_in(row: Row, table: RawTable) -> tuple[str, Path | None]:
 
 
 def texts_in(row: Row, table: RawTable) -> list[Any]:
-    """A field may also hold a list of captions that Python or NumPy has printed."""
+    """Returns a row's captions without markup.
+
+    A field may hold a list as Python or NumPy prints it, and then each item is a caption.
+    """
     texts = []
     for value in (x for field in table.fields.captions for x in values_at(row.values, field)):
         try:
@@ -67,13 +71,13 @@ def texts_in(row: Row, table: RawTable) -> list[Any]:
         except (ValueError, SyntaxError):
             texts.append(value)
     texts = [markup.plain_text(text) if isinstance(text, str) else text for text in texts]
-    if table.format in ("coco", "karpathy"):  # elsewhere a blank is a spare column or line
+    if table.format in ("coco", "karpathy"):  # here a blank is a fault, not a spare column
         return texts
     return [text for text in texts if text] or texts[:1]
 
 
 def collect(table: RawTable, source: Source) -> Dataset:
-    """One example for each photograph."""
+    """Gathers the rows into a data set with one example for each photograph."""
     chosen, rows, count = table.fields, rows_of(table), 0
     dataset = Dataset(table.format, table.origin, files=[table.origin])
     roles = {"image": [chosen.image], "caption": chosen.captions, "split": [chosen.split]}
@@ -86,14 +90,15 @@ def collect(table: RawTable, source: Source) -> Dataset:
     separator = separators.choose(table, strings, source.caption_separator)
     if any(1 < len(values_at(x.values, chosen.image)) == len(texts_in(x, table)) for x in head):
         log.warning(
-            "%s: a row lists as many images as captions, and its first image gets them all. If "
-            "each has its own, give each a row.",
+            "%s: a row lists as many images as captions, and its first image gets all the "
+            "captions. If each caption belongs to one image, give each image its own row.",
             table.origin,
         )
     examples: dict[object, Example] = {}
     names = set()
     for row in itertools.chain(head, rows):
-        (name, path), count = image_in(row, table), count + 1
+        name, path = image_in(row, table)
+        count += 1
         if not name:
             dataset.skipped.append(Skip(row.place, row.fault or "it names no image"))
             continue
@@ -103,22 +108,25 @@ def collect(table: RawTable, source: Source) -> Dataset:
         if key not in examples:
             name = f"{row.place}/{name}" if path and name in names else name  # shards repeat names
             names.add(name)
-            alias = None if (other := first_at(row, chosen.alias)) is None else id_key(other)
+            other_id = first_at(row, chosen.alias)
+            alias = None if other_id is None else id_key(other_id)
             image_id = name if row.id is None else row.id
             examples[key] = Example(image_id, name, path=path, alias=alias)
-        (example := examples[key]).put_in(split, place)
-        if fault := row.fault or fields.rejection(row.values):
+        example = examples[key]
+        example.put_in(split, place)
+        fault = row.fault or fields.rejection(row.values)
+        if fault:
             dataset.skipped.append(Skip(f"{name} ({row.place})", fault))
             continue
         texts, before = texts_in(row, table), len(example.captions)
         if separator:
             texts = [part for text in texts for part in separators.split(str(text), separator)]
-        if not texts and row.place:  # the row is there for its caption, so the lack is named
+        if not texts and row.place:  # a blank, so that the missing caption is reported
             texts = [""]
         for text in texts:
             dataset.add_caption(example, text, row.place)
         if before > 1 and example.captions[before:] == example.captions[:before]:
-            del example.captions[before:]  # each of its rows lists them all
+            del example.captions[before:]  # every row of this image repeats all its captions
     dataset.examples = list(examples.values())
     _warn_if_misread(dataset, count)
     return dataset
@@ -146,7 +154,7 @@ def refuse_word_numbers(origin: object, sample: Sequence[Sequence[Any]], allow_t
 
 
 def _warn_if_misread(dataset: Dataset, rows: int) -> None:
-    """Data may really be like this, but more often the wrong field was read."""
+    """Warns of data that may be right, but more often comes from reading the wrong field."""
     images, doubts = len(dataset.examples), []
     uses = Counter(text for example in dataset.examples for text in set(example.captions))
     for text, count in uses.most_common(1):

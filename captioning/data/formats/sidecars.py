@@ -29,11 +29,18 @@ def _sidecar_of(picture: Path) -> Path | None:
 
 
 def find_apart(top: Path, pictures: list[Path], texts: list[Path]) -> Sidecars:
-    """Those in sister folders, whose names are the fields: text/a/1.txt is of images/a/1.jpg."""
+    """Returns the pictures that have sidecars in a sister folder, as text/1.txt for images/1.jpg.
+
+    The sister folder's name becomes the field's name, so that --caption-column can choose one.
+    """
     repeats = Counter(picture.stem for picture in pictures)
 
     def keys(path: Path) -> dict[tuple[str, ...], str]:
-        """Its stem if no other picture has that, or else its path without each folder in turn."""
+        """Returns the keys by which a file is matched, each with the folder that it leaves out.
+
+        The key is the stem if no other picture has it. Otherwise there is one for each folder in
+        the path: the path without that folder.
+        """
         stem = Path(path.stem).stem if is_image_name(path.stem) else path.stem
         homes = path.parent.parts[len(top.parts) :]
         if repeats[stem] < 2:
@@ -44,7 +51,7 @@ def find_apart(top: Path, pictures: list[Path], texts: list[Path]) -> Sidecars:
     for sidecar in texts:
         for key, home in keys(sidecar).items():
             if home.lower() not in SPLIT_NAMES and index[key].setdefault(home, sidecar) != sidecar:
-                return {}  # two could be one picture's
+                return {}  # two files could belong to one picture, so the layout is not this one
     found = [(p, own, index[key]) for p in pictures for key, own in keys(p).items() if key in index]
     if any(repeats[picture.stem] > 1 for picture, _, _ in found):  # some may be masks
         found = fields.narrow(found, lambda x: IMAGE_FOLDER.fullmatch(x[1]))
@@ -52,7 +59,7 @@ def find_apart(top: Path, pictures: list[Path], texts: list[Path]) -> Sidecars:
 
 
 def read(folder: Path, sidecars: Sidecars, source: Source) -> Dataset:
-    """A text file for each picture, with a caption on each line."""
+    """Reads the sidecars as a data set."""
     lines = _lines_by_file(folder, sidecars, source.encoding)
     rows = []
     for picture, by_field in sidecars.items():

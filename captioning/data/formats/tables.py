@@ -1,4 +1,4 @@
-"""CSV and its relatives, and lines of names and captions, as rows."""
+"""Reads text files as rows: CSV and its relatives, and lines of a name followed by a caption."""
 
 import contextlib
 import csv
@@ -26,10 +26,10 @@ from captioning.data.images import SUFFIXES, is_image_name
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 
-Line = tuple[int, list[str]]  # its number, and its cells
+Line = tuple[int, list[str]]  # a line's number and its cells
 
 MAX_LINE = 100_000  # characters
-DELIMITERS = "\t|;,"  # of two that fit equally, the first is taken: it is rarer in a caption
+DELIMITERS = "\t|;,"  # those that are rarer in captions come first, and win a tie
 SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 _TOKEN = re.compile(  # as in 1.jpg#0, or in Flickr8k-CN 1.jpg#zhc#0
     r'([^\t"]{1,255}?\.[\w.]{1,12}|[\w-]{1,255})(?:#[a-z]+)?#\d+(?:\s++(?![,;|])|$)(.*)'
@@ -41,12 +41,12 @@ _SPACED = re.compile(  # a name with a suffix or a digit, a space, and the capti
 _ANY_NAME = re.compile(r"(\S+)\s+(.*)")
 # A spreadsheet puts quotes around text that holds quotation marks, tabs or line breaks.
 _QUOTED = re.compile(r'"(?:[^"]*+(""[^"]*+)++|[^"\t\n]*+[\t\n][^"]*+)"')
-_DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence, so no header
-_NO_FORMULA = re.compile(r"^'(?=\s*[-=+@])")  # as a spreadsheet, and we, keep a cell as text
+_DATA = re.compile(r"\s*\d|\S*\d\S*$|\s*(\S+\s+){2}\S")  # an id or a sentence
+_NO_FORMULA = re.compile(r"^'(?=\s*[-=+@])")  # a leading ' marks a cell as text, not a formula
 
 
 def read_lines(path: Path, lines: list[str], source: Source) -> RawTable:
-    """Flickr's token file, names and captions with a space between, or a delimited table."""
+    """Reads Flickr's token file, lines of a name and a caption, or a delimited table."""
     fault = f"it is over the limit of {MAX_LINE:,} characters for a line"
     long = [Row(f"line {n}", {}, fault=fault) for n, x in enumerate(lines, 1) if len(x) > MAX_LINE]
     lines = ["" if len(line) > MAX_LINE else line for line in lines]
@@ -100,6 +100,7 @@ def _warn(path: Path, places: list[str], text: str) -> None:
 
 
 def _read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
+    """Reads CSV or the like. A caption whose commas were not quoted is put together again."""
     sample = [line[:1000] for line in lines[:200]]
     delimiter = _delimiter(path, sample, source)
     rests = [line.partition(delimiter)[2] for line in sample if line.strip(f"{delimiter} ")]
@@ -131,12 +132,14 @@ def _read_delimited(path: Path, lines: list[str], source: Source) -> RawTable:
 
 
 def column_names(header: list[str]) -> list[str]:
-    """A blank or repeated name gets its column's number, as in text#3."""
-    uses = Counter(names := [name.strip() for name in header])
+    """Returns a unique name for each column. A blank or repeated one gets its number: text#3."""
+    names = [name.strip() for name in header]
+    uses = Counter(names)
     return [x if x and uses[x] == 1 else f"{x}#{n}" for n, x in enumerate(names, 1)]
 
 
 def as_row(keys: list[str], number: int, cells: list[str]) -> Row:
+    """Returns the row for line `number`. Cells that are missing at its end are blank."""
     texts = itertools.chain((_NO_FORMULA.sub("", cell) for cell in cells), itertools.repeat(""))
     return Row(f"line {number}", dict(zip(keys, texts, strict=False)))
 
@@ -186,13 +189,15 @@ def _not_a_table(path: Path, source: Source) -> NotAnnotations:
 
 
 def _cells(path: Path, lines: list[str], delimiter: str, spaced: bool) -> Iterator[Line]:
-    """Parses CSV, but a line with a stray quotation mark stands alone.
+    """Yields the cells of each row. A line with a stray quotation mark is a row by itself.
 
-    If `spaced`, a space follows each delimiter.
+    `spaced` says that a space follows each delimiter. This uses the csv module, because clevercsv's
+    reader takes an inch mark, as in 5" nail, for the start of a quotation that swallows later rows.
     """
     start, unclosed = 0, []
     parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced)
-    while (first := start) < len(lines):
+    while start < len(lines):
+        first = start
         reader = parse((f"{lines[n]}\n" for n in range(first, len(lines))), strict=True)
         with contextlib.suppress(csv.Error):
             for cells in reader:
@@ -212,12 +217,15 @@ def _cells(path: Path, lines: list[str], delimiter: str, spaced: bool) -> Iterat
 
 
 def _width(cells: list[str]) -> int:
-    """Without the blank cells at the end."""
+    """Returns the number of cells, not counting blank ones at the end."""
     return max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def _overflow(cells: list[str], header: list[str], caption: int, ragged: bool) -> int:
-    """How many cells after the caption's are the rest of it, as its commas were not quoted."""
+    """Returns how many cells after column `caption` are really the rest of an unquoted caption.
+
+    `ragged` says that the rows of this table leave out their last cells when those are blank.
+    """
 
     def continues(pair: tuple[str, str]) -> bool:
         before, cell = pair
@@ -229,20 +237,25 @@ def _overflow(cells: list[str], header: list[str], caption: int, ragged: bool) -
     width, uneven = _width(header) or len(header), ragged or len(cells) != len(header)
     if not uneven and width == len(header):
         return 0
-    sure = max(_width(cells) - width, 0) if uneven else 0  # else it is a column with no name
+    sure = max(_width(cells) - width, 0) if uneven else 0  # otherwise it is an unnamed column
     likely = len(list(itertools.takewhile(continues, itertools.pairwise(cells[caption:]))))
     return max(sure, likely if ragged else min(likely, len(cells) - width))
 
 
 def split_header(path: Path, lines: list[Line], source: Source) -> tuple[list[str], list[Line]]:
-    """The column names, blank if the table has none, and the rows below them. Titles go."""
+    """Returns the column names and the rows of data, leaving out any title above them.
+
+    The names are blank if the table has no header.
+    """
     lines = [line for line in lines if _width(line[1])]
     wanted = re.compile(re.escape(fields.plain(source.image_column or "")) or fields.IMAGE)
     wide = [(n, cells) for n, (_, cells) in enumerate(lines[:50]) if _width(cells) > 1]
-    starts = [n for n, cells in wide if any(map(is_file_name, cells))]  # of the data
+    # The data starts at the first file name, or below a header that names images and captions.
+    starts = [n for n, cells in wide if any(map(is_file_name, cells))]
     headers = [(n + 1, cells) for n, cells in wide if named(wanted, cells)]
     starts += [n for n, cells in headers if named(fields.CAPTION, cells)]
-    starts.sort()  # the earliest of those sure signs, and failing them the weaker ones
+    starts.sort()
+    # Failing those, it starts below a header that names images, or at a row that looks like data.
     starts += [n for n, _ in headers if not (source.image_column or "").isdecimal()]
     starts += [n for n, cells in wide if any(map(_DATA.match, cells))]
     if not starts:
@@ -253,5 +266,5 @@ def split_header(path: Path, lines: list[Line], source: Source) -> tuple[list[st
     is_header = _width(above) >= width or (named(wanted, above) and _width(above) > 1)
     if not is_header or any(map(is_file_name, above)):
         return [""] * width, lines[start:]
-    names = above[: _width(above)]  # files that were joined end to end repeat them
+    names = above[: _width(above)]  # files that were joined end to end repeat the header
     return above, [line for line in lines[start:] if line[1][: len(names)] != names]
