@@ -1,10 +1,14 @@
 """The feature cache: each picture is encoded once, for all runs.
 
-A folder per encoder holds shards. A shard is an array, `NAME.npy`, and the list of its pictures'
+Each encoder has a folder of shards. A shard is an array, `NAME.npy`, and the list of its pictures'
 content hashes, `NAME.json`. The list is written last, so a shard without one does not count.
 NAME ends with a checksum of the array, and a shard that fails it is encoded again.
+
+What is in the cache must never change a result. So a folder holds only features that were computed
+in one way: with one precision, one batch size and one kind of rounding.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -15,6 +19,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from captioning.data.images import load_pixels
 from captioning.encoders.encoder import Encoder
@@ -32,11 +37,31 @@ def _checksum(array: np.ndarray) -> str:
     return f"{zlib.crc32(array.data):08x}"
 
 
+def _folder_for(root: Path, encoder: Encoder) -> Path:
+    """The folder whose features are exactly those that `encoder` would compute.
+
+    The first to use an encoder's folder records its `arithmetic`. Any that computes differently,
+    such as another kind of GPU with the same disk, gets a folder of its own.
+    """
+    name = f"{encoder.cache_name}-v{PREPROCESSING}"
+    record = root / "arithmetic" / f"{name}.txt"
+    if not record.exists():
+        with contextlib.suppress(OSError), FileLock(f"{record}.lock"):  # it may be read-only
+            if not record.exists():
+                files.write_text(record, encoder.arithmetic)
+    if record.exists() and record.read_bytes() != encoder.arithmetic.encode():
+        name += f"-{encoder.arithmetic}"
+    return root / "features" / name
+
+
 class FeatureCache:
+    """One encoder's features on disk, by the content hash of each picture's file."""
+
     def __init__(self, root: Path, encoder: Encoder) -> None:
-        self._folders = [root / "features" / f"{n}-v{PREPROCESSING}" for n in encoder.cache_names]
-        self.folder = self._folders[0]
+        self.folder = _folder_for(root, encoder)
         self.encoder = encoder
+        self._root, self._arithmetic = root, encoder.arithmetic
+        self._wanted: dict[str, Path] = {}  # all that `fill` has been given
         self._places: dict[str, tuple[Path, int]] = {}  # a shard, and a position in its file
         self._shards: dict[Path, dict[str, tuple[Path, int]]] = {}
         self._intact: set[Path] = set()
@@ -47,7 +72,7 @@ class FeatureCache:
         return key in self._places
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
-        """(B, L, D), in half precision."""
+        """The features of these pictures, (B, L, D), in half precision."""
         grids = np.empty((len(keys), *self.encoder.shape), np.float16)
         for grid, key in zip(grids, keys, strict=True):
             shard, position = self._places[key]
@@ -59,9 +84,11 @@ class FeatureCache:
 
     def fill(self, pictures: Mapping[str, Path]) -> None:
         """Encode those of `pictures`, by content hash, that are new or whose shard is damaged."""
+        self._wanted |= pictures
         self._drop_damaged(pictures)
         distributed.barrier()
-        if missing := sum(key not in self for key in pictures):
+        missing = sum(key not in self for key in pictures)
+        if missing:
             size = missing * self._row_bytes
             files.require_space(self.folder, size, f"The features of {missing:,} images")
             count, disk = f"{missing:,}", files.format_bytes(size)
@@ -71,6 +98,24 @@ class FeatureCache:
             self._encode({key: pictures[key] for key in share(list(pictures)) if key not in self})
             distributed.barrier()
             self._drop_damaged(pictures)
+        self._encode_the_rest()
+
+    def _encode_the_rest(self) -> None:
+        """Encodes what is still missing, because this process computes unlike the other ranks.
+
+        If the GPU's memory ran out and the encoder halved its batch, it starts again in the folder
+        for that batch size.
+        """
+        while True:
+            missing = {key: path for key, path in self._wanted.items() if key not in self}
+            if missing:
+                self._encode(missing)
+                self._scan()
+            if self._arithmetic == self.encoder.arithmetic:
+                return
+            self._arithmetic = self.encoder.arithmetic
+            self.folder = _folder_for(self._root, self.encoder)
+            self._drop_damaged(self._wanted)
 
     def _encode(self, pictures: Mapping[str, Path]) -> None:
         def decode(keys: Sequence[str]) -> np.ndarray:
@@ -82,7 +127,10 @@ class FeatureCache:
         try:
             with progress(pictures, "Encoding", "image") as bar:
                 for keys, pixels in zip(batches, prefetch(decode, batches, 4), strict=True):
-                    waiting.update(zip(keys, self.encoder.encode(pixels), strict=True))
+                    grids = self.encoder.encode(pixels)
+                    if self.encoder.arithmetic != self._arithmetic:
+                        break  # these belong in another folder
+                    waiting.update(zip(keys, grids, strict=True))
                     bar.update(len(keys))
                     if len(waiting) >= SHARD_IMAGES or time.monotonic() > saved + SHARD_SECONDS:
                         self._save(waiting)
@@ -114,11 +162,11 @@ class FeatureCache:
             self._scan()
 
     def _scan(self) -> None:
-        """The encoder's own folder wins, so that a resumed run reads what it read before."""
+        """Finds where each picture is, also in shards that other processes have added."""
         self._places = {}
-        indexes = (i for folder in self._folders[::-1] for i in sorted(folder.glob("[!.]*.json")))
-        for index in indexes:
-            if (shard := index.with_suffix(".npy")) not in self._shards:
+        for index in sorted(self.folder.glob("[!.]*.json")):
+            shard = index.with_suffix(".npy")
+            if shard not in self._shards:
                 try:
                     array, keys = np.load(shard, mmap_mode="r"), json.loads(index.read_bytes())
                 except (OSError, ValueError, EOFError):

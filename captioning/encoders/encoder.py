@@ -61,6 +61,10 @@ class Encoder(nn.Module):
 
         self._side: int | None = None
         cells = self._encode_noise()
+        code = str(sorted(plugins.source_hashes([name]).items()))
+        self._computation = _short_hash(cells.tobytes() + code.encode())
+        if plugins.is_plugin(name) and self._mixes_pictures():
+            self.batch_size = 1
         _, rows, columns, depth = cells.shape
         if backbone.signed is None:  # noise gives exact zeros, and nothing less, only after a ReLU
             backbone.signed = bool(cells.min() != 0)
@@ -84,10 +88,12 @@ class Encoder(nn.Module):
 
     @property
     def identity(self) -> str:
-        """Differs with the network, its weights and its grid."""
+        """A name that differs with the network, its arguments, its weights and its grid."""
+        name, has_arguments, arguments = self.name.partition("(")
+        name += f"-{_short_hash(arguments.encode())}" if has_arguments else ""
         cells = f"-grid{self._side}" if self._side else ""
         cells += f"-{self.tiles.name}" if self.tiles else ""
-        return re.sub(r"[^\w.-]", "-", self.name) + f"-{self.size}{cells}-{self.digest}"
+        return re.sub(r"[^\w.-]", "-", name) + f"-{self.size}{cells}-{self.digest}"
 
     def licence_notice(self) -> str:
         """To go beside a copy of the weights."""
@@ -104,18 +110,28 @@ class Encoder(nn.Module):
         return notice
 
     @property
-    def cache_names(self) -> list[str]:
-        """Where its features are kept, and then where others are that serve as well."""
+    def arithmetic(self) -> str:
+        """Differs between encoders of one `cache_name` whose features differ, even by rounding.
+
+        It is the batch size, and a hash of a plug-in's code and of the features of one fixed
+        picture. Those features change with the kind of device and with the libraries.
+        """
+        return f"batch{self.batch_size}-{self._computation}"
+
+    @property
+    def cache_name(self) -> str:
+        """The name of its folder in the feature cache."""
         name = self.identity
         if plugins.is_plugin(self.name):  # its author may change the code and keep the weights
             module = plugins.imported("--encoder", self.name.partition(":")[0] + ":")
-            if not (file := getattr(module, "__file__", None)):
+            file = getattr(module, "__file__", None)
+            if not file:
                 raise CaptioningError(
                     f"--encoder {self.name} is not in a file, so its cached features could outlive "
                     "an edit. Move it to one; in a notebook, %%writefile does that."
                 )
-            name += "-" + hashlib.sha256(Path(file).read_bytes()).hexdigest()[:8]
-        return [f"{name}-bf16", name] if self.precision == "bf16" else [name]
+            name += "-" + _short_hash(Path(file).read_bytes())
+        return f"{name}-bf16" if self.precision == "bf16" else name
 
     def forward(self, images: Tensor) -> Tensor:
         """RGB from 0 to 1, (B, 3, size, size) -> (B, rows, columns, D)."""
@@ -168,13 +184,22 @@ class Encoder(nn.Module):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
         return backbone.to(self.device)
 
+    def _noise(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
+
+    def _mixes_pictures(self) -> bool:
+        """Whether a picture's features depend on the rest of its batch, as in a batch norm."""
+        noise = self._noise()
+        batches = (np.concatenate([noise, other]) for other in (noise, noise // 4))
+        first, second = (self.encode(batch, fill_batches=False)[0] for batch in batches)
+        return not np.array_equal(first, second, equal_nan=True)
+
     def _encode_noise(self) -> np.ndarray:
-        noise = np.random.default_rng(0).integers(0, 256, (1, self.size, self.size, 3), np.uint8)
         try:
             with needing_memory(
                 "Close other programs, or give a smaller --encoder or --image-size."
             ):
-                return self.encode(noise, fill_batches=False)
+                return self.encode(self._noise(), fill_batches=False)
         except (RuntimeError, AssertionError) as error:  # timm asserts its sizes
             seen = self.tiles.pixels if self.tiles else self.size
             raise CaptioningError(
@@ -193,6 +218,7 @@ def build_encoder(
 
 def pooled(maps: Tensor, side: int) -> Tensor:
     """Adaptive average pooling of (B, D, rows, columns), also where MPS and ONNX have none."""
+    maps = maps.contiguous()  # on MPS, pooling a strided view such as a ViT's gives wrong values
     if not any(length % side for length in maps.shape[2:]):
         return F.adaptive_avg_pool2d(maps, side)
     down, across = (
@@ -208,6 +234,10 @@ def _windows(length: int, side: int) -> Tensor:
         start, end = i * length // side, -(-(i + 1) * length // side)
         row[start:end] = 1 / (end - start)
     return torch.from_numpy(weights)
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]
 
 
 def _digest(backbone: Backbone) -> str:

@@ -16,14 +16,16 @@ from captioning.encoders.encoder import Encoder
 from captioning.system.files import content_hash
 from tests.support import picture
 
+CPU = torch.device("cpu")
+
 
 class Pixels:
     """An encoder whose features are the pixels themselves."""
 
-    batch_size, count = 2, 0
+    batch_size, count, arithmetic = 2, 0, "exact"
 
     def __init__(self, identity="pixels", size=4):
-        self.cache_names, self.size, self.shape = identity.split(), size, (size, size, 3)
+        self.cache_name, self.size, self.shape = identity, size, (size, size, 3)
 
     def encode(self, pixels):
         self.count += len(pixels)
@@ -142,11 +144,72 @@ def test_ten_times_the_images_take_no_more_memory(tmp_path, monkeypatch):
     assert peaks[1] < 1.3 * peaks[0]
 
 
-def test_bf16_reuses_fp32_features_and_never_lends_its_own(tmp_path):
-    low = "pixels-bf16 pixels"
-    assert fill(tmp_path, pictures(tmp_path, 3)) == 3
-    assert fill(tmp_path, pictures(tmp_path, 5), Pixels(low)) == 2
-    assert fill(tmp_path, photos := pictures(tmp_path, 5)) == 2
-    (own,) = tmp_path.glob("features/pixels-bf16-*/*.npy")
-    np.save(own, np.load(own) * 0)
-    assert not FeatureCache(tmp_path, Pixels(low)).read(list(photos)[3:]).any()
+def features(root, photos, encoder):
+    (found := FeatureCache(root, encoder)).fill(photos)
+    return found.read(list(photos))
+
+
+def test_bf16_features_are_the_same_whether_or_not_fp32_ones_are_cached(weights, tmp_path):
+    photos = pictures(tmp_path, 3)
+    full, low = (Encoder("resnet18", 32, str(weights), CPU, None, p) for p in ("fp32", "bf16"))
+    cold = features(tmp_path / "cold", photos, low)
+    assert not np.array_equal(features(tmp_path / "warm", photos, full), cold)
+    assert np.array_equal(features(tmp_path / "warm", photos, low), cold)
+
+
+class Centred(torch.nn.Module):
+    """Subtracts its batch's mean, as a batch norm without running statistics does."""
+
+    def forward(self, images):
+        return (images - images.mean())[:, :, ::8, ::8]
+
+
+SCALE = 1
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, by=1):
+        super().__init__()
+        self.by = by
+
+    def forward(self, images):
+        return self.by * SCALE * images[:, :, ::8, ::8]
+
+
+@pytest.mark.parametrize("name", ["resnet18", f"{__name__}:Centred"])
+def test_features_do_not_depend_on_the_rest_of_their_batch(name, weights, tmp_path):
+    encoder = Encoder(name, 32, None if ":" in name else str(weights), CPU)
+    photos = pictures(tmp_path, 6)
+    together = features(tmp_path / "together", photos, encoder)
+    alone = [features(tmp_path / "alone", dict([one]), encoder)[0] for one in photos.items()]
+    assert np.array_equal(together, alone)
+
+
+def test_an_encoder_that_computes_otherwise_gets_its_own_features(tmp_path, monkeypatch):
+    def encoded():
+        return features(tmp_path, photos, Encoder(f"{__name__}:Scaled", 32, None, CPU))
+
+    photos = pictures(tmp_path, 2)
+    before = encoded()
+    monkeypatch.setitem(globals(), "SCALE", 2)  # the plug-in's file stays as it is
+    assert np.array_equal(encoded(), 2 * before)
+
+
+def test_each_argument_of_a_plug_in_has_its_own_features(tmp_path):
+    plus, minus = (Encoder(f"{__name__}:Scaled(by={n})", 32, None, CPU) for n in ("+1", "-1"))
+    photos = pictures(tmp_path, 2)
+    assert plus.identity != minus.identity
+    assert np.array_equal(features(tmp_path, photos, plus), -features(tmp_path, photos, minus))
+
+
+def test_features_of_two_batch_sizes_are_never_mixed(tmp_path):
+    class RunsOutOfMemory(Pixels):
+        def encode(self, pixels):
+            if self.count >= 2:
+                self.batch_size, self.arithmetic = 1, "halved"
+            return super().encode(pixels) + (self.arithmetic == "halved")
+
+    photos = pictures(tmp_path, 5)
+    halved = features(tmp_path, photos, RunsOutOfMemory())
+    assert fill(tmp_path, photos) == 3  # it checks them too
+    assert np.array_equal(halved, features(tmp_path, photos, Pixels()) + 1)

@@ -154,6 +154,13 @@ def test_any_grid_is_pooled_without_what_a_mac_lacks(side, monkeypatch):
     torch.testing.assert_close(pooled(maps, side), expected)
 
 
+def test_only_dense_maps_are_pooled(monkeypatch):
+    """MPS pools a ViT's view of its tokens wrongly."""
+    monkeypatch.setattr(torch.nn.functional, "adaptive_avg_pool2d", lambda maps, side: maps)
+    view = torch.rand(2, 17, 6)[:, 1:].mT.unflatten(2, (4, 4))
+    assert not view.is_contiguous() and pooled(view, 2).is_contiguous()
+
+
 def test_the_batch_is_halved_until_it_fits_the_gpu(weights, monkeypatch):
     def small_gpu(module, inputs):
         if len(inputs[0]) > most:
