@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
 import tyro
 
@@ -17,14 +17,32 @@ T = TypeVar("T")
 
 
 def parse(kind: type[T], command: str, arguments: Sequence[str], **options: Any) -> T:
-    """Also takes what a W&B sweep writes: `--batch_size=32` and `--intra=True`."""
-    words = []
-    for word in arguments:
+    """Builds the dataclass `kind` from a command's arguments.
+
+    It also takes flags as a W&B sweep writes them: `--batch_size=32` and `--intra=True`. After any
+    flag that is not a switch, "true" and "false" are ordinary words.
+    """
+    opposites = {f"--{name}": f"--no-{name}" for name in _switches(kind)}
+    opposites |= {off: on for on, off in opposites.items()}
+    words = list(arguments)
+    end = words.index("--") if "--" in words else len(words)  # what follows is not a flag
+    for number, word in enumerate(words[:end]):
         name, _, value = word.partition("=")
-        if name.startswith("--") and value.lower() in ("true", "false"):
-            word = name if value.lower() == "true" else f"--no-{name[2:]}"
-        words.append(word)
+        name = name.replace("_", "-")
+        if name in opposites and value.lower() in ("true", "false"):
+            words[number] = name if value.lower() == "true" else opposites[name]
     return tyro.cli(kind, prog=f"captioning {command}", args=words, **options)
+
+
+def _switches(kind: type) -> set[str]:
+    """The flags of a dataclass, and of those nested in it, that are simply on or off."""
+    found = set()
+    for name, hint in get_type_hints(kind).items():
+        if is_dataclass(hint) and isinstance(hint, type):
+            found |= _switches(hint)
+        elif hint is bool or bool in get_args(hint):
+            found.add(name.replace("_", "-"))
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
