@@ -17,9 +17,8 @@ from torchvision.transforms.functional import normalize
 
 import captioning
 from captioning.config.settings import Source
-from captioning.data.copies import copy_groups
 from captioning.data.images import load_pixels
-from captioning.data.screening import inspect
+from captioning.data.screening import duplicate_groups, inspect
 from captioning.data.sources import load_dataset
 from captioning.encoders.encoder import Encoder
 from captioning.runs.models import DEMO_FOLDER
@@ -142,7 +141,7 @@ def test_no_distinct_photographs_are_taken_for_copies(name, repeats):
     """Flickr8k holds one file twice."""
     source = Source(data=name if name == "scenes" else DATA / name)
     photos = inspect(load_dataset(source).examples, source)
-    groups = copy_groups([photo.fingerprint for photo in photos])
+    groups = duplicate_groups(photos, source)
     assert len(set(groups)) == len({photo.key for photo in photos}) == len(photos) - repeats
 
 

@@ -6,15 +6,15 @@ import itertools
 import json
 import math
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
-from tyro.conf import Positional
+from tyro.conf import DisallowNone, Positional
 
 from captioning.cli.flags import ModelFlags, Opening, parse
 from captioning.system import files
@@ -45,7 +45,7 @@ class CaptionFlags(ModelFlags):
     """List this many captions with their scores, the best first. The beam is at least as wide."""
     no_repeat: int | None = None
     """Let no phrase of this many words come twice in a caption; 0 allows any. Else its own."""
-    prefix: str | None = None
+    prefix: DisallowNone[str | None] = None
     """Start every caption with these words."""
     region: str | None = None
     """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
@@ -68,6 +68,11 @@ def run_caption(arguments: Sequence[str]) -> int:
     from captioning.data.images import photos_at
 
     photos = [photo for path in flags.photos for photo in photos_at(path)]
+    sidecars = None
+    if flags.sidecars:
+        from captioning.inference.sidecars import Sidecars  # the readers are slow to import
+
+        sidecars = Sidecars(photos)
 
     results = flags.open(flags.model).caption_many(
         photos,
@@ -79,8 +84,7 @@ def run_caption(arguments: Sequence[str]) -> int:
         region=flags.region,
     )
     drawn = OverlayFiles(flags.overlay, flags) if flags.overlay else None
-    failed, sidecars = False, list[bool]()
-    stems = Counter(photo.with_suffix("") for photo in set(photos))
+    failed = False
     if flags.csv:
         start_csv()
     with progress(results, "Captioning", "image", total=len(photos)) as bar:
@@ -99,23 +103,15 @@ def run_caption(arguments: Sequence[str]) -> int:
                 say(warnings(result), aside=True)
             if drawn:
                 drawn.draw(photo, result)
-            if flags.sidecars:
-                sidecars.append(write_sidecar(photo, result.sentence, stems))
-    if flags.sidecars:
-        kept = f"{sidecars.count(False):,} were already there and were left alone"
-        say(f"Sidecars: {sum(sidecars):,} written; {kept}.", aside=True)
-    if drawn and (written := drawn.written):
-        say(f"Overlays: {written[0] if len(written) == 1 else flags.overlay}", aside=True)
+            if sidecars:
+                sidecars.write(photo, result.sentence)
+    if sidecars:
+        kept = f"{sidecars.kept:,} were already there and were left alone"
+        say(f"Sidecars: {sidecars.written:,} written; {kept}.", aside=True)
+    if drawn and drawn.written:
+        place = drawn.written[0] if len(drawn.written) == 1 else flags.overlay
+        say(f"Overlays: {place}", aside=True)
     return int(failed)
-
-
-def write_sidecar(photo: Path, sentence: str, stems: Mapping[Path, int]) -> bool:
-    """Returns whether it was written. a.jpg and a.png get a.jpg.txt and a.png.txt."""
-    plain, full = photo.with_suffix(".txt"), photo.with_name(f"{photo.name}.txt")
-    if plain.exists() or full.exists():
-        return False
-    files.write_text(full if stems[photo.with_suffix("")] > 1 else plain, sentence + "\n")
-    return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +162,8 @@ def peak(weights: Any) -> str:
     return f"row {row + 1}, column {column + 1} ({weights.max():.0%})"
 
 
-COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error")
+COLUMNS = ("image", "caption", "confidence", "unfamiliar", "repeats", "error", "cut")
+CUT_MARK = " [cut off]"
 
 
 def record(
@@ -176,10 +173,11 @@ def record(
         return {"image": str(photo), "error": str(result)}
     line: dict[str, Any] = {"image": str(photo), "caption": result.text}
     line["sentence"] = result.sentence
-    line |= {name: getattr(result, name) for name in ("confidence", "unfamiliar", "repeats")}
+    line |= {name: getattr(result, name) for name in ("confidence", "unfamiliar", "repeats", "cut")}
     if top:
         line["top"] = [
-            {"caption": c.text, "log_prob": c.log_prob, "score": c.score} for c in result.top
+            {"caption": c.text, "log_prob": c.log_prob, "score": c.score, "cut": c.cut}
+            for c in result.top
         ]
     return line | result.details() if details else line
 
@@ -201,8 +199,13 @@ def as_csv(line: dict[str, Any]) -> str:
 
 
 def as_text(line: dict[str, Any]) -> str:
-    ranked = (f"  {entry['score']:7.2f}  {entry['caption']}" for entry in line.get("top", ()))
-    return "\n".join([f"{line['image']}: {line['caption']}", *ranked])
+    """A `record` for the terminal: the caption, and below it the --top captions, if any."""
+
+    def marked(entry: dict[str, Any]) -> str:
+        return entry["caption"] + (CUT_MARK if entry["cut"] else "")
+
+    ranked = (f"  {entry['score']:7.2f}  {marked(entry)}" for entry in line.get("top", ()))
+    return "\n".join([f"{line['image']}: {marked(line)}", *ranked])
 
 
 def warnings(result: "Caption") -> str:
@@ -211,6 +214,8 @@ def warnings(result: "Caption") -> str:
         notes.append("Warning: this picture is unlike those that the model was trained on")
     if result.repeats:
         notes.append("Warning: the caption repeats itself; --no-repeat 3 forbids that")
+    if result.cut:
+        notes.append("Warning: the caption was cut off at the --max-words of the model's training")
     return ". ".join(notes)
 
 

@@ -130,6 +130,8 @@ def evaluation(scores: Mapping[str, Any]) -> str:
     lines = [score_line(scores) or "No scores: no image is both new and has references."]
     if learnt := scores.get("learnt_left_out"):
         lines.append(f"Left out of the scores, as the model has learnt them: {learnt:,} images")
+    if scores.get("cut_off"):
+        lines.append(f"Cut off at the model's length limit: {scores['cut_off']:,} captions")
     grounding = [x | {"whose": WHOSE[kind]} for kind, x in scores.get("grounding", {}).items()]
     for key, line in LINES.items():
         lines += [line.format_map(x) for x in (scores, *grounding) if x.get(key) is not None]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import Positional
+from tyro.conf import DisallowNone, Positional
 
 from captioning.cli.flags import Opening, parse
-from captioning.system import files
+from captioning.system import files, outputs
 from captioning.system.console import say, waiting
 from captioning.system.errors import CaptioningError
 
@@ -25,7 +25,7 @@ class FigureFlags(Opening):
     """A .pdf, .svg or .png file. Its text is real text in the first two."""
     words: list[str] = field(default_factory=list)
     """Draw only these words' panels."""
-    text: str | None = None
+    text: DisallowNone[str | None] = None
     """Lead every model through this caption, in place of its own."""
     region: str | None = None
     """Let them see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
@@ -45,12 +45,13 @@ def run_figure(arguments: Sequence[str]) -> None:
     flags = parse(FigureFlags, "figure", arguments)
     if not (models := list(dict.fromkeys(flags.models))):
         raise CaptioningError("Give one or more models, such as: demo-soft demo-hard.")
-    from captioning.cli.caption import warnings
+    from captioning.cli.caption import CUT_MARK, warnings
     from captioning.runs.models import labels
     from captioning.viz import figures
 
     figures.format_of(flags.out)  # before the slow part
     files.protect_inputs([flags.out], [flags.photo])
+    outputs.refuse_foreign(flags.out)
     rows = []
     for label, model in zip(labels(models), map(flags.open, models), strict=True):
         caption = (
@@ -58,9 +59,11 @@ def run_figure(arguments: Sequence[str]) -> None:
             if flags.text is None
             else model.explain(flags.photo, flags.text, region=flags.region)
         )
-        say(heading := f"{label}: {caption.text}")
+        heading = f"{label}: {caption.text}{CUT_MARK if caption.cut else ''}"
+        say(heading)
         say(warnings(caption), aside=True)
-        rows.append((heading, drawing := caption.drawing(flags.map, flags.style)))
+        drawing = caption.drawing(flags.map, flags.style)
+        rows.append((heading, drawing))
         shown: dict[str, Any] = {"region": flags.region, "attention": caption.unrepeatable_maps}
         for method in dict.fromkeys(flags.attribution):
             with waiting(f"Attributing the words by {method}"):

@@ -68,6 +68,7 @@ class Dataset:
     instances: list[BoxFile] = field(default_factory=list)
     fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
     added: list[str] = field(default_factory=list)  # the descriptions of added data sets
+    unused: int = 0  # images that were cut from a split to make it smaller
 
     def description(self) -> str:
         """What was read, with an example, so that a wrong choice of field is seen at once."""
@@ -120,6 +121,7 @@ class Dataset:
                 f"{setting} asks for {count:,} images, but {self.origin} has {len(examples):,} "
                 f"in its {split} split. Ask for fewer."
             )
+        self.unused += len(examples) - count
         dropped = {id(example) for example in examples[count:]}
         self.examples = [example for example in self.examples if id(example) not in dropped]
 

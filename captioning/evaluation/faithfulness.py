@@ -24,7 +24,7 @@ from captioning.inference.captioner import Captioner
 from captioning.model.attention.readouts import find_readout
 from captioning.runs.formats import write_record
 from captioning.runs.models import model_file
-from captioning.system import devices
+from captioning.system import devices, outputs
 from captioning.system.console import log, progress, reporting
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
@@ -64,7 +64,10 @@ def faithfulness(
     model, name = open_model(model, device, encoder_weights, precision, trust)
     limit = limit or _default_limit(model.encoder)
     test = open_split(model, name, split, data, beam, readout, precision, out, limit + 1, **reading)
-    if len(photos := test.photos) < 2:
+    if out:
+        outputs.refuse_foreign(test.file("faithfulness.json"))
+    photos = test.photos
+    if len(photos) < 2:
         raise CaptioningError(
             f"{test.dataset.origin} has one {split} image, and the tests swap in a second. "
             "Try --split all."

@@ -1,7 +1,9 @@
 """Evaluating a trained model on a split: scores, grounding, and the files that keep them."""
 
+import contextlib
 import glob
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +14,8 @@ import numpy as np
 from captioning.config.settings import PrecisionName, Source
 from captioning.data import tokenizers
 from captioning.data.dataset import Dataset, shuffled
-from captioning.data.screening import Photo, usable_photos
-from captioning.data.sources import load_dataset, report_reading
+from captioning.data.screening import Photo, readable_photos, usable_photos
+from captioning.data.sources import is_named, load_dataset, report_reading
 from captioning.encoders.cache import FeatureCache
 from captioning.evaluation.decoding import attend_to_references, decode, losses_under_uniform
 from captioning.evaluation.grounding import Attended, Boxes, against_boxes, movement
@@ -27,9 +29,11 @@ from captioning.runs.folder import Run
 from captioning.runs.formats import write_record
 from captioning.runs.models import is_elided, is_path, model_file
 from captioning.runs.naming import data_name, safe, source_name
-from captioning.system import devices, distributed, files
+from captioning.system import devices, distributed, files, outputs
 from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
+
+RESULT_FILES = ("predictions.json", "scores.json", "details.json", "words.csv")
 
 
 @dataclass
@@ -75,12 +79,17 @@ class Evaluation:
             "beam": self.beam,
             "readout": self.readout,
             "learnt_left_out": sum(photo.learnt for photo in self.photos),
+            "cut_off": sum(caption.cut for caption in self.captions),
             "distinct": 100 * len({caption.text for caption in self.captions}) / len(pairs),
             **movement([caption.attention for caption in self.captions]),
         }
         if distributed.is_main():
             if self.stem:
-                predictions = [{"image_id": p.example.id, "caption": c.text} for p, c in pairs]
+                predictions = [
+                    {"image_id": photo.example.id, "caption": caption.text}
+                    | ({"cut": True} if caption.cut else {})
+                    for photo, caption in pairs
+                ]
                 files.write_json(self.file("predictions.json"), predictions)
                 log.info("Predictions: %s", self.file("predictions.json"))
             if bare := sum(not photo.example.captions for photo in self.photos):
@@ -104,7 +113,8 @@ class Evaluation:
         references = prepare_references(texts, self.model.settings.tokenizer)
         corpus, tallies = all_scores([c.scored_words for _, c in known], references, meteor)
         if per_image:
-            save_per_image(per_image, [(p.example.id, c.text) for p, c in known], tallies)
+            results = [(photo.example.id, caption.text) for photo, caption in known]
+            save_per_image(per_image, results, tallies, [caption.cut for _, caption in known])
         if self.stem:
             details = [_details(*pair, tally) for pair, tally in zip(known, tallies, strict=True)]
             write_record(self.file("details.json"), {"images": details}, indent=None)
@@ -124,6 +134,7 @@ def _details(photo: Photo, caption: Caption, tally: np.ndarray) -> dict[str, Any
         "path": str(photo.path),
         "references": photo.example.captions,
         "words": caption.words,
+        "cut": caption.cut,
         "tally": tally.tolist(),
         "attention": stored(caption.attention),
         "picture_share": None if caption.picture_share is None else caption.picture_share.tolist(),
@@ -175,6 +186,9 @@ def evaluate(
                 test.stem = test.stem.with_name("test-again")  # reports read the run's own files
             earlier += test.stem.parent.glob(f"{glob.escape(test.stem.name)}-*")
         files.protect_inputs([arrays, per_image, *earlier], test.dataset.files)
+        outputs.refuse_foreign(arrays, per_image)
+        if out:
+            outputs.refuse_foreign(*map(test.file, RESULT_FILES))
         photos, cache = test.photos, test.cache
         annotated = read_phrases(Path(phrases), photos, captioner.vocabulary) if phrases else ()
         cache.fill({photo.key: photo.path for photo in photos})
@@ -245,6 +259,9 @@ def open_split(
             f"{model or 'The model'} does not say where its data is. Give --data."
         )
     given = {name: value for name, value in reading.items() if value}
+    keep_copies = bool(given.get("keep_copies") or (own.keep_copies and not data))
+    if not data:  # the splits stay those that the model was trained with
+        given.pop("keep_copies", None)
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
     if given.keys() & {"val_images", "test_images"}:  # whatever the run did with its own sizes
         source = replace(source, whole_splits="whole_splits" in given)
@@ -264,7 +281,7 @@ def open_split(
         raise CaptioningError(f"--out {out} is a file, and was not overwritten. Name a folder.")
     stem = Path(out or home.evaluations) / "-".join(words) if out or model else None
 
-    dataset = load_dataset(source)
+    dataset = whole = load_dataset(source)
     report_reading(Source(data=source.data, **given), dataset)
     tokenizers.announce(dataset.captions(), captioner.settings.tokenizer)
     if limit:
@@ -273,18 +290,39 @@ def open_split(
     if not (photos := usable_photos(dataset, [split], source)):
         raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
     if split != "train":
-        photos = without_learnt(captioner, photos, source.keep_copies)
+        originals = _training_photos(own, None if data else whole, source)
+        photos = without_learnt(captioner, photos, keep_copies, originals)
     return Evaluation(captioner, dataset, photos, cache, stem, split, beam, readout)
 
 
+def _training_photos(own: Source, dataset: Dataset | None, source: Source) -> Iterator[Photo]:
+    """Yields the photographs of a model's training split, as far as they are on this machine.
+
+    `own` are the model's settings, and `dataset` is its data if that has been read already.
+    """
+    every = own.data, *own.more_data
+    if not dataset and all(x == "scenes" or (os.path.exists(x) and not is_named(x)) for x in every):
+        with contextlib.suppress(CaptioningError):  # the folder may hold something else by now
+            dataset = load_dataset(replace(own, cache=source.cache))
+    if dataset:
+        yield from readable_photos(dataset.split("train"), source)
+
+
 def without_learnt(
-    model: Captioner, photos: Sequence[Photo], keep_copies: bool = False
+    model: Captioner,
+    photos: Sequence[Photo],
+    keep_copies: bool = False,
+    originals: Iterable[Photo] = (),
 ) -> list[Photo]:
-    """The photographs, with those that `model` was trained on marked to be left out of scores."""
-    if count := sum(learnt := model.has_learnt(photos, keep_copies)):
+    """Returns `photos`, with `learnt` set on those that must be left out of the model's scores.
+
+    The other arguments are those of `Captioner.has_learnt`.
+    """
+    learnt = model.has_learnt(photos, keep_copies, originals)
+    if any(learnt):
         log.warning(
-            "%d of these %d images are training images of the model, or copies of them, and are "
-            "left out of the scores. With --keep-copies, only identical files are left out.",
-            *(count, len(photos)),
+            "%d of these %d images are training images of the model%s, and are left out of the "
+            "scores.",
+            *(sum(learnt), len(photos), "" if keep_copies else " or duplicates of them"),
         )
     return [photo._replace(learnt=known) for photo, known in zip(photos, learnt, strict=True)]

@@ -29,6 +29,7 @@ def save_arrays(path: Path, photos: Sequence[Photo], captions: Sequence[Caption]
     if (ids := np.array([photo.example.id for photo in photos])).dtype == object:
         ids = ids.astype(str)  # whole numbers beyond 64 bits
     arrays |= {"image_ids": ids, "lengths": lengths, "boxes": np.array(captions[0].boxes)}
+    arrays["cut"] = np.array([caption.cut for caption in captions])
     with files.atomic(path) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
     log.info("Arrays: %s", path)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from captioning.config.settings import Tokenizer
 from captioning.data.images import PictureSource, load_image
-from captioning.data.tokenizers import detokenize, scored, sentence
-from captioning.system import files
+from captioning.data.tokenizers import detokenize, full_stop, scored, sentence
+from captioning.system import files, outputs
 from captioning.system.errors import CaptioningError
 from captioning.viz import overlays
 from captioning.viz.maps import Style
@@ -47,10 +47,12 @@ class Caption:
     tokenizer: Tokenizer
     spellings: Mapping[str, str]  # such as tv: TV
     top: Sequence["Caption"] = ()  # the best few, this one first
+    cut: bool = False  # whether decoding reached the length limit before the caption ended
     moved: Sequence[int] = ()  # words whose cell was chosen for them
 
     def __repr__(self) -> str:
-        return f"Caption({self.text!r}, log_prob={self.log_prob:.2f})"
+        cut = ", cut=True" if self.cut else ""
+        return f"Caption({self.text!r}, log_prob={self.log_prob:.2f}{cut})"
 
     @property
     def text(self) -> str:
@@ -58,8 +60,9 @@ class Caption:
 
     @property
     def sentence(self) -> str:
-        """As a person writes it: "A man's dog on a beach."."""
-        return sentence(self.words, self.spellings)
+        """With capitals and a full stop. A caption that was cut off ends in "..." instead."""
+        written = sentence(self.words, self.spellings)
+        return written.removesuffix(full_stop(self.text)) + "..." if self.cut else written
 
     @property
     def scored_words(self) -> list[str]:
@@ -91,6 +94,7 @@ class Caption:
     ) -> None:
         """The overlay as an animation, a frame per word."""
         files.protect_inputs([path], [self.image])
+        outputs.refuse_foreign(path)
         overlays.save_gif(Path(path), self.drawing(map, style))
 
     def save_figure(
@@ -106,6 +110,7 @@ class Caption:
         from captioning.viz import figures  # matplotlib is slow to import
 
         files.protect_inputs([path], [self.image])
+        outputs.refuse_foreign(path)
         row = f"{self.text} ({self.model})", self.drawing(map, style)
         figures.save_figure(Path(path), [row], columns, words)
 
@@ -130,7 +135,10 @@ class Caption:
             )
         marks = dict.fromkeys(range(self.forced), "forced") | dict.fromkeys(self.moved, "moved")
         marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
+        if self.cut:
+            marks[len(self.words) - 1] = "cut off"
         notes = [
+            self.cut and "Cut off: the caption reached the model's length limit before it ended.",
             self.forced and f"Forced: “{detokenize(self.words[: self.forced], self.tokenizer)}”.",
             self.unknown and f"Unknown to the model: {', '.join(self.unknown)}.",
             self.moved and "Moved: the cell was chosen for the model.",

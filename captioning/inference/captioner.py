@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from captioning.config.settings import PrecisionName, Settings, whole_number
-from captioning.data import copies
+from captioning.data import fingerprints
 from captioning.data.images import (
     Picture,
     PictureSource,
@@ -30,7 +30,7 @@ from captioning.data.screening import Photo
 from captioning.data.vocabulary import END, Vocabulary
 from captioning.encoders.encoder import Encoder, build_encoder
 from captioning.encoders.tiles import PHOTO_SIDE, Box, grey_outside
-from captioning.inference import attribution, novelty, repeats
+from captioning.inference import attribution, novelty, repeats, training_images
 from captioning.inference.caption import Caption
 from captioning.inference.request import Request, checked_maps, checked_region, checked_words
 from captioning.model import build_decoder, has_marginal
@@ -59,7 +59,10 @@ class Captioner:
         self.decoder.to(encoder.device).eval()
         self.name = Path(settings.out or "model").absolute().name
         self.seen: set[int] = set()  # short hashes of the files that it was trained on
-        self.fingerprints: set[bytes] = set()  # of the same photographs, to tell their copies
+        # Summaries of the same photographs, by which their duplicates are recognised. Each has a
+        # sketch, or else a perceptual hash.
+        self.sketches: set[bytes] = set()
+        self.fingerprints: set[bytes] = set()
         self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
         self.spellings: dict[str, str] = {}  # of the words that are written with capitals
         self.ancestors: list[models.Origin] = []  # the models it was fine-tuned from, nearest first
@@ -317,6 +320,7 @@ class Captioner:
                 readout=request.readout,
                 tokenizer=vocabulary.tokenizer,
                 spellings=self.spellings,
+                cut=END not in trace.tokens[b, n],
             )
 
         results = []
@@ -329,26 +333,42 @@ class Captioner:
         return results
 
     def remember(self, photos: Sequence[Photo]) -> None:
-        """Notes that it is trained on these."""
+        """Records that the model is trained on these, so that they are never scored."""
         self.seen |= {_short_hash(photo.key) for photo in photos}
-        self.fingerprints |= {photo.fingerprint for photo in photos}
+        self.sketches |= {photo.sketch for photo in photos}
 
-    def has_learnt(self, photos: Sequence[Photo], keep_copies: bool = False) -> list[bool]:
-        """Whether it was trained on each photograph, or on a duplicate of it.
+    def remember_stored(self, tensors: dict[str, Tensor]) -> None:
+        """Adds the training images that a model file's `tensors` record."""
+        self.seen |= set(tensors["seen"].tolist())
+        self.sketches |= {row.tobytes() for row in tensors["sketches"].numpy()}
+        self.fingerprints |= {row.tobytes() for row in tensors["fingerprints"].numpy()}
 
-        With `keep_copies`, only a file that is identical to a training file counts.
+    def has_learnt(
+        self, photos: Sequence[Photo], keep_copies: bool = False, originals: Iterable[Photo] = ()
+    ) -> list[bool]:
+        """Whether the model was trained on each photograph, or on a duplicate of it.
+
+        With `keep_copies`, only a file that is identical to a training file counts. `originals`
+        are other photographs at hand. Those that are training files are compared with `photos`
+        pixel by pixel, which is more reliable than the summaries that the model keeps.
         """
+        identical = [_short_hash(photo.key) in self.seen for photo in photos]
         if keep_copies:
-            return [_short_hash(photo.key) in self.seen for photo in photos]
-        groups = copies.copy_groups([*(x.fingerprint for x in photos), *self.fingerprints])
-        learnt, pairs = set(groups[len(photos) :]), zip(photos, groups, strict=False)
-        return [group in learnt or _short_hash(photo.key) in self.seen for photo, group in pairs]
+            return identical
+        others = [photo for photo, known in zip(photos, identical, strict=True) if not known]
+        at_hand = (x for x in itertools.chain(photos, originals) if _short_hash(x.key) in self.seen)
+        found = iter(
+            training_images.find_duplicates(others, at_hand, self.sketches, self.fingerprints)
+        )
+        return [known or next(found) for known in identical]
 
     def save(self, path: str | Path) -> None:
         """Writes a model file, which `captioning.load` and every command can open."""
         tensors = {f"decoder.{name}": x for name, x in self.decoder.state_dict().items()}
         tensors["seen"] = torch.tensor(sorted(self.seen), dtype=torch.int64)
-        tensors["fingerprints"] = torch.from_numpy(copies.as_rows(list(self.fingerprints)))
+        tensors["sketches"] = torch.tensor(fingerprints.sketch_rows(sorted(self.sketches)))
+        hashes = fingerprints.fingerprint_rows(sorted(self.fingerprints))
+        tensors["fingerprints"] = torch.tensor(hashes)
         tensors |= novelty.to_tensors(self.novelty_detectors)
         header: dict[str, Any] = {"words": self.vocabulary.words, "encoder": self.encoder.digest}
         header |= {"spellings": self.spellings, "ancestors": self.ancestors}
@@ -410,8 +430,7 @@ def load(
         vocabulary = Vocabulary(header["words"], settings.tokenizer)
         model = Captioner(settings, vocabulary, encoder)
         model.name = models.labels([str(path)])[0]
-        model.seen = set(tensors["seen"].tolist())
-        model.fingerprints = {bytes(row.numpy()) for row in tensors["fingerprints"]}
+        model.remember_stored(tensors)
         model.take_weights(tensors)
         model.novelty_detectors = novelty.from_tensors(tensors)
         model.spellings, model.ancestors = dict(header["spellings"]), list(header["ancestors"])

@@ -47,9 +47,11 @@ class Model:
         cells = run(self.encoder, {"pixels": np.asarray(pixels)[None]})
         best = self.search(run(self.start, cells), beam or self.config["beam"])
         words = [self.config["words"][token] for token in best.tokens if token > UNKNOWN]
+        cut = best.tokens[-1] != END  # it reached the length limit before it ended
         return {
             "caption": self.joined(words, as_sentence=False),
-            "sentence": self.joined(words, as_sentence=True),
+            "sentence": self.joined(words, as_sentence=True, cut=cut),
+            "cut": cut,
             "words": words,
             "log_prob": best.log_prob,
             "attention": np.array(best.maps[: len(words)]),
@@ -87,7 +89,8 @@ class Model:
             if np.isfinite(value := log_probs[token])
         ]
 
-    def joined(self, words: list[str], as_sentence: bool) -> str:
+    def joined(self, words: list[str], as_sentence: bool, cut: bool = False) -> str:
+        """The words as text. A sentence has capitals, and ends in "..." if it was `cut` off."""
         style, text = self.config["sentence" if as_sentence else "caption"], ""
         for before, word in zip([None, *words], words, strict=False):
             spaceless = (
@@ -99,7 +102,9 @@ class Model:
             if as_sentence and before in (None, *style["stops"]):
                 word = word[0].title() + word[1:]
             text += word if spaceless else f" {word}"
-        return text + style["full_stops"].get(words[-1], ".") if as_sentence else text
+        if as_sentence:
+            text += "..." if cut else style["full_stops"].get(words[-1], ".")
+        return text
 
 
 def run(session: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -125,6 +130,8 @@ def main() -> int:
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             print(f"Error: {photo} cannot be read ({error}). Check the file.", file=sys.stderr)
             result, failed = {"caption": "", "sentence": "", "error": str(error)}, True
+        if result.get("cut"):
+            print(f"Warning: the caption of {photo} was cut off.", file=sys.stderr)
         if flags.json:
             print(json.dumps({"image": photo, **result}, default=np.ndarray.tolist), flush=True)
         else:

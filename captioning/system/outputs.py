@@ -17,8 +17,10 @@ HEAD_BYTES = 2000  # of a file, within which its kind shows
 _MARK = MARK.encode()
 _STARTS = {
     ".csv": rb"image_id,caption,bleu1,bleu2,bleu3,bleu4,|word,count,log_prob,entropy,mass_in_box,",
-    ".json": rb'\{\s*"format_version": \d+,\s*"(split|images)":|\[\n \{\n  "image_id": .*\n  "caption"',
-    ".html": rb'(?s).*<meta name="generator" content="%s">' % _MARK,
+    ".json": rb'\{\s*"format_version": \d+,\s*"(split|images)":|'
+    rb'\[\n \{\n  "image_id": .*\n  "caption"',
+    ".html": rb'(?s).*<link rel="icon" href="data:,">\s*<title>Attention on |'
+    rb'.*<meta name="generator" content="%s">' % _MARK,
     ".svg": rb"(?s)<\?xml[^>]*>\s*<!DOCTYPE svg.*<dc:title>%s</dc:title>" % _MARK,
 }
 _STARTS[".htm"] = _STARTS[".html"]

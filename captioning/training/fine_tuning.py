@@ -46,6 +46,7 @@ def inherit(model: Captioner, parent: Captioner) -> None:
     model.ancestors = [origin(init, parent.settings), *parent.ancestors]
     model.spellings = parent.spellings | model.spellings
     model.seen |= parent.seen
+    model.sketches |= parent.sketches
     model.fingerprints |= parent.fingerprints
     model.novelty_detectors += parent.novelty_detectors
 
@@ -60,7 +61,7 @@ def inherit_from_run(model: Captioner, run: Run) -> None:
         )
     if run.model_file.exists():
         tensors = read_model(run.model_file)[1]
-        model.seen |= set(tensors["seen"].tolist())
+        model.remember_stored(tensors)
         model.novelty_detectors += novelty.from_tensors(tensors)
 
 
