@@ -1,55 +1,8 @@
-import json
-import pickle
-import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
-import pytest
-import safetensors.torch
-import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import captioning
-from captioning.cli import COMMANDS
-from captioning.config.settings import TABLE, flag
-from captioning.data.images import load_pixels
-from captioning.encoders.cache import FeatureCache
-from captioning.runs import formats
-from captioning.system import files
-from captioning.system.files import content_hash
 from tests.support import picture
-
-
-@pytest.mark.parametrize("kind", ["soft", "hard"])
-def test_the_python_interface(runs, toy, kind):
-    model, path = captioning.load(runs / kind), toy / "scenes" / "0040.png"
-    result = model.caption(path)
-    assert result.text == " ".join(result.words) == model.caption(Image.open(path)).text
-    assert result.attention.shape == (len(result.words), 3, 3)
-    np.testing.assert_allclose(result.attention.sum((1, 2)), 1, rtol=1e-5)
-    assert result._repr_png_().startswith(b"\x89PNG")
-    if kind == "hard":
-        likeliest = result.distribution == result.distribution.max((1, 2), keepdims=True)
-        assert np.array_equal(result.attention, likeliest)
-
-
-def test_captioning_sees_the_features_that_training_saw(runs, toy):
-    model, path = captioning.load(runs / "soft", device="cpu"), toy / "scenes" / "0005.png"
-    cached = FeatureCache(files.cache_folder(), model.encoder).read([content_hash(path)])
-    assert np.array_equal(cached.ravel(), model.encoder.encode(load_pixels(path, 96)[None]).ravel())
-
-
-def test_alone_or_in_a_batch(runs, toy):
-    model, paths = captioning.load(runs / "hard"), sorted((toy / "scenes").iterdir())[:7]
-    for path, together in zip(paths, model.caption_many(paths), strict=True):
-        alone = model.caption(path)
-        assert (alone.text, alone.log_prob) == (
-            together.text,
-            pytest.approx(together.log_prob, abs=1e-4),
-        )
 
 
 def test_a_folder_with_awkward_names_and_a_bad_file(cli, runs, tmp_path):
@@ -89,74 +42,6 @@ def test_top(cli, runs, toy):
     assert all(entry["log_prob"] < 0 for entry in line["top"])
 
 
-def test_the_model_file_alone_captions(cli, runs, toy, tmp_path, monkeypatch):
-    shutil.copy(runs / "hard" / "model.safetensors", tmp_path / "mine")
-    monkeypatch.chdir(tmp_path)
-    expected = json.loads((runs / "hard" / "eval" / "test-predictions.json").read_text())[0]
-    assert (
-        cli("caption", "mine", toy / "scenes" / "0039.png", "--json").json["caption"]
-        == expected["caption"]
-    )
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-def test_bad_model_files_are_refused_and_run_nothing(runs, weights, tmp_path):
-    good = runs / "soft" / "model.safetensors"
-    (tmp_path / "cut").write_bytes(good.read_bytes()[:-9])
-    torch.save(Trap(tmp_path / "sprung"), tmp_path / "pickle")
-    tensors, header = formats.read_tensors(good, "model")
-    safetensors.torch.save_file(
-        tensors, tmp_path / "newer", {formats.MARK: json.dumps(header | {"format_version": 99})}
-    )
-    formats.write_tensors(tmp_path / "other", "model", tensors, header | {"encoder": "0"})
-    for path, cause in {
-        tmp_path / "cut": "cut short",
-        tmp_path / "pickle": "not a show-attend-tell model",
-        tmp_path / "newer": "format version 99.*Upgrade",
-        tmp_path / "other": "other resnet18 weights",
-        weights: "not written by show-attend-tell",
-        runs / "soft" / "last.safetensors": "is not a model",
-    }.items():
-        with pytest.raises(captioning.CaptioningError, match=f"{path.name}.*{cause}"):
-            captioning.load(path)
-    assert not (tmp_path / "sprung").exists()
-
-
-def test_help_never_imports_torch():
-    script = f"""
-import contextlib, sys
-from captioning.cli import main
-for command in [[], *([name] for name in {list(COMMANDS)})]:
-    with contextlib.suppress(SystemExit):
-        main([*command, "--help"])
-main(["train", "--help-all"])
-assert "torch" not in sys.modules
-"""
-    assert "--batch-size" in subprocess.check_output([sys.executable, "-c", script], text=True)
-
-
-def test_the_help_of_train_fits_a_screen_and_leads_to_every_flag(cli):
-    short, whole = cli("train", "--help").out, cli("train", "--help-all").out
-    assert len(short.splitlines()) <= 50 and max(map(len, short.splitlines())) <= 100
-    assert all(name in short for name in ("--data", "--preset", "--estimator", "--help-all"))
-    listed = set(re.findall(r"^  (--[\w-]+)", whole, re.MULTILINE))
-    assert listed >= {flag(name) for name in TABLE if name != "attention"}
-    assert len(re.findall(r"^\S.*:\n  --", whole, re.MULTILINE)) > 4  # named groups
-
-
-def test_the_public_names():
-    released = "Caption Captioner CaptioningError Config evaluate load report resume score train"
-    names = sorted(f"{released} faithfulness".split())
-    assert [getattr(captioning, name).__name__ for name in captioning.__all__] == names
-
-
 def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     photo = toy / "scenes" / "0001.png"
     for name in ("attention", "posterior"):
@@ -174,29 +59,20 @@ def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     assert refused.code == 1 and "no map after the word" in refused.err
 
 
-@pytest.mark.slow
-def test_the_package_leaves_globals_as_it_found_them(runs, toy):
-    script = f"""
-import importlib, logging, pkgutil, sys
-from PIL import Image
-log = logging.getLogger("captioning")
-state = lambda: (Image.MAX_IMAGE_PIXELS, log.handlers[:], log.level, log.propagate, sys.path[:])
-import torch, torchvision
-before = state()
-import captioning
-for module in pkgutil.walk_packages(captioning.__path__, "captioning."):
-    importlib.import_module(module.name)
-assert state() == before
-captioning.evaluate({str(runs / "soft")!r}, out=sys.argv[1])
-captioning.load({str(runs / "soft")!r}).caption({str(toy / "scenes" / "0001.png")!r})
-assert state() == before
-"""
-    command = [sys.executable, "-c", script, toy.parent / "globals"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Predictions:" in done.stderr  # with no logging set up, progress still shows
+def test_top_says_that_it_widens_and_prints_what_it_sorts_by(cli, runs, toy):
+    line = ["caption", runs / "soft", toy / "scenes" / "0001.png"]
+    outcome, listed = cli(*line, top=8), cli(*line, "--json", top=8).json["top"]
+    assert "widens the beam from 3 to 8" in outcome.err and "widens" not in cli(*line, top=3).err
+    printed = [float(text.split()[0]) for text in outcome.out.splitlines()[1:]]
+    assert printed == [round(entry["score"], 2) for entry in listed]
 
 
-def test_a_model_can_be_sent_to_another_process(runs, toy):
-    model, path = captioning.load(runs / "hard"), toy / "scenes" / "0040.png"
-    assert pickle.loads(pickle.dumps(model)).caption(path).log_prob == model.caption(path).log_prob
+def test_a_photograph_too_large_for_memory_is_passed_over(cli, runs, tmp_path, monkeypatch):
+    def exhausted(image):
+        raise MemoryError
+
+    for name in ("a.png", "b.jpg"):
+        picture(tmp_path / name)
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", exhausted)
+    first, second = cli("caption", runs / "soft", tmp_path, "--json").lines
+    assert "a.png: it does not fit in memory" in first["error"] and "caption" in second

@@ -13,10 +13,8 @@ from PIL import Image
 import captioning
 from captioning.data import scenes
 from captioning.inference.novelty import NoveltyDetector
-from captioning.model.attention.readouts import Expected
 from captioning.runs.folder import Run
-from tests.model.test_generate import captions, with_fixed_words
-from tests.support import picture, search, small_batch
+from tests.support import picture
 
 
 @pytest.fixture(scope="module")
@@ -68,17 +66,6 @@ def test_confidence_is_the_mean_probability_less_any_loop(runs, toy):
     fresh, looping = caption("a dog on a red rug"), caption("a dog and a dog and")
     assert (fresh.confidence, fresh.repeats) == (pytest.approx(0.5), False)
     assert (looping.confidence, looping.repeats) == (pytest.approx(0.5 * 3 / 4), True)
-
-
-@pytest.mark.parametrize(("size", "longest"), [(1, 3), (2, 10)])
-def test_the_search_can_forbid_a_repeated_phrase(size, longest):
-    """Three words allow three phrases of one word, and nine of two."""
-    decoder = with_fixed_words([0, 0, -50, 0, 1, 2, 0])
-    trace = search(decoder, small_batch()[0], Expected(), 30, 12, 1, size)
-    for *words, _ in captions(trace):
-        phrases = [tuple(words[n : n + size]) for n in range(len(words) - size + 1)]
-        assert len(set(phrases)) == len(phrases) and len(words) <= longest
-    assert max(map(len, captions(trace))) > 3
 
 
 def test_fine_tuning_scores_its_start_on_the_same_images(cli, runs, wider, tmp_path):

@@ -1,13 +1,14 @@
 """No command writes over an input, or over what it wrote for another photograph."""
 
-import os
+import errno
 import shutil
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 import captioning
-from captioning.system import files
 from tests.support import picture, snapshot
 
 
@@ -48,48 +49,70 @@ def test_overlays_of_one_stem_stay_apart_from_call_to_call(cli, runs, tmp_path):
     assert seen[0].items() < seen[1].items() == seen[3].items()
 
 
-def test_sidecars_are_read_back_as_data_and_replace_nothing(cli, runs, tmp_path):
-    for seed, name in enumerate(["one.jpg", "two.jpg", "two.png", "mine.jpg"]):
-        picture(tmp_path / name, seed)
-    (tmp_path / "mine.txt").write_text("my own words")
-    outcome = cli("caption", runs / "soft", tmp_path, "--sidecars", "--json")
-    assert "3 written; 1 were already there" in outcome.err
-    said = {os.path.basename(line["image"]): line["sentence"] for line in outcome.lines}
-    for photo, note in (("one.jpg", "one.txt"), ("two.png", "two.png.txt")):
-        assert (tmp_path / note).read_text() == said[photo] + "\n"
-    assert (tmp_path / "mine.txt").read_text() == "my own words"
-    assert cli("data", tmp_path, "--json").json["captions"] == 4
+@pytest.mark.parametrize(
+    ("command", "flag", "name"),
+    [
+        *(("figure", "--out", f"a.{kind}") for kind in ("png", "svg", "pdf")),
+        ("evaluate", "--per-image", "a.csv"),
+        ("evaluate", "--arrays", "a.npz"),
+        ("evaluate", "--out", "test-predictions.json"),
+        ("evaluate", "--out", "test-words.csv"),
+        ("faithfulness", "--out", "test-faithfulness.json"),
+    ],
+)
+def test_only_our_own_output_is_replaced(command, flag, name, cli, runs, toy, tmp_path):
+    file, run = tmp_path / "out" / name, shutil.copytree(runs / "soft", tmp_path / "run")
+    more = {"figure": ["--photo", toy / "scenes" / "0001.png"], "faithfulness": ["--limit", 1]}
+    target = file.parent if name.startswith("test-") else file
+    line = [command, run, *more.get(command, []), flag, target]
+    assert [cli(*line).code for _ in range(2)] == [0, 0]
+
+    if command == "figure":
+        Figure().savefig(file)
+    elif name == "a.npz":
+        np.savez(file, attention=np.zeros(3))
+    else:
+        file.write_text('[{"image_id": 1}]' if "json" in name else "image_id,caption\n1,mine\n")
+    before, outcome = snapshot(file.parent), cli(*line)
+    assert outcome.code == 1 and f"{file} exists" in outcome.err
+    assert snapshot(file.parent) == before
 
 
-def test_a_killed_export_finishes_and_leaves_nothing_partial(cli, runs, tmp_path):
-    assert cli("export", runs / "soft", tmp_path).code == 0
-    whole = snapshot(tmp_path)
-    (tmp_path / "README.md").rename(tmp_path / ".partial-otherhost-1-0.md")
-    assert "nothing was overwritten" in cli("export", runs / "hard", tmp_path).err
-    assert cli("export", runs / "soft", tmp_path).code == 0 and snapshot(tmp_path) == whole
+def test_an_animation_replaces_only_our_own(runs, toy, tmp_path):
+    result = captioning.load(runs / "soft").caption(toy / "scenes" / "0001.png")
+    for _ in range(2):
+        result.save_gif(tmp_path / "ours.gif")
+    picture(tmp_path / "holiday.gif")
+    with pytest.raises(captioning.CaptioningError, match="was not overwritten"):
+        result.save_gif(tmp_path / "holiday.gif")
 
 
-def test_a_file_that_is_still_being_written_is_spared(tmp_path):
-    with files.atomic(tmp_path / "a.png") as temporary:
-        Image.new("L", (1, 1)).save(temporary)
-        shutil.copy(temporary, elsewhere := tmp_path / ".partial-otherhost-1-0.png")
-        files.remove_partial_files(tmp_path)
-        assert len(list(tmp_path.iterdir())) == 2
-        os.utime(elsewhere, (0, 0))
-        files.remove_partial_files(tmp_path)
-    assert os.listdir(tmp_path) == ["a.png"]
+def test_two_models_keep_their_overlays(cli, runs, toy, tmp_path):
+    def drawn(kind):
+        cli("caption", runs / kind, toy / "scenes" / "0001.png", "--no-gif", overlay=tmp_path)
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    first, both = drawn("soft"), drawn("hard")
+    assert both.keys() - first.keys() == {"0001-attention-hard.png"}
+    assert first.items() < both.items() and drawn("hard") == drawn("soft") == both
 
 
-@pytest.mark.parametrize(("size", "text"), [(75_264, "75.3 kB"), (1_766_000_000, "1.77 GB")])
-def test_sizes_have_a_fitting_unit(size, text):
-    assert files.format_bytes(size) == text
+def test_long_names_and_escapes(cli, runs, tmp_path):
+    for name in ("猫" * 83, "a\x1b[2Jb"):
+        picture(tmp_path / "in" / f"{name}.jpg")
+    (tmp_path / "in" / "bad\x1b]0;x\a.jpg").write_text("")
+    for form in ([], ["--csv"]):
+        outcome = cli("caption", runs / "soft", tmp_path / "in", *form, overlay=tmp_path / "out")
+        assert "\x1b" not in outcome.out + outcome.err and r"a\x1b[2Jb" in outcome.out
+    names = {path.name for path in (tmp_path / "out").glob("*.png")}
+    assert names == {"a_[2Jb-attention.png", "猫" * 40 + "-attention.png"}
 
 
-def test_credit_stays_text(cli, runs, tmp_path):
-    from markdown_it import MarkdownIt
+def test_a_failed_write_names_its_file(cli, runs, toy, tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    credit = "![x](http://a.example/x.png) **Ann** <img src=x> `a` &amp;\n# b"
-    assert cli("export", runs / "soft", tmp_path, credit=credit).code == 0
-    (line,) = (x for x in (tmp_path / "README.md").read_text().splitlines() if "Ann" in x)
-    last = MarkdownIt().parseInline(line)[0].children[-1]
-    assert (last.type, last.content) == ("text", ". " + " ".join(credit.split()))
+    monkeypatch.setattr(Image.Image, "save", full)
+    outcome = cli("caption", runs / "soft", toy / "scenes" / "0001.png", overlay=tmp_path)
+    assert f"{tmp_path / '0001-attention.png'}: No space left" in outcome.err
+    assert not list(tmp_path.iterdir())

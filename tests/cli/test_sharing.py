@@ -5,14 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 from huggingface_hub import ModelCard
 
 import captioning
-from captioning.runs import models
+from captioning.runs import formats, models
 from tests.hub_server import hub
-from tests.support import write_parquet
+from tests.support import snapshot, write_parquet
 
 
 def test_a_model_file_holds_no_path(runs, toy, weights, cli, tmp_path, monkeypatch):
@@ -69,3 +72,61 @@ def test_a_run_of_the_users_own_comes_before_a_demo(runs, tmp_path, monkeypatch)
     assert models.model_file("demo-hard").parent == models.DEMO_FOLDER
     shutil.copy(runs / "soft" / "model.safetensors", "demo-hard")
     assert captioning.load("demo-hard").settings.attention == "soft"
+
+
+def test_a_killed_export_finishes_and_leaves_nothing_partial(cli, runs, tmp_path):
+    assert cli("export", runs / "soft", tmp_path).code == 0
+    whole = snapshot(tmp_path)
+    (tmp_path / "README.md").rename(tmp_path / ".partial-otherhost-1-0.md")
+    assert "nothing was overwritten" in cli("export", runs / "hard", tmp_path).err
+    assert cli("export", runs / "soft", tmp_path).code == 0 and snapshot(tmp_path) == whole
+
+
+def test_credit_stays_text(cli, runs, tmp_path):
+    from markdown_it import MarkdownIt
+
+    credit = "![x](http://a.example/x.png) **Ann** <img src=x> `a` &amp;\n# b"
+    assert cli("export", runs / "soft", tmp_path, credit=credit).code == 0
+    (line,) = (x for x in (tmp_path / "README.md").read_text().splitlines() if "Ann" in x)
+    last = MarkdownIt().parseInline(line)[0].children[-1]
+    assert (last.type, last.content) == ("text", ". " + " ".join(credit.split()))
+
+
+def test_the_model_file_alone_captions(cli, runs, toy, tmp_path, monkeypatch):
+    shutil.copy(runs / "hard" / "model.safetensors", tmp_path / "mine")
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads((runs / "hard" / "eval" / "test-predictions.json").read_text())[0]
+    assert (
+        cli("caption", "mine", toy / "scenes" / "0039.png", "--json").json["caption"]
+        == expected["caption"]
+    )
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_bad_model_files_are_refused_and_run_nothing(runs, weights, tmp_path):
+    good = runs / "soft" / "model.safetensors"
+    (tmp_path / "cut").write_bytes(good.read_bytes()[:-9])
+    torch.save(Trap(tmp_path / "sprung"), tmp_path / "pickle")
+    tensors, header = formats.read_tensors(good, "model")
+    safetensors.torch.save_file(
+        tensors, tmp_path / "newer", {formats.MARK: json.dumps(header | {"format_version": 99})}
+    )
+    formats.write_tensors(tmp_path / "other", "model", tensors, header | {"encoder": "0"})
+    for path, cause in {
+        tmp_path / "cut": "cut short",
+        tmp_path / "pickle": "not a show-attend-tell model",
+        tmp_path / "newer": "format version 99.*Upgrade",
+        tmp_path / "other": "other resnet18 weights",
+        weights: "not written by show-attend-tell",
+        runs / "soft" / "last.safetensors": "is not a model",
+    }.items():
+        with pytest.raises(captioning.CaptioningError, match=f"{path.name}.*{cause}"):
+            captioning.load(path)
+    assert not (tmp_path / "sprung").exists()

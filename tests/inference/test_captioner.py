@@ -1,6 +1,7 @@
 """The forms that a photograph may take, and the model's own way of decoding."""
 
 import io
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,11 @@ from PIL import Image
 
 import captioning
 from captioning import CaptioningError
+from captioning.data.images import load_pixels
+from captioning.encoders.cache import FeatureCache
+from captioning.system import files
+from captioning.system.files import content_hash
+from tests.support import picture
 
 
 @pytest.fixture
@@ -59,3 +65,49 @@ def test_a_new_model_does_not_loop_unless_allowed_to(model, toy):
     assert "red red red" in model.caption(photo, no_repeat=0).text
     model.settings = replace(model.settings, no_repeat=0)  # as in files of formats 1 and 2
     assert "red red red" in model.caption(photo).text
+
+
+def test_one_path_is_not_taken_letter_by_letter(runs, tmp_path):
+    model, image = captioning.load(runs / "soft"), picture(tmp_path / "a.jpg")
+    picture(tmp_path / "b.jpg")
+    for given, count in ((str(tmp_path), 2), (tmp_path / "a.jpg", 1), (image, 1)):
+        assert [type(result) for result in model.caption_many(given)] == [
+            captioning.Caption
+        ] * count
+    for columns in (0, -1, 1.5):
+        with pytest.raises(captioning.CaptioningError, match="whole number from 1"):
+            model.caption(image).overlay(columns)
+
+
+@pytest.mark.parametrize("kind", ["soft", "hard"])
+def test_the_python_interface(runs, toy, kind):
+    model, path = captioning.load(runs / kind), toy / "scenes" / "0040.png"
+    result = model.caption(path)
+    assert result.text == " ".join(result.words) == model.caption(Image.open(path)).text
+    assert result.attention.shape == (len(result.words), 3, 3)
+    np.testing.assert_allclose(result.attention.sum((1, 2)), 1, rtol=1e-5)
+    assert result._repr_png_().startswith(b"\x89PNG")
+    if kind == "hard":
+        likeliest = result.distribution == result.distribution.max((1, 2), keepdims=True)
+        assert np.array_equal(result.attention, likeliest)
+
+
+def test_captioning_sees_the_features_that_training_saw(runs, toy):
+    model, path = captioning.load(runs / "soft", device="cpu"), toy / "scenes" / "0005.png"
+    cached = FeatureCache(files.cache_folder(), model.encoder).read([content_hash(path)])
+    assert np.array_equal(cached.ravel(), model.encoder.encode(load_pixels(path, 96)[None]).ravel())
+
+
+def test_alone_or_in_a_batch(runs, toy):
+    model, paths = captioning.load(runs / "hard"), sorted((toy / "scenes").iterdir())[:7]
+    for path, together in zip(paths, model.caption_many(paths), strict=True):
+        alone = model.caption(path)
+        assert (alone.text, alone.log_prob) == (
+            together.text,
+            pytest.approx(together.log_prob, abs=1e-4),
+        )
+
+
+def test_a_model_can_be_sent_to_another_process(runs, toy):
+    model, path = captioning.load(runs / "hard"), toy / "scenes" / "0040.png"
+    assert pickle.loads(pickle.dumps(model)).caption(path).log_prob == model.caption(path).log_prob

@@ -101,7 +101,7 @@ def test_the_command_and_its_script_without_torch(cli, photos, tmp_path):
     lines = map(json.loads, done.stdout.splitlines())
     for line, result in zip(lines, model.caption_many(given), strict=True):
         if "error" not in line:
-            assert line["caption"] == result.text
+            assert (line["caption"], line["cut"]) == (result.text, result.cut)
             assert line["log_prob"] == pytest.approx(result.log_prob, abs=1e-3)
             assert np.array_equal(line["attention"], result.attention)
 
