@@ -171,7 +171,7 @@ def _sample(group: dict[str, Any], path: Path, key: str) -> dict[str, Any]:
 
 
 def _members(path: Path, store: Path) -> Iterator[dict[str, Any]]:
-    "%s is two tars joined, or damaged, at %s. The rest was read too.", path, name
+    """Yields a tar's photographs and text files by name, once for each tar joined into it."""
     part: dict[str, Any] = {}
     end = 0
     with refusing_damage(path, tarfile.TarError), tarfile.open(path, ignore_zeros=True) as archive:

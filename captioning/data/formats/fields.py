@@ -337,7 +337,7 @@ class _Sample:
         return found[0]
 
     def captions(self, flagged: list[Field], taken: list[Any]) -> tuple[Field, ...]:
-        """Returns the field with the captions, or a numbered series such as caption_1, caption_2."""
+        """Returns the captions' field, or a numbered series such as caption_1 and caption_2."""
         textual, prose = self.some(is_text), self.some(is_prose)
         free = [field for field in self.values if field not in taken]
         texts = flagged or [

@@ -44,8 +44,8 @@ def read_objects(path: Path, text: str, source: Source) -> RawTable:
         fault = f"lacks {error}" if isinstance(error, KeyError) else "is of the wrong type"
         raise CaptioningError(f"{path}: an entry {fault}. Make it like the others.") from error
     kind = "jsonl" if lines else "blip" if isinstance(content, list) else "json"
-    rows = _rows(path, _without_notes(content, isinstance(source, fields.Results)))
-    return fields.table_of("yaml" if is_yaml else kind, path, list(rows), source)
+    rows = list(_rows(path, _without_notes(content, isinstance(source, fields.Results))))
+    return fields.table_of("yaml" if is_yaml else kind, path, rows, source)
 
 
 def _parse_json(path: Path, text: str) -> list[Any]:

@@ -21,7 +21,7 @@ from captioning.system.errors import CaptioningError
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)+\]", re.S)
 # A caption that was never turned back from vocabulary indices, such as "20 1 15" or "[20, 1, 15]".
-_WORD_NUMBERS = re.compile(r"\s*(?:\w+\()?\[*\s*-?\d++(?:[\s,\][]++-?\d++){2,}+[\s,\])]*+")
+_WORD_NUMBERS = re.compile(r"\s*+(?:\w++\()?\[*+\s*+-?\d++(?:[\s,\][]++-?\d++){2,}+[\s,\])]*+")
 
 
 def rows_of(table: RawTable) -> Iterator[Row]:
