@@ -24,7 +24,7 @@ from captioning.data.images import load_image
 from captioning.system.console import progress
 from captioning.system.process import prefetch
 
-VERSION = 1  # of the cached groups; raise it whenever this file starts to give other answers
+VERSION = 2  # of the cached groups; raise it whenever this file starts to give other answers
 LEAF = 64  # pictures that are compared with each other, in each of the search trees
 CANDIDATES = 2  # originals whose pixels a picture is compared with, of its own size and of others
 FULL_SIZE = 2**16  # asks `load_image` for every pixel
@@ -42,6 +42,7 @@ MOST_CELLS = 512  # along the longer side, at the finest comparison
 class Suspect(NamedTuple):
     number: int  # its place among the pictures given
     pixels: int
+    file_size: int
     thumbnail: np.ndarray
 
 
@@ -55,7 +56,8 @@ def duplicate_groups(paths: Sequence[Path], sketches: Sequence[bytes], given: in
     def as_suspect(number: int) -> Suspect:
         picture = load_image(paths[number], FULL_SIZE)
         thumbnail = fingerprints.channels(picture, (64, 64), (16, 16))
-        return Suspect(number, picture.width * picture.height, thumbnail)
+        pixels, file_size = picture.width * picture.height, paths[number].stat().st_size
+        return Suspect(number, pixels, file_size, thumbnail)
 
     @functools.lru_cache(maxsize=2)  # the picture in hand, and a candidate
     def picture(number: int) -> Image.Image:
@@ -68,7 +70,9 @@ def duplicate_groups(paths: Sequence[Path], sketches: Sequence[bytes], given: in
         suspects = list(
             progress(loaded, "Reading similar photographs", "image", total=len(numbers))
         )
-        suspects.sort(key=lambda suspect: (suspect.number >= given, -suspect.pixels))
+        # The best version comes first. A worse one is closest to its own original, but an original
+        # may be closer to its look-alikes than to its worse versions.
+        suspects.sort(key=lambda x: (x.number >= given, -x.pixels, -x.file_size))
         for duplicate, original in _matches(suspects, picture, given):
             groups[duplicate] = original
     return groups

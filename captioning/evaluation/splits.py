@@ -258,7 +258,9 @@ def open_split(
         raise CaptioningError(
             f"{model or 'The model'} does not say where its data is. Give --data."
         )
-    given = {name: value for name, value in reading.items() if value}
+    # The command passes every flag, so one that is at its default was not given.
+    defaults = vars(Source())
+    given = {name: value for name, value in reading.items() if value and value != defaults[name]}
     keep_copies = bool(given.get("keep_copies") or (own.keep_copies and not data))
     if not data:  # the splits stay those that the model was trained with
         given.pop("keep_copies", None)
@@ -266,7 +268,7 @@ def open_split(
     if given.keys() & {"val_images", "test_images"}:  # whatever the run did with its own sizes
         source = replace(source, whole_splits="whole_splits" in given)
 
-    other_images = data or given.keys() & {"more_data", "val_images", "test_images"}
+    other_images = data or given.keys() & {"more_data", "val_images", "test_images", "copy_rule"}
     words = [source_name(source)] if other_images else []
     if source.images and "images" in given:
         words.append(data_name(source.images))

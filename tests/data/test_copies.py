@@ -16,7 +16,9 @@ from captioning.data import copies, fingerprints, scenes
 from captioning.data.dataset import Example
 from captioning.data.screening import inspect, usable_photos
 from captioning.data.sources import load_dataset
+from captioning.runs.folder import Run
 from captioning.runs.models import DEMO_FOLDER
+from tests.support import altered
 
 
 def save_copy(original, copy, scale=0.6):
@@ -197,6 +199,14 @@ def test_look_alikes_are_all_used_and_evaluate_agrees_with_the_run(invoices, tmp
     assert invoices["test"] == held_out[1] == kept
     everything = captioning.evaluate(invoices["run"], "all", keep_copies=True, out=tmp_path)
     assert everything["learnt_left_out"] == invoices["train_images"]
+
+
+def test_a_run_keeps_the_splits_of_its_own_rule(invoices, cli, tmp_path):
+    run = altered(invoices["run"], tmp_path / "run", copy_rule="hash")
+    held_out = load_dataset(Run(run).settings()).split("test")
+    assert cli("evaluate", run, out=tmp_path).code == 0
+    predictions = json.loads((tmp_path / "test-predictions.json").read_text())
+    assert len(predictions) == len(held_out) > 10  # the hash takes the invoices for one picture
 
 
 def test_new_look_alikes_are_scored_and_resized_training_images_are_not(invoices, tmp_path):
