@@ -1,1 +1,1 @@
-"""Studies, one for each question. Run one from the root: `python -m experiments.NAME`."""
+"""Scripts that each answer one question. Run one from the root: `python -m experiments.NAME`."""

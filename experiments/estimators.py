@@ -1,7 +1,8 @@
-"""What does each way of lowering REINFORCE's variance buy? A ladder that adds one at a time.
+"""How much does each way of lowering REINFORCE's variance help?
 
-Each rung is trained on 2,000 images. Its gradient's variance and its step's cost are taken on one
-model and one batch that all of a decoder's rungs share, so that the estimator alone differs.
+The script builds a ladder of estimators, in which each rung adds one technique to the rung before.
+A model is trained with each rung on 2,000 images. The variance of the gradient and the cost of a
+step are measured on one model and one batch for each decoder, so that only the estimator differs.
 """
 
 import sys
@@ -30,7 +31,10 @@ from captioning.viz import plots
 from experiments import conditions, trials
 from experiments.trials import RESULTS, Row
 
-IMAGES, DRAWS, SETTLING, TIMED = 2000, 20, 40, 5
+IMAGES = 2000  # to train on
+DRAWS = 20  # gradients, from which the variance is estimated
+SETTLING = 40  # passes in which a moving-average baseline settles, before it is measured
+TIMED = 5  # steps, whose median time is reported
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "estimators.png"
 DecoderName = Literal["votes", "xu"]
 
@@ -38,13 +42,13 @@ DecoderName = Literal["votes", "xu"]
 @dataclass(frozen=True)
 class Flags(trials.Flags):
     decoders: tuple[DecoderName, ...] = ("votes", "xu")
-    """Ours, the paper's, or both."""
+    """The decoders to measure: votes is our default, and xu is the paper's."""
     seeds: int = 1
-    """Runs of each rung. 0 measures the variance and the cost alone, in minutes."""
+    """How many runs to train for each rung. 0 measures only the variance and the cost."""
 
 
 class MovingAverageToGo(MovingAverage):
-    """The paper's baseline, for a reward of those words alone that a cell can change."""
+    """The paper's moving-average baseline, with a reward of only the words that a cell affects."""
 
     uses = (*MovingAverage.uses, "discount")
 
@@ -55,9 +59,13 @@ class MovingAverageToGo(MovingAverage):
 
 
 def ladder(decoder: str) -> dict[str, Row]:
-    """No rung has annealing, steps on the expected context, or a reward for entropy."""
+    """Returns each rung's settings.
+
+    No rung has annealing, steps on the expected context, or a reward for entropy, so the estimator
+    alone trains the attention.
+    """
     unweighted = {"reinforce_weight": 1.0, "entropy_weight": 0.0, "expected_share": 0.0}
-    to_go = {"discount": 0.0 if decoder == "votes" else 1.0}  # under votes, a cell has one word
+    to_go = {"discount": 0.0 if decoder == "votes" else 1.0}  # under votes, a cell affects one word
     rungs: dict[str, Row] = {
         "REINFORCE": {"estimator": "reinforce"},
         "+ moving average": {"estimator": "paper"} | unweighted,
@@ -112,7 +120,7 @@ def variance_and_cost(decoder: str, folder: Path, data: str) -> dict[str, Row]:
             for _ in range(SETTLING if isinstance(objective.estimator, MovingAverage) else 0):
                 objective(batch)
         variance = diagnostics.gradient_variance(objective, batch, DRAWS)
-        for _ in range(TIMED):  # last, as a process's first steps are slow
+        for _ in range(TIMED):  # timed last, as a process's first steps are slow
             start = time.perf_counter()
             backpropagate(objective, batch, 1.0, settings.clip, settings.precision)
             seconds.append(time.perf_counter() - start)

@@ -1,4 +1,7 @@
-"""The published tables. Each is made from result files, and stands between comment marks."""
+"""Makes the tables in the README and the docs from the committed results.
+
+In a page, a table stands between the comments <!-- NAME --> and <!-- /NAME -->.
+"""
 
 import re
 from pathlib import Path
@@ -29,7 +32,7 @@ READOUTS = {
     "expected": "expected context",
     "marginal": "marginal",
 }
-PAIRS = [  # a soft arm, and the arm that is taken from it
+PAIRS = [  # each is a soft arm, and the arm whose score is subtracted from it
     ("soft", "hard"),
     ("paper-soft", "paper-hard"),
     ("paper-soft", "xu-hard"),
@@ -125,12 +128,13 @@ def _benchmark() -> Table:
 
 
 def published(mark: str) -> str:
-    """The Markdown that the committed results give."""
+    """Returns the table named `mark` as Markdown, from the committed results."""
     others = {"search": _search, "ladder": _ladder, "recipe": _recipe, "benchmark": _benchmark}
     return others[mark]().markdown() if mark in others else of_study(Results())[mark]
 
 
 def filled(page: str) -> str:
+    """Returns the text of a page with all its tables made afresh."""
     return MARKED.sub(lambda mark: mark[1] + published(mark[2]) + mark[3], page)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
+import regex
 import tyro
 from tyro.conf import Positional
 
@@ -19,57 +20,85 @@ from captioning.system.console import log, say
 from captioning.system.errors import CaptioningError
 
 KINDS = get_args(Attention)
+# Matches what shlex takes as quoted, or else the bracketed `arguments` of an unquoted plug-in.
+QUOTED_OR_ARGUMENTS = regex.compile(
+    r"""
+    (?P<quoted> '[^']*' | "(?: \\. | [^"\\] )*" | \\. )
+    | (?<= :[\w.]+ ) (?P<arguments> \( (?: (?&quoted) | [^()'"\\] | (?&arguments) )*+ \) )
+    """,
+    regex.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
 class CompareFlags:
-    """Train what is missing, seed by seed, and report on it all.
+    """Train several models with several seeds, and write a report that compares them.
 
+    Each model is called an arm. Finished runs are reused, and stopped ones are continued.
     Any other flag of `captioning train`, such as --data or --epochs, goes to every run.
     """
 
     seeds: list[int] = field(default_factory=lambda: [1])
-    """How many seeds, counted from 0; or, if several numbers are given, the seeds themselves."""
+    """How many seeds to train for each arm: 3 means seeds 0, 1 and 2. Several numbers are taken
+    as the seeds themselves."""
     sizes: list[int] = field(default_factory=list)
-    """Numbers of training images; else all of them. Each subset lies inside the larger ones."""
+    """Train every arm on each of these numbers of images. A smaller training set is a subset of
+    the larger ones. By default, all training images are used."""
     arms: list[str] = field(default_factory=lambda: list(KINDS))
-    """Each is soft, hard, none or random, with any flags and a name: "dot=hard --score dot"."""
+    """The models to compare. Each is soft, hard, none or random, with any training flags after it
+    and an optional name before it, as in "dot=hard --score dot"."""
     arm: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
-    """One more arm, beside those of --arms. May be repeated."""
+    """Add one arm to those of --arms. This flag may be repeated."""
     baseline: str | None = None
-    """Compare every other arm with the one of this name."""
+    """Compare every other arm with the arm of this name. By default, all pairs are compared."""
     split: Literal["val", "test"] = "test"
     """The split to report on. Use val while you choose between models, and test at the end."""
     jobs: int | None = None
-    """Runs side by side, which share the cores; else one for each core of a CPU, up to four."""
+    """How many runs to train at a time. The default is one on a GPU, and on a CPU one for each
+    core, up to four."""
     out: Path = Path("runs")
     """The folder for the runs and the report."""
     dry_run: bool = False
-    """Only list the runs, and say how many are left."""
+    """List the runs and say how many are left, without training any."""
 
 
 def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
+    """Returns each arm's config by its name. `common` are the training flags for all arms."""
     from captioning.training.planning import label_of, unused_in
 
     arms = {}
     for text in texts:
-        named = re.match(r"((?:(?!^-| -)[^=])+)=", text)  # an = among the flags names nothing
-        try:
-            words = shlex.split(text[named.end() :] if named else text)
-        except ValueError:
-            words = []
+        named = re.match(r"((?:(?!^-|\s-)[^=])+)=", text)  # only an = before the flags ends a name
+        words = _split_flags(text[named.end() :] if named else text)
         if not words or not (words[0] in KINDS or words[0].startswith("--")):
             raise CaptioningError(
-                f"{text!r} is not an arm. Give one of {', '.join(KINDS)}, with any flags and a "
-                'name, as in "dot=hard --score dot".'
+                f"{text!r} is not an arm. Give one of {', '.join(KINDS)}, with any flags and an "
+                'optional name, as in "dot=hard --score dot". Close every quotation mark.'
             )
         kind, *own = words if words[0] in KINDS else ["soft", *words]
         config = config_from([kind, *common, *own])
-        alone = config_from([kind, *own]).without(*unused_in(config))
-        if (name := named[1] if named else label_of(alone)) in arms:
+        name = (
+            named[1] if named else label_of(config_from([kind, *own]).without(*unused_in(config)))
+        )
+        if name in arms:
             raise CaptioningError(f'Two arms are called {name}. Name one, as in "mine={kind} ...".')
         arms[name] = config
     return arms
+
+
+def _split_flags(text: str) -> list[str]:
+    """Splits `text` into words as a shell does. Returns none if a quotation mark is left open.
+
+    A plug-in's arguments stay whole even without quotes around them: mine:Term(a=1, b="x").
+    """
+
+    def protected(match: regex.Match[str]) -> str:
+        return shlex.quote(match[0]) if match[0].startswith("(") else match[0]
+
+    try:
+        return shlex.split(QUOTED_OR_ARGUMENTS.sub(protected, text))
+    except ValueError:
+        return []
 
 
 def run_compare(arguments: Sequence[str]) -> None:
@@ -98,16 +127,22 @@ def run_compare(arguments: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class ReportFlags:
-    """Compare finished runs on one data set. Runs that differ in the seed alone are pooled."""
+    """Write a report that compares finished runs on one data set.
+
+    Runs that differ only in their seed are pooled as one model, which is called an arm.
+    """
 
     runs: Positional[list[str]]
-    """Run folders. NAME=RUN names its arm, and runs with one name are pooled."""
+    """Run folders, or the folder that `captioning compare` wrote. Write NAME=RUN to name a run's
+    arm. Runs with the same name are pooled."""
     out: str = "report.html"
-    """The page. Its tables and plots also go into a folder beside it, for papers."""
+    """The HTML page to write. Its tables and plots are also saved in a folder beside it."""
     baseline: str | None = None
-    """Compare every other arm with this one: its name, or a run's folder."""
+    """Compare every other arm with this one, given by its name or by a run's folder. By default,
+    all pairs are compared."""
     readouts: list[str] = field(default_factory=list)
-    """Also show each model under these read-outs, as arms of their own: expected, marginal, ..."""
+    """Also decode each model with these read-outs, and show the results as further arms. Choose
+    from expected, argmax, sample and marginal."""
     split: Literal["val", "test"] = "test"
     """The split to report on. Use val while you choose between models, and test at the end."""
     trust: bool = False

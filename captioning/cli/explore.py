@@ -14,12 +14,17 @@ from captioning.system.console import log, say
 
 @dataclass(frozen=True, kw_only=True)
 class ExploreFlags(Opening):
-    """Serve a page on which to caption, steer and force models, side by side."""
+    """Open a local web page that captions a photograph with several models, side by side.
+
+    You can see where each model looked for each word, limit the models to a region of the
+    photograph, or give them the first words of the caption.
+    """
 
     models: Positional[list[str]] = field(default_factory=list)
-    """Run folders, model files or hf://owner/name; else the two demo models."""
+    """Run folders, model files or hf://owner/name. By default, the two demo models."""
     port: int | None = None
-    """Else 8765, or any free one if that is taken. 0 takes any."""
+    """The port to listen on. The default is 8765, or a free port if that is taken. 0 picks any
+    free port."""
     host: str = "127.0.0.1"
     """The address to listen on. With 0.0.0.0, whoever can reach this machine can use the page."""
     origin: list[str] = field(default_factory=list)
@@ -43,7 +48,7 @@ def run_explore(arguments: Sequence[str]) -> None:
         if sys.stdout.isatty():
             webbrowser.open(address)
         server.serve_forever()  # until Ctrl-C
-    # Python aborts if it shuts down while another thread is inside torch. The lock keeps new
-    # requests out. One that is running has nothing to save, so there is no need to wait for it.
+    # Python aborts if it shuts down while another thread is inside torch. Taking the lock keeps
+    # new requests out. If a request holds it, exit at once: that request has nothing to save.
     if not session.lock.acquire(blocking=False):
         os._exit(0)

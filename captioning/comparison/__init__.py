@@ -1,1 +1,1 @@
-"""Comparing finished runs: the numbers, and the report that shows them."""
+"""Training several models for a comparison, pooling their scores, and writing the report."""

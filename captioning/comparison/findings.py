@@ -1,4 +1,4 @@
-"""A study's numbers in words and tables. Arms are shown by the study's `labels`."""
+"""Turns a study's numbers into tables and sentences, which name arms by their short labels."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -11,10 +11,12 @@ from captioning.viz.tables import Table, figure_text
 
 Study = Mapping[str, Any]
 Row = Mapping[str, Any]
-SETUP = ("training images", "read-out", "seeds", "beam")  # columns that often have one value
-PARTS = ("attention", "decoder", "estimator", "readout")  # named even where the arms share them
+# In LaTeX, each of these columns becomes a note under the table if all rows have the same value.
+SETUP = ("training images", "read-out", "seeds", "beam")
+# The table of settings always shows these, even if all arms share them.
+PARTS = ("attention", "decoder", "estimator", "readout")
 
-# The titles of each table's columns, by the key of their figure.
+# For each table: the key of a figure in the study's rows, and the title of its column.
 SCORES = {"seeds": "seeds", "beam": "beam"}
 SCORES |= {name: METRICS[name] for name in ("bleu1", "bleu4", "rouge_l", "cider")}
 GROUNDING = {
@@ -44,7 +46,7 @@ COST = {
 
 
 def tables(study: Study) -> dict[str, Table]:
-    """A table has no rows where the study has nothing for it."""
+    """Returns all tables by name. A table for which the study has no figures has no rows."""
 
     def grounding(kind: str) -> Table:
         return _by_model(study, GROUNDING, lambda row: row.get("grounding", {}).get(kind, {}), 2)
@@ -67,8 +69,12 @@ def tables(study: Study) -> dict[str, Table]:
 def _by_model(
     study: Study, titles: Mapping[str, str], figures: Callable[[Any], Row] = dict, digits: int = 1
 ) -> Table:
-    """A row for each arm and size. Rows and columns that have no figure at all are left out."""
-    rows = [(row, own) for row in study[ROWS] if (own := figures(row)).keys() & titles]
+    """Returns a table with a row for each arm and training size, and the columns in `titles`.
+
+    `figures` picks the table's figures out of a study's row. Empty rows and columns are left out.
+    """
+    rows = [(row, figures(row)) for row in study[ROWS]]
+    rows = [(row, own) for row, own in rows if own.keys() & titles]
     keys = [key for key in titles if any(key in own for _, own in rows)]
     return Table(
         ["model", "training images", "read-out", *(titles[key] for key in keys)],
@@ -81,7 +87,7 @@ def _by_model(
 
 
 def _settings(study: Study) -> Table:
-    """A column for each arm: its parts, and then every setting in which two arms differ."""
+    """Returns a column for each arm, with its parts and every setting in which two arms differ."""
     labels, rows = study["labels"], study[ROWS]
     parts = {x: {arm: [r[x] for r in rows if r["arm"] == arm] for arm in labels} for x in PARTS}
     settings = parts | study["settings"] | {"estimator": parts["estimator"]}

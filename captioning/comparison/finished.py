@@ -61,8 +61,10 @@ class FinishedRun:
         return None if model.exists() and record.get("model") != content_hash(model) else record
 
     def read_scores(self, trust: bool) -> None:
-        """Reads the scores and captions. Training saves only the test split's, by the model's own
-        read-out, so any others are computed the first time and then kept in the run's eval/.
+        """Reads the run's scores and captions.
+
+        Training saves only those of the test split, by the model's own read-out. Any others are
+        computed the first time, and then kept in the run's eval/ folder.
         """
         if self.evaluation == "test":
             scores = self.summary["test"]

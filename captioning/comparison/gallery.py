@@ -1,6 +1,6 @@
-"""The test images in a report: a gallery of attention maps, and a table of all captions.
+"""The photographs in a report: a gallery of attention maps, and a table of all captions.
 
-Each function takes one run of each arm.
+Wherever a function takes `runs`, they are one run of each arm.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,13 +19,13 @@ from captioning.system.console import printable
 from captioning.viz import html, overlays
 from captioning.viz.tables import Table
 
-PER_SECTION = 6
-IN_SHEET = 4  # images
+PER_SECTION = 6  # photographs under each heading of the gallery
+IN_SHEET = 4  # photographs in side-by-side.png
 PHOTO_SIDE, THUMBNAIL_SIDE = 420, 72
 
 
 class View(NamedTuple):
-    """One kind of map of one run."""
+    """One column of the gallery: a run's attention maps, or its posterior maps."""
 
     run: FinishedRun
     map: str  # "attention" or "posterior"
@@ -37,7 +37,10 @@ class View(NamedTuple):
         return self.run.arm + (", after the word" if self.map == "posterior" else "")
 
     def weights(self, row: int) -> np.ndarray:
-        """A run stores each map with a peak of 255. This scales it to its share of the picture."""
+        """Returns the (words, rows, columns) maps of image number `row`.
+
+        A run stores each map with a peak of 255. Here it sums to 1, less any sentinel's share.
+        """
         image = self.run.images[row]
         stored = np.array(image[self.map], float, ndmin=3)
         shares = np.reshape(image["picture_share"] or 1, (-1, 1, 1))
@@ -54,14 +57,18 @@ def views(runs: Sequence[FinishedRun]) -> list[View]:
 
 
 def _cell_boxes(run: FinishedRun) -> np.ndarray:
-    if (settings := run.settings).tiles and settings.grid:
+    settings = run.settings
+    if settings.tiles and settings.grid:
         return Tiles(settings.tiles, settings.grid, settings.image_size).boxes()
     shapes = (np.shape(image["attention"])[1:] for image in run.images if image["words"])
     return grid_boxes(*next(shapes, (1, 1)))
 
 
 def sections(runs: Sequence[FinishedRun]) -> dict[str, np.ndarray]:
-    """The numbers of the images under each heading. Disagreements are of the first two arms."""
+    """Returns the indices of the images under each heading of the gallery.
+
+    The largest disagreements are those between the first two arms.
+    """
     cider = np.array([run.image_scores["cider"] for run in runs])
     orders = {
         "Drawn at random": np.random.default_rng(0).permutation(cider.shape[1]),
@@ -74,11 +81,13 @@ def sections(runs: Sequence[FinishedRun]) -> dict[str, np.ndarray]:
 
 
 def sheet(runs: Sequence[FinishedRun]) -> Image.Image | None:
-    """A few images' overlays in one picture, with a column for each model."""
+    """Draws the overlays of a few photographs in one picture, with a column for each model."""
     columns, figures = [view for view in views(runs) if view.map == "attention"], []
     for row in sections(runs)["Drawn at random"][:IN_SHEET]:
         for view in columns:
-            if photo := _photo(image := view.run.images[row], PHOTO_SIDE):
+            image = view.run.images[row]
+            photo = _photo(image, PHOTO_SIDE)
+            if photo:
                 drawing = overlays.Drawing(
                     photo,
                     image["words"],
@@ -105,14 +114,19 @@ def photo_uri(image: Mapping[str, Any], side: int = PHOTO_SIDE) -> str | None:
 
 
 class Line(NamedTuple):
+    """One photograph's row in the table of all captions."""
+
     name: str
     references: list[str]
-    captions: list[tuple[str, float]]  # for each arm, with its CIDEr
-    differences: list[float]
+    captions: list[tuple[str, float]]  # each arm's caption, with its CIDEr
+    differences: list[float]  # in CIDEr, for each pair of arms
 
 
 def subtractions(runs: Sequence[FinishedRun], baseline: str | None) -> list[tuple[int, int]]:
-    """The first arm against each other, the same way round as in the study's differences."""
+    """Pairs the first arm with each other arm. A pair (a, b) stands for a's score minus b's.
+
+    A baseline is the one that is subtracted, as in the study's table of differences.
+    """
     return [(n, 0) if runs[0].arm == baseline else (0, n) for n in range(1, len(runs))]
 
 
@@ -134,6 +148,7 @@ def lines(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> list
 
 
 def table(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> Table:
+    """Returns the table of all captions, for images.csv."""
     most = max(len(image["references"]) for image in runs[0].images)
     header = ["image", *(f"{run.arm} {part}" for run in runs for part in ("caption", "CIDEr"))]
     header += [f"{runs[a].arm} - {runs[b].arm}" for a, b in pairs]

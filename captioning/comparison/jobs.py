@@ -1,4 +1,4 @@
-"""Arms, seeds and sizes as a list of runs, checked before any starts."""
+"""Turns arms, seeds and training sizes into a list of runs, and checks it before any starts."""
 
 import functools
 import itertools
@@ -21,6 +21,8 @@ MAX_SEEDS = 100
 
 
 class Job(NamedTuple):
+    """One run of a comparison."""
+
     arm: str
     config: Config
     run: Run
@@ -45,8 +47,13 @@ class Job(NamedTuple):
 def plan(
     arms: Mapping[str, Config], seeds: Iterable[int], sizes: Sequence[int], out: Path
 ) -> list[Job]:
-    """All arms of a seed come before the next seed. Every run has the largest one's recipe."""
-    if len(seeds := list(dict.fromkeys(itertools.islice(seeds, MAX_SEEDS + 1)))) > MAX_SEEDS:
+    """Lists the runs seed by seed, so that a comparison that is stopped early has all its arms.
+
+    Every run gets the default hyperparameters of the largest training size, so that the sizes
+    differ in nothing but their data.
+    """
+    seeds = list(dict.fromkeys(itertools.islice(seeds, MAX_SEEDS + 1)))
+    if len(seeds) > MAX_SEEDS:
         raise CaptioningError(
             f"--seeds asks for more than the limit of {MAX_SEEDS} seeds. One number is how many "
             "seeds to run: for a single seed of your choice, give --seeds 1 --seed N."
@@ -54,9 +61,9 @@ def plan(
     if not seeds or not arms:
         raise CaptioningError("There is nothing to train. Give --seeds 1 or more, and an arm.")
     arms = _normalised(arms)
-    wholes = _training_images(arms, sizes)
+    available = _training_images(arms, sizes)
     counts = [
-        (name, size or arm.train_images or wholes[name])
+        (name, size or arm.train_images or available[name])
         for size in sorted(set(sizes)) or [0]
         for name, arm in arms.items()
     ]
@@ -65,12 +72,13 @@ def plan(
     for seed, (name, count) in itertools.product(seeds, counts):
         config = arms[name].replace(
             seed=(arms[name].seed or 0) + seed,
-            train_images=None if count == wholes[name] else count,
+            train_images=None if count == available[name] else count,
             recipe_images=arms[name].recipe_images or (None if count == largest else largest),
             out=None,
         )
         folder = planning.default_folder(config, out)
-        if same := jobs.get(folder):  # some settings, such as paths, name no folder
+        same = jobs.get(folder)
+        if same:  # some settings, such as paths, do not show in a folder's name
             if planning.resolve(same.config.without("out")) == planning.resolve(config):
                 raise CaptioningError(
                     f"The arms {name} and {same.arm} are the same. Leave one out."
@@ -81,7 +89,10 @@ def plan(
 
 
 def what_is_left(jobs: Sequence[Job]) -> str:
-    """With a time, once each waiting run has a finished one of its arm and size to go by."""
+    """Says how many runs are left to train.
+
+    It also estimates their time, once each has a finished run of the same arm and size.
+    """
     seconds: dict[tuple[str, int | None], list[float]] = {}
     waiting = []
     for arm, config, run in jobs:
@@ -94,11 +105,14 @@ def what_is_left(jobs: Sequence[Job]) -> str:
     if not waiting or not all(waiting):
         return f"{text}."
     minutes = math.ceil(sum(map(statistics.mean, waiting)) / 60)
-    return f"{text}: about {minutes} min of training steps in all, going by the finished ones."
+    return f"{text}: about {minutes} min of training in all, judging by the finished ones."
 
 
 def _normalised(arms: Mapping[str, Config]) -> dict[str, Config]:
-    """A flag for all arms is worth a warning only if none of them uses it."""
+    """Makes each arm's paths absolute, and drops the settings that it does not use.
+
+    A flag that was given to all arms gets a warning only if none of them uses it.
+    """
     used = {
         item
         for arm in arms.values()
@@ -113,17 +127,21 @@ def _normalised(arms: Mapping[str, Config]) -> dict[str, Config]:
 
 
 def _training_images(arms: Mapping[str, Config], sizes: Sequence[int]) -> dict[str, int]:
-    """How many each arm's data has. All must have enough, and the same test split."""
+    """Returns the number of training images in each arm's data.
+
+    Raises if an arm has too few for the largest of `sizes`, or if the arms' test splits differ.
+    """
     load = functools.cache(load_dataset)
-    wholes, tests = {}, {}
+    available, tests = {}, {}
     for name, arm in arms.items():
         dataset = load(Source(**{k: x for k, x in arm.typed.items() if k in vars(Source())}))
-        wholes[name] = len(dataset.split("train"))
-        replace(dataset).keep("train", max(sizes, default=0), "--sizes")  # which refuses too many
+        available[name] = len(dataset.split("train"))
+        replace(dataset).keep("train", max(sizes, default=0), "--sizes")  # raises if too few
         tests[name] = {str(example.id): example.captions for example in dataset.split("test")}
-        if tests[name] != tests[first := next(iter(arms))]:
+        first = next(iter(arms))
+        if tests[name] != tests[first]:
             raise CaptioningError(
                 f"The arms {first} and {name} have different test images, so their scores could "
-                "not be compared. Give --data to all arms, outside their quotes."
+                "not be compared. Give --data once for all arms, and not inside an arm."
             )
-    return wholes
+    return available

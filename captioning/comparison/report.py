@@ -1,4 +1,4 @@
-"""The report: one HTML page, and beside it the same tables and plots as files for a paper."""
+"""Writes the report: one HTML page, and a folder with its tables and plots for a paper."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ def report(
 
 
 def _find_arm(name: str, results: Sequence[FinishedRun]) -> str:
-    """By its name, its label, or the folder of one of its runs."""
+    """Returns the arm that `name` means: its name, its short label, or one of its run folders."""
     labels = short_labels(result.arm for result in results)
     for result in results:
         if name in (result.arm, labels[result.arm]) or Path(name) == result.run.folder:
@@ -86,7 +86,10 @@ def _find_arm(name: str, results: Sequence[FinishedRun]) -> str:
 
 
 def _write_files(folder: Path, results: Sequence[FinishedRun], study: findings.Study) -> list[str]:
-    """Returns their names. CSV is for programs, so it has the arms' whole names."""
+    """Writes the tables and plots into `folder`, and returns the files' names.
+
+    The CSV files are for programs to read, so they have the arms' full names and not their labels.
+    """
     labels, firsts = study["labels"], first_runs(results, study["baseline"])
     tables = findings.tables(study)
     whole = findings.tables({**study, "labels": {arm: arm for arm in labels}})
@@ -109,12 +112,13 @@ def _write_files(folder: Path, results: Sequence[FinishedRun], study: findings.S
     for name, figure in pictures.items():
         plots.save_plot(figure, folder / name)
     written = [*texts, *pictures, "study.json"]
-    if sheet := gallery.sheet([replace(run, arm=labels[run.arm]) for run in firsts[:2]]):
+    sheet = gallery.sheet([replace(run, arm=labels[run.arm]) for run in firsts[:2]])
+    if sheet:
         overlays.save_picture(folder / "side-by-side.png", sheet)
         written.append("side-by-side.png")
 
     ours = {f"{x}.{end}" for x in (*tables, "score-by-size", "side-by-side") for end in SUFFIXES}
-    for stale in ours - {*written}:  # of an earlier report on more runs
+    for stale in ours - {*written}:  # left by an earlier report that had more to show
         (folder / stale).unlink(missing_ok=True)
     return written
 
@@ -156,7 +160,7 @@ def _plot_uri(figure: plots.Figure) -> str:
 
 
 def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> plots.Curves:
-    """Of the runs at the largest size."""
+    """Returns the learning curves of the runs at the largest training size."""
     found = defaultdict(list)
     for result in results:
         if result.size != results[0].size or result.is_other_readout:
@@ -164,16 +168,18 @@ def curves(results: Sequence[FinishedRun], labels: Mapping[str, str]) -> plots.C
         rows = result.run.metrics()
         per_epoch = rows[-1]["step"] / result.summary["epochs"]
         for row in rows:
-            if "reward" in row:  # its likelihood is of the model's own captions
+            if "reward" in row:  # the self-critical stage logs the loss of sampled captions
                 del row["nll"]
         for name, title in CURVES.items():
-            if points := [(row["step"] / per_epoch, row[name]) for row in rows if name in row]:
+            points = [(row["step"] / per_epoch, row[name]) for row in rows if name in row]
+            if points:
                 found[title].append((labels[result.arm], points))
     return found
 
 
 def _has_sizes(results: Sequence[FinishedRun]) -> bool:
-    parents = [result.parent for result in results]  # whose size is of other data
+    """Whether there are several training sizes. A fine-tuned run's parent does not count."""
+    parents = [result.parent for result in results]
     return len({result.size for result in results if result not in parents}) > 1
 
 

@@ -99,8 +99,9 @@ def _open_runs(
 
 
 def _tell_apart(results: Sequence[FinishedRun]) -> None:
-    """Lengthens the names of runs that share one but are different models, so that they are not
-    pooled as seeds. That happens when a default or the encoder's weights changed between them.
+    """Renames runs that share a name but are different models, so that they are not pooled.
+
+    That happens when a default, or the encoder's weights, changed between two runs.
     """
     groups = defaultdict(list)
     for result in results:

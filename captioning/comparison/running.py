@@ -1,4 +1,4 @@
-"""Training a comparison's runs, in turn or in worker processes, and reporting on them."""
+"""Trains a comparison's runs, one by one or in worker processes, and reports on them."""
 
 import functools
 import logging
@@ -27,7 +27,7 @@ from captioning.training.pipeline import encode, train
 from captioning.training.planning import resolve
 from captioning.training.tracking import WandbRun
 
-MOST = 4  # runs side by side, unless more are asked for: each needs a gigabyte or two
+MAX_DEFAULT_JOBS = 4  # runs at a time without --jobs; each needs a gigabyte or two
 
 
 def compare(
@@ -36,7 +36,10 @@ def compare(
     baseline: str | None = None,
     split: ReportSplit = "test",
 ) -> None:
-    """Train what is missing, and report on it all; or, if it is stopped, on the finished runs."""
+    """Trains the unfinished jobs, `side_by_side` at a time, and writes the report on `split`.
+
+    If it is stopped, or a run fails, it still reports on the runs that have finished.
+    """
     settings, waiting = resolve(jobs[0].config), [job for job in jobs if not job.run.finished]
     page = comparison_page(jobs[0].run.folder.parent, naming.source_name(settings))
     outputs.refuse_foreign(page)  # now, and not after the training
@@ -61,7 +64,7 @@ def compare(
                 done.append(job)
                 seeds_left = {other.config.seed for other in jobs if other not in done}
                 if seeds_left and job.config.seed not in seeds_left:
-                    write_report()  # so that even a killed study leaves one
+                    write_report()  # after each seed, so that even a killed study leaves a report
                     log.info(what_is_left(jobs))
     except (KeyboardInterrupt, CaptioningError):
         if done:
@@ -83,15 +86,21 @@ def _in_turn(jobs: Sequence[Job]) -> Generator[Job, None, None]:
 
 
 def _how_many(jobs: Sequence[Job], asked: int | None) -> int:
-    if "WORLD_SIZE" in os.environ:  # torchrun has already shared the cores out
+    """Returns how many runs to train at a time."""
+    if "WORLD_SIZE" in os.environ:  # torchrun has already divided the cores among its processes
         return 1
     on_cpu = all(choose_device(resolve(job.config).device).type == "cpu" for job in jobs)
-    return min(asked or (min(torch.get_num_threads(), MOST) if on_cpu else 1), len(jobs))
+    return min(
+        asked or (min(torch.get_num_threads(), MAX_DEFAULT_JOBS) if on_cpu else 1), len(jobs)
+    )
 
 
 def _side_by_side(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]:
-    """Yields each job as it ends. Closing the generator stops the others, which save first."""
-    encode([job.config for job in jobs])  # once, on all the cores
+    """Trains `count` jobs at a time in worker processes, and yields each job as it ends.
+
+    Closing the generator stops the workers, which save a checkpoint first.
+    """
+    encode([job.config for job in jobs])  # fill the feature cache once, on all the cores
     waiting, share = deque(jobs), max(torch.get_num_threads() // count, 1)
     running: dict[int, tuple[process.Worker, Job]] = {}
     try:
@@ -99,13 +108,14 @@ def _side_by_side(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]
             while waiting and len(running) < count:
                 job = waiting.popleft()
                 log.info("Run %d of %d: %s", len(jobs) - len(waiting), len(jobs), job.run.folder)
-                # A run goes on bit for bit only with the threads that it began with.
+                # A resumed run is bit-identical to an unbroken one only with as many threads.
                 threads = job.run.provenance()["threads"] if job.state == "to resume" else share
                 child = process.Worker(functools.partial(_work, job, threads))
                 running[child.sentinel] = child, job
             ended = wait(list(running))[0]
             worker, job = running.pop(next(key for key in running if key == ended))
-            if code := worker.join():
+            code = worker.join()
+            if code:
                 raise CaptioningError(
                     f"{job.run.folder} did not finish (exit code {code}). If no cause "
                     "is given above, memory may have run out: try --jobs 1."
@@ -119,13 +129,15 @@ def _side_by_side(jobs: Sequence[Job], count: int) -> Generator[Job, None, None]
 
 
 def _work(job: Job, threads: int) -> None:
-    def signed(record: logging.LogRecord) -> bool:
+    """Trains one job in a worker process. Its log lines start with its arm and seed."""
+
+    def prefixed(record: logging.LogRecord) -> bool:
         record.msg, record.args = f"[{job.arm}, seed {job.config.seed}] {record.getMessage()}", ()
         return True
 
     signal.signal(signal.SIGTERM, process.terminate)
     torch.set_num_threads(threads)
-    log.addFilter(signed)
+    log.addFilter(prefixed)
     try:
         with reporting(always=True):
             train(job.config)

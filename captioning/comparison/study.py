@@ -1,4 +1,4 @@
-"""Runs pooled into arms, and reduced to the numbers that study.json holds."""
+"""Pools the runs of each arm over their seeds, into the numbers that study.json holds."""
 
 import itertools
 import math
@@ -15,9 +15,9 @@ from captioning.runs.models import shareable
 from captioning.runs.naming import source_name
 from captioning.system.console import printable
 
-ROWS = "cells"  # the key of a study's rows, one for each arm and size
+ROWS = "cells"  # the key under which a study has a row for each arm and training size
 LONGEST = 24  # characters in an arm's label
-FEWEST = 30  # words or pairs, below which a grounding figure is left out
+FEWEST = 30  # a grounding figure that rests on fewer words or pairs is left out
 GROUNDING = {"words": ("mass", "uniform", "peak", "centre"), "pairs": ("swap",)}
 FAITHFULNESS = {
     ("deletion", "attention"): "grey by attention",
@@ -27,11 +27,14 @@ FAITHFULNESS = {
     ("swapped", "first_state"): "other first state",
     ("box", "outside"): "outside the box",
 }
-Arm = Sequence[FinishedRun]  # its runs at one training size
+Arm = Sequence[FinishedRun]  # the runs of one arm at one training size
 
 
 def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> dict[str, Any]:
-    """Every pair of arms is compared; or, with a `baseline`, every other arm with that one."""
+    """Returns the study: each arm's scores, and the differences between arms.
+
+    Every pair of arms is compared. With a `baseline`, each other arm is compared with it alone.
+    """
     arms: dict[tuple[int, str], list[FinishedRun]] = defaultdict(list)
     for result in results:
         arms[result.size, result.arm].append(result)
@@ -53,7 +56,7 @@ def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> di
 
 
 def _differing_settings(results: Sequence[FinishedRun]) -> dict[str, dict[str, list[Any]]]:
-    """Each setting in which any two runs differ, with the values that each arm's runs have."""
+    """Returns each setting in which any two runs differ, with the values that each arm has."""
     differing = {name for r in results for name in r.settings.differences(results[0].settings)}
     found: dict[str, dict[str, list[Any]]] = defaultdict(dict)
     for result in results:
@@ -65,6 +68,7 @@ def _differing_settings(results: Sequence[FinishedRun]) -> dict[str, dict[str, l
 
 
 def _row(runs: Arm) -> dict[str, Any]:
+    """Returns one arm's figures at one training size, averaged over its seeds."""
     first, scores = runs[0], [run.scores for run in runs]
     row = {
         "arm": first.arm,
@@ -89,7 +93,8 @@ def _row(runs: Arm) -> dict[str, Any]:
             kind: _grounding([own["grounding"][kind] for own in scores])
             for kind in scores[0]["grounding"]
         }
-    if tested := [record for run in runs if (record := run.record("faithfulness"))]:
+    tested = list(filter(None, (run.record("faithfulness") for run in runs)))
+    if tested:
         row["faithfulness"] = _faithfulness(tested)
     return row
 
@@ -100,13 +105,13 @@ def _score(by_seed: Sequence[np.ndarray]) -> dict[str, float | None]:
 
 
 def _means(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
-    """Of those `keys` that all the records have."""
+    """Returns the mean over `records` of each of the `keys` that they all have."""
     shared = [key for key in keys if all(key in record for record in records)]
     return {key: float(np.mean([record[key] for record in records])) for key in shared}
 
 
 def _grounding(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """With the fewest words and pairs that any one seed has."""
+    """Averages the seeds' grounding figures. Each count is the lowest of any seed."""
     pooled: dict[str, Any] = {}
     for unit, keys in GROUNDING.items():
         pooled[unit] = min(record.get(unit, 0) for record in records)
@@ -115,7 +120,10 @@ def _grounding(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _faithfulness(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The object words' figures, over the seeds that were tested. A margin needs two images."""
+    """Averages the figures for words that name objects, over the seeds that were tested.
+
+    A figure from a single image has no margin, and is left out.
+    """
     pooled = {"seeds": len(records), "images": min(record["images"] for record in records)}
     for test, variant in FAITHFULNESS:
         figures = [r["kinds"]["object"][test][variant] for r in records if "object" in r["kinds"]]
@@ -139,6 +147,7 @@ def _comparable(first: Arm, second: Arm) -> bool:
 
 
 def _difference(first: Arm, second: Arm) -> dict[str, Any]:
+    """Returns the first arm's CIDEr minus the second's, paired by image."""
     ciders = [[run.image_scores["cider"] for run in arm] for arm in (first, second)]
     found = interval(*ciders)
     return {
@@ -154,7 +163,11 @@ def _difference(first: Arm, second: Arm) -> dict[str, Any]:
 
 
 def short_labels(arms: Iterable[str]) -> dict[str, str]:
-    """A long name loses the settings that all arms share. If that is not enough, it is cut."""
+    """Returns a short, distinct label for each arm's name.
+
+    A long name loses the words that all arms share. If it is still too long, it is cut and
+    numbered, and the report has a key to the labels.
+    """
     words = {arm: arm.split("-") for arm in arms}
     shared = set.intersection(*map(set, words.values())) - set(ORDER)
     labels: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""95% intervals that count two kinds of noise: the seeds', and the choice of test images."""
+"""95% confidence intervals that allow for chance in both the seeds and the choice of images."""
 
 import math
 from typing import Any, NamedTuple
@@ -18,29 +18,30 @@ class Interval(NamedTuple):
 
     @property
     def clear(self) -> bool:
-        """Whether the interval leaves out zero."""
+        """Whether the interval excludes zero."""
         return abs(self.mean) > self.margin
 
 
 def interval(runs: ArrayLike, minus: ArrayLike | None = None) -> Interval:
-    """The mean of an arm's scores (seeds, images), or its difference from those of `minus`.
+    """Returns the mean of one model's (seeds, images) scores, or its difference from `minus`.
 
-    The arms share their images, in order, and may have any numbers of seeds. The model is a
-    two-way analysis of variance: a score is the arm's mean plus an effect of the seed, an effect
-    of the image, and their interaction. The spread over images and the spread over seeds each
-    hold the interaction, so it is taken out of the second:
+    Both must have the same images in the same order, and may have any numbers of seeds. The method
+    is a two-way analysis of variance: a score is the model's mean plus an effect of the seed, an
+    effect of the image, and their interaction. The spread over images and the spread over seeds
+    both include the interaction, so it is subtracted from the second to count it only once:
 
         margin^2 = t_images^2 V_images + t_seeds^2 max(0, V_seeds - V_interaction)
 
-    Each V is a variance of the mean, and t_seeds has Welch's degrees of freedom. An arm with one
-    seed has no V_seeds, so the margin leaves out how good a model another seed would be.
+    Each V is a variance of the mean, and t_seeds has Welch's degrees of freedom. A model with one
+    seed has no V_seeds, so its margin does not allow for how much another seed would differ.
     """
     arms = [np.array(arm, float, ndmin=2) for arm in (runs, minus) if arm is not None]
     by_image = arms[0].mean(0) - (0 if minus is None else arms[1].mean(0))
     images, seeded = len(by_image), [arm for arm in arms if len(arm) > 1]
     square = stdtrit(images - 1, QUANTILE) ** 2 * by_image.var() / (images - 1) if images > 1 else 0
     seeds = np.array([arm.mean(1).var(ddof=1) / len(arm) for arm in seeded])
-    if (excess := seeds.sum() - sum(map(_interaction, seeded))) > 0:
+    excess = seeds.sum() - sum(map(_interaction, seeded))
+    if excess > 0:
         freedom = seeds.sum() ** 2 / (seeds**2 / [len(arm) - 1 for arm in seeded]).sum()
         square += stdtrit(freedom, QUANTILE) ** 2 * excess
     return Interval(float(by_image.mean()), math.sqrt(square))
@@ -57,16 +58,16 @@ def seed_deviation(runs: ArrayLike) -> float | None:
 
 
 def _interaction(arm: np.ndarray) -> float:
-    """The variance that the interaction of seeds and images gives the mean of `arm`."""
+    """Returns the variance of the mean of `arm` that is due to the seed-by-image interaction."""
     residuals = arm - arm.mean(0) - arm.mean(1, keepdims=True) + arm.mean()
     return (residuals**2).mean() / max(1, (arm.shape[0] - 1) * (arm.shape[1] - 1))
 
 
 def image_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
-    """For each metric, a value for each image. Their mean is the corpus's score.
+    """Returns, for each metric, one value per image. Their mean is the score of the whole corpus.
 
-    For CIDEr and ROUGE-L these are the images' own scores. BLEU is no mean over images, so it gets
-    the jackknife's pseudo-values.
+    For CIDEr and ROUGE-L these are the images' own scores. BLEU is not a mean over images, so its
+    values are jackknife pseudo-values, from the corpus's score with each image left out in turn.
     """
     others = len(tallies) - 1
     whole, without = scores(tallies.mean(0)), scores((tallies.sum(0) - tallies) / max(1, others))
@@ -74,12 +75,14 @@ def image_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def over_images(values: np.ndarray, images: np.ndarray) -> dict[str, Any]:
-    """The mean of `values` (words, ...), and its margin where words of one image go together.
+    """Returns the mean of (words, ...) `values`, and the margin of its 95% interval.
 
-    The variance is the cluster-robust one. A single image gives no margin.
+    `images` says which image each word is from. Words of one image are not independent, so the
+    variance is the cluster-robust estimate. With a single image, the margin is None.
     """
     mean, groups = values.mean(0, dtype=float), np.unique(images, return_inverse=True)[1]
-    if (count := groups.max() + 1) < 2:
+    count = groups.max() + 1
+    if count < 2:
         return {"mean": mean.tolist(), "margin": None}
     residuals = np.zeros((count, *mean.shape))
     np.add.at(residuals, groups, values - mean)

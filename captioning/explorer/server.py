@@ -1,4 +1,4 @@
-"""The page's routes, and whom they answer."""
+"""The explorer's web server: its routes, and the checks that keep other sites from using them."""
 
 import importlib.util
 import ipaddress
@@ -27,9 +27,9 @@ PORT = 8765
 MAX_UPLOAD, MAX_QUERY = 40_000_000, 100_000  # bytes
 TOO_LARGE = f"That file is over the limit of {MAX_UPLOAD // 10**6} MB. Save a smaller copy."
 PAGE, PHOTOS = Path(__file__).with_name("page"), sorted(DEMO_FOLDER.glob("photos/*.jpg"))
-# Windows may have other types on record for these.
+# Given here, because the Windows registry may map these suffixes to other content types.
 TYPES = {".js": "text/javascript", ".css": "text/css", ".jpg": "image/jpeg"}
-# All that is ever read from the disk for a browser.
+# The only files that the server ever sends.
 SERVED = {
     path.name: path
     for path in (*PAGE.iterdir(), *html.PAGE.glob("shared.*"), *PHOTOS)
@@ -45,7 +45,7 @@ KINDS = {
 
 
 def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask.Flask:
-    """`origins` are those of proxies that the page may be opened through."""
+    """Returns the Flask app. `origins` are the addresses of proxies that may serve the page."""
     app = flask.Flask(__name__, static_folder=None, template_folder=PAGE)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     _guard(app, host, origins)
@@ -99,7 +99,8 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
     def attribute(job: str) -> list[dict[str, Any]]:
         query = _query()
         with session.lock:
-            for answer in (answers := session.answer(query)):
+            answers = session.answer(query)
+            for answer in answers:
                 session.attribute(answer, job)
             return [answer.as_json() for answer in answers]
 
@@ -120,9 +121,16 @@ def build_app(session: Session, host: str, origins: Sequence[str] = ()) -> flask
 
 
 def _body(limit: int, refusal: str) -> bytes:
-    """A body sent in chunks states no length, and werkzeug cuts it at its limit without a word."""
+    """Returns the request's body, or answers with `refusal` if it has over `limit` bytes.
+
+    A body sent in chunks states no length, and werkzeug silently cuts it at its own limit. So that
+    limit is set one byte higher, and the length is checked after reading too.
+    """
     request.max_content_length = limit + 1
-    if (request.content_length or 0) > limit or len(content := request.get_data()) > limit:
+    if (request.content_length or 0) > limit:
+        flask.abort(413, refusal)
+    content = request.get_data()
+    if len(content) > limit:
         flask.abort(413, refusal)
     return content
 
@@ -136,10 +144,11 @@ def _query() -> Query:
 
 
 def checked_origin(address: str) -> str:
-    """As a browser writes it: in lower case, with no path and no default port."""
+    """Returns the origin as a browser writes it: in lower case, with no path or default port."""
     try:
         url = urlsplit(address.lower())
-        if url.hostname and (default := {"http": 80, "https": 443}.get(url.scheme)):
+        default = {"http": 80, "https": 443}.get(url.scheme)
+        if url.hostname and default:
             return f"{url.scheme}://{url.netloc.removesuffix(f':{default}')}"
     except ValueError:
         pass
@@ -150,7 +159,7 @@ def checked_origin(address: str) -> str:
 
 
 def _guard(app: flask.Flask, host: str, origins: Sequence[str]) -> None:
-    """Answer the page itself, opened directly or through one of `origins`, and no other site."""
+    """Makes `app` answer only its own page, opened directly or through one of `origins`."""
     proxies = {urlsplit(origin).hostname for origin in origins}
     remedy = "If it is a proxy of yours, start `captioning explore` with --origin"
 
@@ -171,7 +180,11 @@ def _guard(app: flask.Flask, host: str, origins: Sequence[str]) -> None:
 
 
 def _is_ours(name: str, host: str) -> bool:
-    """Another site could point a name of its own at this machine, and then read the answers."""
+    """Whether a request's Host header names this machine.
+
+    Without this check, another site could point its own name at this machine and read the
+    answers, which is known as DNS rebinding.
+    """
     if name == host.lower() or _is_loopback(name):
         return True
     own = socket.gethostname().lower()
@@ -186,14 +199,15 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _is_loopback(name: str) -> bool:
-    return address.is_loopback if (address := _address(name)) else name == "localhost"
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost"
 
 
 @contextmanager
 def listen(
     session: Session, host: str, port: int | None, origins: Sequence[str] = ()
 ) -> Iterator[tuple[BaseWSGIServer, str]]:
-    """A server that is bound and has yet to serve, and its address."""
+    """Yields a server that is bound to its port but not yet serving, and the page's address."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with _bound(host, port) as bound:
         app = build_app(session, host, origins)

@@ -1,4 +1,4 @@
-"""The models behind the page, the photographs that they have encoded, and their attributions."""
+"""The explorer's state: its models, the uploaded photographs, and what was computed for each."""
 
 import contextlib
 import hashlib
@@ -23,9 +23,9 @@ from captioning.viz import maps
 from captioning.viz.figures import Row
 from captioning.viz.overlays import ATTRIBUTIONS, Drawing
 
-KEPT = 8  # photographs, in memory alone
-SIDE = 720  # of a photograph as it is shown
-MAX_MOVES = 30  # for a model; each is a search
+KEPT = 8  # how many uploads are kept in memory; none is written to disk
+SIDE = 720  # the longest side of a photograph on the page, in pixels
+MAX_MOVES = 30  # cells that the user may move for one model; each costs a beam search
 READOUTS = {
     "argmax": "the likeliest cell",
     "sample": "a cell drawn at random",
@@ -35,7 +35,7 @@ READOUTS = {
 
 
 class PhotoExpired(CaptioningError):
-    """The page answers this by sending the photograph again."""
+    """Raised when an upload is no longer in memory. The page then sends it again."""
 
 
 class Cancelled(Exception):
@@ -43,6 +43,8 @@ class Cancelled(Exception):
 
 
 class Upload(NamedTuple):
+    """A photograph from the page, with the features and attributions computed for it so far."""
+
     content: bytes
     shown: Image.Image
     features: dict[str, np.ndarray]  # by encoder, since models may share one
@@ -53,20 +55,21 @@ class Upload(NamedTuple):
             pixels = model.pixels(self.content, region)
             return model.encoder.encode(pixels[None], fill_batches=False)
 
-        if region and model.encoder.tiles:  # then the region changes the pixels
+        if region and model.encoder.tiles:  # all outside the region is greyed before encoding
             return encode()
-        if (name := model.encoder.identity) not in self.features:
+        name = model.encoder.identity
+        if name not in self.features:
             self.features[name] = encode()
         return self.features[name]
 
 
 @dataclass(frozen=True)
 class Query:
-    """What the page asks for, as it came in JSON. The mappings are by the model's name."""
+    """A request from the page, as it came in JSON. The mappings are keyed by the model's name."""
 
     photo: str  # the key that `Session.add` gave
     text: str | None = None
-    whole: bool = False
+    whole: bool = False  # whether `text` is the whole caption, and not just its start
     region: Any = None
     readouts: Mapping[str, str] = field(default_factory=dict)
     moves: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # [word, cell] pairs
@@ -92,7 +95,7 @@ def _are_moves(moves: Any) -> bool:
 
 
 def readouts_of(model: Captioner) -> list[str]:
-    """Those that the page may choose from, the model's own first."""
+    """Returns the read-outs that the page offers for `model`, with its own first."""
     others = list(READOUTS) if model.settings.attention == "hard" else []
     others = [name for name in others if name != "marginal" or has_marginal(model.settings)]
     return list(dict.fromkeys([model.settings.readout, *others]))
@@ -104,13 +107,14 @@ class Answer:
     def __init__(self, name: str, model: Captioner, upload: Upload, query: Query) -> None:
         self.name, self.model, self.upload, self.query = name, model, upload, query
         readout = query.readouts.get(name, model.settings.readout)
-        if readout not in (offered := readouts_of(model)):
+        offered = readouts_of(model)
+        if readout not in offered:
             raise CaptioningError(f"Choose the read-out of {name} from: {', '.join(offered)}.")
         given = model.request(query.text, query.region, readout, whole=bool(query.whole))
         features = upload.features_for(model, given.region)
 
         def search(request: Request) -> Caption:
-            with seeded(0, model.encoder.device):  # so that sampled cells are the same again
+            with seeded(0, model.encoder.device):  # so that a repeated query samples alike
                 return model.describe(features, [upload.shown], request)[0]
 
         caption, moves = search(given), query.moves.get(name, ())
@@ -121,25 +125,27 @@ class Answer:
         self.chosen = [n for n in range(len(caption.words)) if n in query.words.get(name, ())]
 
     def attributions(self, method: str) -> dict[int, np.ndarray]:
-        """Those made so far, by the word's position."""
+        """Returns the attributions computed so far for this caption, by the word's position."""
         replay = self.replay
         held = None if replay.maps is None else replay.maps.tobytes()
         key = self.name, replay.region, replay.readout, tuple(replay.words), held, method
         return self.upload.attributions.setdefault(key, {})
 
     def attribute(self) -> None:
-        """Attributes the chosen words, unless that is done."""
+        """Computes the attributions of those chosen words that have none yet."""
         made = self.attributions(self.query.method)
-        if wanted := [n for n in self.chosen if n not in made]:
+        wanted = [n for n in self.chosen if n not in made]
+        if wanted:
             image = self.model.image_tensor(self.upload.content, self.replay.region)
             found = self.model.probe(self.replay).attribute(image, wanted, self.query.method)
             made.update(zip(wanted, found, strict=True))
 
     def as_json(self) -> dict[str, Any]:
-        facts = ("text", "readout", "confidence", "unfamiliar", "forced", "moved")
+        facts = ("text", "readout", "confidence", "unfamiliar", "cut", "forced", "moved")
         drawing, attributions = self.caption.drawing(), {}
         for method in ATTRIBUTIONS:
-            if made := self.attributions(method):
+            made = self.attributions(method)
+            if made:
                 drawn = drawing.attributed(method, np.stack(list(made.values())))
                 pairs = zip(drawn.weights.tolist(), drawn.peaks, strict=True)
                 attributions[method] = dict(zip(made, pairs, strict=True))
@@ -156,7 +162,11 @@ class Answer:
         }
 
     def figure_rows(self) -> list[Row]:
-        """The chosen words, or else all, and under them those that have been attributed."""
+        """Returns this model's rows of a saved figure.
+
+        The first has the maps of the chosen words, or of all words if none is chosen. A second has
+        any attributions of those words.
+        """
         caption, query = self.caption, self.query
         drawing = caption.drawing(
             "attention" if caption.posterior is None else query.map, query.style
@@ -165,13 +175,15 @@ class Answer:
         name = self.name if own else f"{self.name} ({caption.readout})"
         words, made = self.chosen or range(len(caption.words)), self.attributions(query.method)
         rows = [(f"{name}: {caption.text}", _only(drawing, words))]
-        if done := [n for n in words if n in made]:
+        done = [n for n in words if n in made]
+        if done:
             found = _only(drawing, done).attributed(query.method, np.stack([made[n] for n in done]))
             rows.append((f"{name}, by {query.method}", found))
         return rows
 
 
 def _only(drawing: Drawing, words: Sequence[int]) -> Drawing:
+    """Returns the drawing with only the words at these positions."""
     return replace(
         drawing,
         words=[drawing.words[n] for n in words],
@@ -182,7 +194,11 @@ def _only(drawing: Drawing, words: Sequence[int]) -> Drawing:
 
 
 def _with_move(given: Request, caption: Caption, word: int, cell: int) -> Request:
-    """The earlier words and their cells stay. From `word` on, all that was not given is free."""
+    """Returns a request in which the model must read `cell` for the word at position `word`.
+
+    The earlier words and their cells stay. The rest is decoded afresh, except for any words that
+    the user gave.
+    """
     if not caption.reads_one_cell:
         raise CaptioningError("Only a model that reads one cell for each word has a cell to move.")
     if not (0 <= word < len(caption.words) and 0 <= cell < caption.attention[0].size):
@@ -196,16 +212,19 @@ def _with_move(given: Request, caption: Caption, word: int, cell: int) -> Reques
 
 
 class Session:
-    """Hold `lock` while calling it. One request at a time is enough to use all the cores."""
+    """Holds the models and the recent uploads, and answers the page's queries.
+
+    Hold `lock` while calling its methods. One request at a time is enough to use all the cores.
+    """
 
     def __init__(self, models: Mapping[str, Captioner]) -> None:
         self.models = models
         self.lock = threading.Lock()
-        self.cancelled: deque[str] = deque(maxlen=100)  # jobs; add one without holding the lock
+        self.cancelled: deque[str] = deque(maxlen=100)  # job ids; adding one needs no lock
         self._uploads: OrderedDict[str, Upload] = OrderedDict()
 
     def add(self, content: bytes) -> tuple[str, Image.Image]:
-        """Returns the photograph's key, and it as a viewer shows it."""
+        """Stores a photograph. Returns its key, and the picture to show on the page."""
         key = hashlib.sha256(content).hexdigest()
         if key not in self._uploads:
             self._uploads[key] = Upload(content, maps.fit(load_image(content, SIDE), SIDE), {}, {})
@@ -214,13 +233,14 @@ class Session:
         return key, self._uploads[key].shown
 
     def answer(self, query: Query) -> list[Answer]:
-        if (key := str(query.photo)) not in self._uploads:
+        key = str(query.photo)
+        if key not in self._uploads:
             raise PhotoExpired("That photograph is no longer here. Choose it again.")
         self._uploads.move_to_end(key)
         return [Answer(*named, self._uploads[key], query) for named in self.models.items()]
 
     def attribute(self, answer: Answer, job: str) -> None:
-        """Gives up before the next pass through the encoder, once `job` is cancelled."""
+        """Computes an answer's attributions. If `job` is cancelled, it stops at the next pass."""
 
         def check(*_: object) -> None:
             if job in self.cancelled:

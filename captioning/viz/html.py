@@ -1,4 +1,4 @@
-"""The report as one page that needs nothing from outside."""
+"""Renders the report as a single HTML file, with its pictures, styles and scripts inside."""
 
 import base64
 import io
@@ -26,7 +26,9 @@ def data_uri(content: bytes, kind: str) -> str:
 
 
 def photo_uri(photo: Image.Image, side: int) -> str:
-    maps.fit(photo, side).save(content := io.BytesIO(), "WEBP", quality=80, method=0)
+    """Returns the photograph, fitted to `side` pixels, as a data: address for an <img>."""
+    content = io.BytesIO()
+    maps.fit(photo, side).save(content, "WEBP", quality=80, method=0)
     return data_uri(content.getvalue(), "webp")
 
 

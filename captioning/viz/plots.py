@@ -17,17 +17,18 @@ from matplotlib.ticker import MaxNLocator
 from captioning.system import files, outputs
 from captioning.viz import fonts
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#7f7f7f", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-# With these, lines also differ in grey print. The lengths share no factor, so looks seldom recur.
+# These keep lines distinct in greyscale. The three lists' lengths share no factor, so cycling
+# through them together seldom repeats a combination.
 DASHES, MARKERS = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^DvPX"
-COLUMN, PHONE = 4.75, 3.5  # inches; the line of LaTeX's article has 4.77
+COLUMN, PHONE = 4.75, 3.5  # widths in inches; LaTeX's article class has lines of 4.77
 Curves = Mapping[str, Sequence[tuple[str, Sequence[tuple[float, float]]]]]
-Palette = Mapping[str, Mapping[str, Any]]  # for each name, the properties of its line
+Palette = Mapping[str, Mapping[str, Any]]  # each name's matplotlib line properties
 
 
 def panels(count: int, width: float = COLUMN, height: float = 2.6) -> tuple[Figure, list[Axes]]:
-    """Side by side, in a figure of so many inches."""
+    """Returns a figure, sized in inches, and its `count` axes side by side."""
     figure = Figure(figsize=(width, height), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
     size = 7 if width / count < 2 else 9
@@ -53,7 +54,7 @@ def line_styles(names: Iterable[str]) -> Palette:
 
 
 def legend(figure: Figure, palette: Palette) -> None:
-    """Below the panels, for which the figure grows."""
+    """Adds a legend below the panels, and makes the figure taller to fit it."""
     width, height = figure.get_size_inches()
     columns = max(1, int(width / (0.8 + 0.075 * max(map(len, palette)))))
     figure.set_size_inches(width, height + 0.2 * math.ceil(len(palette) / columns))
@@ -68,11 +69,11 @@ def legend(figure: Figure, palette: Palette) -> None:
     )
     for text, name in zip(box.get_texts(), palette, strict=True):
         font = FontProperties(fname=fonts.path_for(name), size=9)
-        text.set(text=name, parse_math=False, fontproperties=font)  # a name is never a formula
+        text.set(text=name, parse_math=False, fontproperties=font)  # so that $ in a name stays
 
 
 def learning_curves(curves: Curves, palette: Palette, width: float = COLUMN) -> Figure:
-    """A panel for each title, and in it a line for each (arm, points)."""
+    """Plots a panel for each title in `curves`, with a line for each of its (arm, points)."""
     figure, axes = panels(len(curves), width, 2.6 if len(curves) == 1 else 1.8)
     for panel, (title, lines) in zip(axes, curves.items(), strict=True):
         for arm, points in lines:
@@ -91,7 +92,7 @@ def score_by_size(
     score_name: str = "CIDEr",
     width: float = COLUMN,
 ) -> Figure:
-    """Each arm's (training images, CIDEr, margin), nudged apart so that the bars can be seen."""
+    """Plots each arm's (training images, score, margin), shifted so that no error bars overlap."""
     figure, (panel,) = panels(1, width)
     for index, (arm, series) in enumerate(points.items()):
         sizes, means, margins = zip(*sorted(series), strict=True)

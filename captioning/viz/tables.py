@@ -1,4 +1,4 @@
-"""One table in several notations. Whatever a field holds stays text in each."""
+"""Writes a table as plain text, Markdown, CSV or LaTeX. Fields are escaped in each notation."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def text(self) -> str:
-        """With a plain minus sign, which Windows' code pages have."""
+        """Returns aligned columns for a terminal. A minus sign becomes a hyphen, for Windows."""
         lines = [[field.replace("−", "-") for field in line] for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -65,16 +65,18 @@ def figure_text(figure: float | Mapping[str, Any] | None, digits: int = 1, sign:
 
 
 def csv_line(fields: list[str]) -> str:
-    """Without its line end."""
-    csv.writer(out := io.StringIO()).writerow(map(_no_formula, fields))
+    """Returns one row of CSV, without a line ending."""
+    out = io.StringIO()
+    csv.writer(out).writerow(map(_no_formula, fields))
     return out.getvalue().removesuffix("\r\n")
 
 
 def _no_formula(field: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{field}" if field.lstrip().startswith(tuple("=+-@")) else field
 
 
-LATEX_LINE = 30  # characters, after which a field goes on to another line
+LATEX_LINE = 30  # characters, after which a field wraps
 _ESCAPED = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -92,9 +94,10 @@ _ESCAPED = {
 
 
 def latex_table(content: Table, setup: Container[str] = ()) -> str:
-    """A column named in `setup` becomes a note if it has one value.
+    """Returns the table as LaTeX, for a document that loads booktabs.
 
-    A table that is wider than the line shrinks to fit, where the document loads graphicx.
+    A column named in `setup` becomes a note under the table if all rows have the same value.
+    If the document loads graphicx, a table that is wider than the text shrinks to fit.
     """
     columns = list(zip(content.header, *content.rows, strict=True))
     notes = [column for column in columns if column[0] in setup and len(set(column[1:])) == 1]
@@ -114,7 +117,7 @@ def latex_table(content: Table, setup: Container[str] = ()) -> str:
 
 
 def with_minus(field: str) -> str:
-    """A negative number with a minus sign in place of the hyphen."""
+    """Replaces the hyphen of a negative number with a minus sign. Other text is unchanged."""
     return field.replace("-", "−") if NUMBER.fullmatch(field) else field
 
 
@@ -127,7 +130,7 @@ def _alignment(column: Sequence[str]) -> str:
 
 
 def _latex_column(column: Sequence[str]) -> list[str]:
-    """The heading is wrapped to the width of the fields under it."""
+    """Returns a column's cells as LaTeX, with the heading wrapped to the width of the fields."""
     title, *fields = column
     side, width = _alignment(column), min(LATEX_LINE, max(9, *map(len, fields)))
 

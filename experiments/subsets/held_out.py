@@ -1,6 +1,6 @@
-"""A split for choosing settings, which leaves a data set's test images alone.
+"""Makes a copy of a data set for choosing settings without using its test images.
 
-A sixth of the training images become the test split of a new data set, and the real one is dropped.
+A sixth of the training images become the copy's test split, and the real test split is dropped.
 """
 
 import os
@@ -14,8 +14,9 @@ from captioning.system import files
 
 
 def write(data: str, out: Path) -> str:
-    """Writes `data` again into the folder `out`, with a link to its photographs."""
-    dataset = load_dataset(source := Source(data=data))
+    """Writes the copy into the folder `out`, with a link to the photographs. Returns its path."""
+    source = Source(data=data)
+    dataset = load_dataset(source)
     train = shuffled([p.example for p in usable_photos(dataset, ["train"], source)], "held out")
     val, held = [p.example for p in usable_photos(dataset, ["val"], source)], len(train) // 6
     home = os.path.commonpath([example.path.parent for example in train + val if example.path])
@@ -32,7 +33,8 @@ def write(data: str, out: Path) -> str:
         if example.path
     ]
     files.write_json(out / "dataset_held_out.json", {"images": entries}, indent=None)
-    (link := out / "photos").unlink(missing_ok=True)
+    link = out / "photos"
+    link.unlink(missing_ok=True)
     link.symlink_to(home, target_is_directory=True)
     for boxes, _ in dataset.instances[:1]:
         files.write_text(out / "annotations" / "instances_photos.json", files.read_text(boxes))

@@ -1,8 +1,8 @@
-// What the user can do: on a photograph, in the fields, and with files. Then the page starts.
+// Handles the user's actions on the photograph, in the forms and with files, and then starts the page.
 
 const sides = $$("#steer input");
 
-// Shows those parts of a state that it is given, unless the user has typed there since `askedAt`.
+// Writes `text` and `region` into their forms, unless the user has typed there since `askedAt`.
 function fillFields({ text, region }, askedAt) {
   const untouched = (form) => !($(form).dataset.editedAt > askedAt);
   if (text !== undefined && untouched("#force")) {

@@ -1,4 +1,4 @@
-// What a panel says in words: of its caption, of the chosen word, and of the chosen cell.
+// The sentences that a panel shows about its caption, the chosen word and the chosen cell.
 
 const joined = (sentences) => sentences.filter(Boolean).join(" ");
 const quoted = (words) => words.map((word) => `“${word}”`).join(", ");
@@ -10,10 +10,11 @@ function aboutCaption(result) {
     result.moved.length && "A word whose cell you moved is in italics.",
     result.visible && `Steered to ${sum(result.visible)} of ${result.visible.length} cells.`,
     result.visible && result.tiles && "All outside your region was greyed, so it sees nothing there.",
-    result.picture_share && "The bar under a word is how much it used the picture.",
+    result.picture_share && "The bar under a word shows how much of its attention went to the picture.",
   ]);
   const warnings = joined([
     result.unknown.length && `Unknown to this model: ${result.unknown.join(", ")}.`,
+    result.cut && "This caption was cut off at the model's length limit.",
     result.unfamiliar && "This picture is unlike those that it was trained on.",
   ]);
   return [facts, " ", element("span", { className: "warning" }, warnings)];
@@ -47,13 +48,13 @@ function aboutMap({ distribution }, { maps, outlined }, word) {
   if (!outlined) return `Its map's peak is ${percent(Math.max(...maps[word]))}.`;
   const chances = distribution[word].flat().filter((_, cell) => maps[word][cell] > 0);
   if (!chances.length) return "It looked nowhere.";
-  return `It read ${chances.length > 1 ? `${chances.length} cells` : "one cell"}, to which it gave ${percent(sum(chances))}.`;
+  return `It read ${chances.length > 1 ? `${chances.length} cells` : "one cell"}, to which it gave ${percent(sum(chances))} of its attention.`;
 }
 
 function aboutWord(result, view, word, insteadOf) {
   const own = result.words[word], chance = percent(Math.exp(result.word_log_probs[word]));
   const text = joined([
-    result.unknown.includes(own) ? `is unknown; some unknown word has ${chance}.` : `has ${chance}.`,
+    result.unknown.includes(own) ? `is not in the vocabulary. An unknown word has probability ${chance}.` : `has probability ${chance}.`,
     aboutChoice(result, word),
     aboutMap(result, view, word),
     result.picture_share && `It used the picture ${percent(result.picture_share[word])}.`,

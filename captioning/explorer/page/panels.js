@@ -15,7 +15,7 @@ function cellAt({ result }, [x, y]) {
   return distances.indexOf(Math.min(...distances));
 }
 
-// What a choice made in any panel means for this one.
+// Translates a word or cell that was chosen in any panel into the matching one of this panel.
 function chosenIn(panel, choice = pointed ?? clicked.at(-1)) {
   const { panel: from = panel, word, cell } = choice ?? {};
   if (cell !== undefined) return { cell: from === panel ? cell : cellAt(panel, centreOf(from.result.boxes[cell])) };
@@ -27,7 +27,7 @@ function chosenIn(panel, choice = pointed ?? clicked.at(-1)) {
 
 const clickedWordsIn = (panel) => clicked.flatMap((choice) => chosenIn(panel, choice).word ?? []);
 
-// Choosing the same again lets go of it. With `adding`, the words that are chosen already stay.
+// Choosing the same thing again deselects it. With `adding`, the words that are chosen already stay.
 function choose(choice, adding = false) {
   const others = clicked.filter((other) => ["panel", "word", "cell"].some((part) => choice?.[part] !== other[part]));
   const lettingGo = others.length < clicked.length && !moving && (adding || !others.length);
@@ -62,7 +62,7 @@ function flattened({ boxes, visible, ...result }) {
   return { ...result, grid: [boxes.length, boxes[0].length], boxes: boxes.flat(), visible: visible?.flat() };
 }
 
-// If the focus is on a button that goes, it passes to the one that takes its place.
+// Shows a new caption. If a button with the keyboard's focus is replaced, its successor gets the focus.
 function showCaption(panel) {
   const { root, result } = panel, focused = document.activeElement;
   const focusedWord = $$(".words button", root).indexOf(focused);

@@ -17,7 +17,7 @@ function tell(text) {
 
 async function send(route, options) {
   const response = await fetch(route, options).catch(() => null);
-  const gone = !response || [502, 503, 504].includes(response.status); // a proxy answers for it
+  const gone = !response || [502, 503, 504].includes(response.status); // a proxy sends these when the server is down
   $("#offline").hidden = !gone;
   if (gone) throw new Offline();
   if (response.ok) return response;
@@ -54,7 +54,7 @@ async function ask(route, wanted) {
 
 // Runs `work` after the earlier actions. An error is shown in `place`, the part of the page that asked.
 function enqueue(place, doing, work) {
-  clearErrors(":not(form)"); // a form's error is true until its fields change
+  clearErrors(":not(form)"); // a form's error stays until its fields change
   retry();
   waiting++;
   $("#models").ariaBusy = true;

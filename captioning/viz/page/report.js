@@ -27,7 +27,7 @@ function mark(from, index) {
   }
 }
 
-// Paper cannot be pointed at, so there every word has a picture of its own.
+// For printing, where nothing can be pointed at: gives every word a picture of its own.
 function unroll(figure) {
   const tiles = wordsOf(figure).map((word) => {
     const frame = $(".photo", figure).cloneNode(true), facts = drawWord(frame, figure, word);

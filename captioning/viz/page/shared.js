@@ -28,7 +28,7 @@ function counterpart(words, index, others) {
   return same[0] ?? Math.min(index, others.length - 1);
 }
 
-// Takes any map off a .photo, and returns the pen of its canvas.
+// Removes any map from a .photo, and returns the drawing context of its canvas.
 function cleared(frame) {
   const canvas = $("canvas", frame);
   frame.classList.remove("grey");
@@ -37,7 +37,7 @@ function cleared(frame) {
   return canvas.getContext("2d");
 }
 
-// At each point of the raster, from 0 to 1: the weight of the cells over it, against the peak.
+// Returns a level from 0 to 1 for each point of the raster: the weight of the cells over it, relative to the peak.
 function levels(map, boxes) {
   const softness = 0.4 / Math.max(8, Math.sqrt(map.length));
   const cover = (start, stop) => Array.from({ length: RASTER }, (_, n) => {
