@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 import torch
 
 from captioning import CaptioningError, Config
-from captioning.config.settings import DEFAULTS, OPERATIONAL, TABLE, Settings, Source, flag
+from captioning.config.settings import OPERATIONAL, TABLE, Settings, Source, flag
 from captioning.data import coco
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
@@ -77,10 +77,10 @@ def _settings(conditions: Conditions) -> Settings:
     """
     record: dict[str, Any] = {
         "format_version": conditions["format_version"],
-        "config": DEFAULTS | conditions["settings"],
+        "config": asdict(Source()) | conditions["settings"],
     }
     migrations.upgrade(record, {}, Path())
-    return Settings(**{name: record["config"][name] for name in TABLE})
+    return Settings(**{name: x for name, x in record["config"].items() if name in TABLE})
 
 
 def changes(pairs: Iterable[tuple[Conditions, Conditions]]) -> list[str]:

@@ -75,6 +75,7 @@ def plan(
             train_images=None if count == available[name] else count,
             recipe_images=arms[name].recipe_images or (None if count == largest else largest),
             out=None,
+            arm=name,
         )
         folder = planning.default_folder(config, out)
         same = jobs.get(folder)

@@ -12,14 +12,14 @@ from captioning.comparison.finished import SPLIT_NAMES, FinishedRun, ReportSplit
 from captioning.comparison.folders import runs_in
 from captioning.config.settings import TABLE
 from captioning.runs.folder import Run
-from captioning.runs.naming import UNNAMED, word_for
+from captioning.runs.naming import UNNAMED, short_hash, word_for
 from captioning.system.console import log, quoted
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
 
 ORDER = ("soft", "hard", "none", "random")
 # Runs that differ in these settings alone belong to one arm.
-NOT_OF_AN_ARM = {*UNNAMED, "seed", "train_images", "precision", "keep_copies", "init"}
+NOT_OF_AN_ARM = {*UNNAMED, "seed", "train_images", "precision", "keep_copies", "copy_rule", "init"}
 
 
 def read_results(
@@ -101,7 +101,7 @@ def _open_runs(
 def _tell_apart(results: Sequence[FinishedRun]) -> None:
     """Renames runs that share a name but are different models, so that they are not pooled.
 
-    That happens when a default, or the encoder's weights, changed between two runs.
+    That happens when a default, the encoder's weights or a plug-in's code changed between runs.
     """
     groups = defaultdict(list)
     for result in results:
@@ -111,11 +111,24 @@ def _tell_apart(results: Sequence[FinishedRun]) -> None:
         differing = {name for other in others for name in first.differences(other)}
         named = [name for name in TABLE if name in differing - NOT_OF_AN_ARM]
         weights_differ = len(set(map(_encoder_weights, alike))) > 1
+        edited = _edited_plugins(alike)
         for result in alike:
             words = [word_for(name, getattr(result.settings, name)) for name in named]
             if weights_differ:
                 words.append(f"weights-{_encoder_weights(result)}")
+            if edited:
+                hashes = result.run.provenance()["plugins"]
+                words.append(f"code-{short_hash([hashes.get(module) for module in edited])}")
             result.arm = "-".join([result.arm, *words])
+
+
+def _edited_plugins(results: Sequence[FinishedRun]) -> list[str]:
+    """Returns the plug-in modules whose source was not the same in all these runs."""
+    versions = defaultdict(set)
+    for result in results:
+        for module, source_hash in result.run.provenance()["plugins"].items():
+            versions[module].add(source_hash)
+    return sorted(module for module, hashes in versions.items() if len(hashes) > 1)
 
 
 def _encoder_weights(result: FinishedRun) -> str:

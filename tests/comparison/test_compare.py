@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,11 @@ import pytest
 from captioning import CaptioningError
 from captioning.cli import compare
 from captioning.comparison import jobs, running
+from captioning.comparison.results import read_results
+from captioning.comparison.study import pool_runs, short_labels
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation, pipeline, planning
-from tests.support import flags, snapshot
+from tests.support import altered, flags, snapshot
 
 
 @pytest.fixture
@@ -98,6 +101,58 @@ def test_an_arm_is_any_set_of_flags(weights, tiny, tmp_path, caplog):
     assert len({job.run.folder for job in planned.values()}) == 5
     assert planned["few words"].config.train_images == 5
     assert caplog.messages == ["--focus does nothing here: it is for soft attention."]
+
+
+SHARP = """
+from captioning.extend import Pick, Readout
+
+
+class Sharp(Readout):
+    def __init__(self, power=1, note=""):
+        self.power = power
+
+    def __call__(self, log_alpha, position):
+        return Pick.mixture((self.power * log_alpha).softmax(-1))
+"""
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    (file := tmp_path / "code" / "sharp.py").parent.mkdir()
+    file.write_text(SHARP)
+    monkeypatch.syspath_prepend(file.parent)
+    yield file
+    sys.modules.pop("sharp", None)
+
+
+def test_plug_ins_keep_their_arguments_in_arms(plug_in, tiny, tmp_path):
+    written = {  # each arm, and the plug-in that it means
+        "named=soft --readout 'sharp:Sharp(power=0.3)'": "sharp:Sharp(power=0.3)",
+        "soft --readout 'sharp:Sharp(power=1)'": "sharp:Sharp(power=1)",
+        "soft --readout=sharp:Sharp(power=-1)": "sharp:Sharp(power=-1)",
+        """--readout 'sharp:Sharp(power=2, note="a, b=")'""": "sharp:Sharp(note='a, b=', power=2)",
+        """soft --readout "sharp:Sharp(note='a b')" --lr 0.1""": "sharp:Sharp(note='a b')",
+        "soft --readout sharp:Sharp(note='a-b') --lr 0.1": "sharp:Sharp(note='a-b')",
+        "soft --readout sharp:Sharp(note=(1, ':) -('), power=3)": (
+            "sharp:Sharp(note=(1, ':) -('), power=3)"
+        ),
+    }
+    planned = jobs.plan(compare.read_arms(written, flags(tiny)), [0], [], tmp_path)
+    assert [job.config.readout for job in planned] == list(written.values())
+    assert [job.config.arm for job in planned] == [job.arm for job in planned]
+    assert planned[0].arm == "named"
+    assert len({job.run.folder for job in planned}) == len(written)
+    assert len(set(short_labels(job.arm for job in planned).values())) == len(written)
+
+
+def test_runs_of_two_versions_of_a_plug_in_are_not_pooled(runs, tmp_path):
+    folders = [altered(runs / "soft", tmp_path / str(seed), seed=seed) for seed in range(3)]
+    for folder, source_hash in zip(folders, ["before", "before", "after"], strict=True):
+        record = json.loads((folder / "config.json").read_text())
+        record["provenance"]["plugins"] = {"mine": source_hash}
+        (folder / "config.json").write_text(json.dumps(record))
+    study = pool_runs(read_results(folders, {}))
+    assert sorted(row["seeds"] for row in study["cells"]) == [[0, 1], [2]]
 
 
 @pytest.mark.slow
