@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
 import regex
 import tyro
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from captioning.cli.flags import parse
 from captioning.cli.train import config_from
@@ -38,24 +38,40 @@ class CompareFlags:
     Any other flag of `captioning train`, such as --data or --epochs, goes to every run.
     """
 
-    seeds: list[int] = field(default_factory=lambda: [1])
-    """How many seeds to train for each arm: 3 means seeds 0, 1 and 2. Several numbers are taken
-    as the seeds themselves."""
-    sizes: list[int] = field(default_factory=list)
-    """Train every arm on each of these numbers of images. A smaller training set is a subset of
-    the larger ones. By default, all training images are used."""
-    arms: list[str] = field(default_factory=lambda: list(KINDS))
-    """The models to compare. Each is soft, hard, none or random, with any training flags after it
-    and an optional name before it, as in "dot=hard --score dot"."""
+    seeds: Annotated[
+        list[int],
+        arg(
+            help="How many seeds to train for each arm: 3 means seeds 0, 1 and 2. Several numbers "
+            "are taken as the seeds themselves."
+        ),
+    ] = field(default_factory=lambda: [1])
+    sizes: Annotated[
+        list[int],
+        arg(
+            help="Train every arm on each of these numbers of images. A smaller training set is a "
+            "subset of the larger ones. By default, all training images are used."
+        ),
+    ] = field(default_factory=list)
+    arms: Annotated[
+        list[str],
+        arg(
+            help="The models to compare. Each is soft, hard, none or random, with any training "
+            'flags after it and an optional name before it, as in "dot=hard --score dot".'
+        ),
+    ] = field(default_factory=lambda: list(KINDS))
     arm: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
     """Add one arm to those of --arms. This flag may be repeated."""
     baseline: str | None = None
     """Compare every other arm with the arm of this name. By default, all pairs are compared."""
     split: Literal["val", "test"] = "test"
     """The split to report on. Use val while you choose between models, and test at the end."""
-    jobs: int | None = None
-    """How many runs to train at a time. The default is one on a GPU, and on a CPU one for each
-    core, up to four."""
+    jobs: Annotated[
+        int | None,
+        arg(
+            help="How many runs to train at a time. The default is one on a GPU, and on a CPU one "
+            "for each core, up to four."
+        ),
+    ] = None
     out: Path = Path("runs")
     """The folder for the runs and the report."""
     dry_run: bool = False
@@ -132,22 +148,38 @@ class ReportFlags:
     Runs that differ only in their seed are pooled as one model, which is called an arm.
     """
 
-    runs: Positional[list[str]]
-    """Run folders, or the folder that `captioning compare` wrote. Write NAME=RUN to name a run's
-    arm. Runs with the same name are pooled."""
+    runs: Annotated[
+        Positional[list[str]],
+        arg(
+            help="Run folders, or the folder that `captioning compare` wrote. Write NAME=RUN to "
+            "name a run's arm. Runs with the same name are pooled."
+        ),
+    ]
     out: str = "report.html"
     """The HTML page to write. Its tables and plots are also saved in a folder beside it."""
-    baseline: str | None = None
-    """Compare every other arm with this one, given by its name or by a run's folder. By default,
-    all pairs are compared."""
-    readouts: list[str] = field(default_factory=list)
-    """Also decode each model with these read-outs, and show the results as further arms. Choose
-    from expected, argmax, sample and marginal."""
+    baseline: Annotated[
+        str | None,
+        arg(
+            help="Compare every other arm with this one, given by its name or by a run's folder. "
+            "By default, all pairs are compared."
+        ),
+    ] = None
+    readouts: Annotated[
+        list[str],
+        arg(
+            help="Also decode each model with these read-outs, and show the results as further "
+            "arms. Choose from expected, argmax, sample and marginal."
+        ),
+    ] = field(default_factory=list)
     split: Literal["val", "test"] = "test"
     """The split to report on. Use val while you choose between models, and test at the end."""
-    trust: bool = False
-    """Import the plug-ins that the runs name, which runs their code. --split val and --readouts
-    need this, as they load the models."""
+    trust: Annotated[
+        bool,
+        arg(
+            help="Import the plug-ins that the runs name, which runs their code. --split val and "
+            "--readouts need this, as they load the models."
+        ),
+    ] = False
 
 
 def _name_and_folder(text: str) -> tuple[str, str]:

@@ -5,8 +5,9 @@ import sys
 import webbrowser
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from captioning.cli.flags import Opening, parse
 from captioning.system.console import log, say
@@ -22,9 +23,13 @@ class ExploreFlags(Opening):
 
     models: Positional[list[str]] = field(default_factory=list)
     """Run folders, model files or hf://owner/name. By default, the two demo models."""
-    port: int | None = None
-    """The port to listen on. The default is 8765, or a free port if that is taken. 0 picks any
-    free port."""
+    port: Annotated[
+        int | None,
+        arg(
+            help="The port to listen on. The default is 8765, or a free port if that is taken. 0 "
+            "picks any free port."
+        ),
+    ] = None
     host: str = "127.0.0.1"
     """The address to listen on. With 0.0.0.0, whoever can reach this machine can use the page."""
     origin: list[str] = field(default_factory=list)

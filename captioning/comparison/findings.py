@@ -12,7 +12,7 @@ from captioning.viz.tables import Table, figure_text
 Study = Mapping[str, Any]
 Row = Mapping[str, Any]
 # In LaTeX, each of these columns becomes a note under the table if all rows have the same value.
-SETUP = ("training images", "read-out", "seeds", "beam")
+SETUP = ("split", "training images", "read-out", "seeds", "beam")
 # The table of settings always shows these, even if all arms share them.
 PARTS = ("attention", "decoder", "estimator", "readout")
 
@@ -52,11 +52,12 @@ def tables(study: Study) -> dict[str, Table]:
         return _by_model(study, GROUNDING, lambda row: row.get("grounding", {}).get(kind, {}), 2)
 
     key = [[label, printable(arm)] for arm, label in study["labels"].items() if label != arm]
+    scores = _by_model(study, SCORES, lambda r: r | r["scores"] | {"seeds": len(r["seeds"])})
     return {
         "settings": _settings(study),
         "key": Table(["label", "stands for"], key),
-        "scores": _by_model(study, SCORES, lambda r: r | r["scores"] | {"seeds": len(r["seeds"])}),
-        "differences": _differences(study),
+        "scores": _with_split(scores, study),
+        "differences": _with_split(_differences(study), study),
         "grounding": grounding("generated"),
         "grounding-references": grounding("references"),
         "movement": _by_model(study, MOVEMENT),
@@ -64,6 +65,14 @@ def tables(study: Study) -> dict[str, Table]:
         "captions": _by_model(study, CAPTIONS),
         "cost": _by_model(study, COST, lambda row: row | {"minutes": row["seconds"] / 60}),
     }
+
+
+def _with_split(table: Table, study: Study) -> Table:
+    """Adds a column to validation scores, so that an exported table cannot pass for test scores."""
+    if study["split"] == "test":
+        return table
+    first, *others = table.header
+    return Table([first, "split", *others], [[name, "val", *rest] for name, *rest in table.rows])
 
 
 def _by_model(

@@ -32,6 +32,7 @@ def test_a_validation_report_has_the_scores_that_chose_the_best_epoch(own, cli, 
     soft, hard, marginal = (row["scores"]["cider"]["mean"] for row in study["cells"])
     assert [soft, hard] == pytest.approx([run.summary()["val_cider"] for run in own])
     assert (study["split"], study["val_images"]) == ("val", 6)
+    assert "Split: val" in (tmp_path / "r-files" / "scores.tex").read_text()
     assert "6 validation images" in first.out and "validation CIDEr" in study["verdict"]
 
     again = cli(*arguments, split="val", out=tmp_path / "r.html")
