@@ -216,7 +216,7 @@ def test_steering_draws_the_cells_that_were_kept(tab, models, photo):
     found = drag(soft, (0.68, 0.02), (0.76, 0.1))  # this misses the centre of its cell
     assert found == words_of(models, photo, region=(0.68, 0.02, 0.76, 0.1))
     assert lit(soft) == [[0, 0, 1], [0, 0, 0], [0, 0, 0]]
-    assert "1 of 9 cells" in soft.inner_text() and "Do not trust" in tab.inner_text("#caveat")
+    assert "1 of 9 cells" in soft.inner_text() and "something outside" in tab.inner_text("#caveat")
 
 
 def test_a_drag_with_no_width_is_still_a_region(tab):
@@ -387,7 +387,7 @@ def test_a_hard_model_can_be_read_by_its_marginal(tab, models, photo):
 def test_each_term_is_explained_in_sight(tab):
     notes = " ".join(tab.locator(".note:visible").all_inner_texts())
     assert all(
-        line in notes for line in ("The posterior is", "To steer is", "An attribution shows")
+        line in notes for line in ("The posterior shows", "Steering lets", "An attribution shows")
     )
 
 
