@@ -80,9 +80,10 @@ class CompareFlags:
 
 def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
     """Returns each arm's config by its name. `common` are the training flags for all arms."""
+    from captioning.runs.naming import short_hash
     from captioning.training.planning import label_of, unused_in
 
-    arms = {}
+    arms: dict[str, Config] = {}
     for text in texts:
         named = re.match(r"((?:(?!^-|\s-)[^=])+)=", text)  # only an = before the flags ends a name
         words = _split_flags(text[named.end() :] if named else text)
@@ -91,13 +92,19 @@ def read_arms(texts: Sequence[str], common: Sequence[str]) -> dict[str, Config]:
                 f"{text!r} is not an arm. Give one of {', '.join(KINDS)}, with any flags and an "
                 'optional name, as in "dot=hard --score dot". Close every quotation mark.'
             )
-        kind, *own = words if words[0] in KINDS else ["soft", *words]
-        config = config_from([kind, *common, *own])
-        name = (
-            named[1] if named else label_of(config_from([kind, *own]).without(*unused_in(config)))
-        )
+        kind, own = (words[:1], words[1:]) if words[0] in KINDS else ([], words)
+        config = config_from([*kind, *common, *own])
+        if named:
+            name = named[1]
+        else:
+            alone = config_from([*kind, *own]).replace(
+                attention=config.attention, trust=config.trust
+            )
+            name = label_of(alone.without(*unused_in(config)))
+            if arms.get(name, config) != config:  # a label drops paths, and a plug-in's punctuation
+                name += f"-{short_hash(own)}"
         if name in arms:
-            raise CaptioningError(f'Two arms are called {name}. Name one, as in "mine={kind} ...".')
+            raise CaptioningError(f'Two arms are called {name}. Name one, as in "mine=soft ...".')
         arms[name] = config
     return arms
 

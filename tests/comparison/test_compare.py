@@ -132,6 +132,7 @@ def test_plug_ins_keep_their_arguments_in_arms(plug_in, tiny, tmp_path):
         "soft --readout=sharp:Sharp(power=-1)": "sharp:Sharp(power=-1)",
         """--readout 'sharp:Sharp(power=2, note="a, b=")'""": "sharp:Sharp(note='a, b=', power=2)",
         """soft --readout "sharp:Sharp(note='a b')" --lr 0.1""": "sharp:Sharp(note='a b')",
+        "soft --readout sharp:Sharp(note='a-b') --lr 0.1": "sharp:Sharp(note='a-b')",
         "soft --readout sharp:Sharp(note=(1, ':) -('), power=3)": (
             "sharp:Sharp(note=(1, ':) -('), power=3)"
         ),
