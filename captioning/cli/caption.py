@@ -29,38 +29,38 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class CaptionFlags(ModelFlags):
-    """Caption photographs. A bad file is named and passed over, and the exit code is then 1."""
+    """Caption photographs. An unreadable file is reported and skipped; the exit code is then 1."""
 
     photos: Positional[list[Path]]
     """Photographs, or folders of them."""
     overlay: Path | None = None
     """Draw each photograph's attention into this folder."""
     map: Literal["attention", "posterior"] = "attention"
-    """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    """Draw the attention before each word, or the posterior over cells given the word (votes)."""
     style: Literal["heat", "spotlight"] = "heat"
-    """Draw a map in colour, or by dimming the rest of the photograph."""
+    """heat draws a map in colour; spotlight dims the rest of the photograph."""
     gif: bool = True
     """With --overlay, draw an animation too."""
     top: int | None = None
     """List this many captions with their scores, the best first. The beam is at least as wide."""
     no_repeat: int | None = None
-    """Let no phrase of this many words come twice in a caption; 0 allows any. Else its own."""
+    """Forbid repeated phrases of this many words; 0 allows all repeats. Default: the model's."""
     prefix: DisallowNone[str | None] = None
     """Start every caption with these words."""
     region: str | None = None
-    """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    """Attend only to this box: left,top,right,bottom, from 0 to 1, such as 0,0.5,0.5,1."""
     details: bool = False
     """With --json, add each word's probability, alternatives and maps."""
     csv: bool = False
-    """Print a table alone, with a row for each photograph."""
+    """Print only a CSV table, with a row for each photograph."""
     sidecars: bool = False
-    """Write photo.txt beside each photograph, with its sentence. One that is there is kept."""
+    """Save each caption as photo.txt beside its photograph, unless that has a caption already."""
 
 
 def run_caption(arguments: Sequence[str]) -> int:
     flags = parse(CaptionFlags, "caption", arguments)
     if flags.json and flags.csv:
-        raise CaptioningError("--json and --csv each take the whole output. Give one of them.")
+        raise CaptioningError("--json and --csv cannot be combined. Give one of them.")
     if flags.details and not flags.json:
         raise CaptioningError("--details adds to the JSON. Give --json too.")
     if not flags.photos:
@@ -116,7 +116,7 @@ def run_caption(arguments: Sequence[str]) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainFlags(Opening):
-    """Lead a model through your caption: where it looks, and how likely it finds each word."""
+    """Show where a model looks for each word of your own caption, and how likely it finds it."""
 
     model: Positional[str]
     """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
@@ -125,11 +125,11 @@ class ExplainFlags(Opening):
     text: Positional[str]
     """The caption, in quotes."""
     readout: str | None = None
-    """In place of its own read-out: expected, argmax, sample, marginal or module:Class."""
+    """The read-out: expected, argmax, sample, marginal or module:Class. Default: the model's."""
     region: str | None = None
-    """Let it see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    """Attend only to this box: left,top,right,bottom, from 0 to 1, such as 0,0.5,0.5,1."""
     json: bool = False
-    """Print JSON alone, with the maps."""
+    """Print only JSON, which includes the maps."""
 
 
 def run_explain(arguments: Sequence[str]) -> None:
@@ -157,7 +157,7 @@ def run_explain(arguments: Sequence[str]) -> None:
 
 
 def peak(weights: Any) -> str:
-    """Of a map (rows, columns)."""
+    """Says where the largest weight of a map (rows, columns) is."""
     row, column = divmod(int(weights.argmax()), weights.shape[1])
     return f"row {row + 1}, column {column + 1} ({weights.max():.0%})"
 
@@ -169,6 +169,7 @@ CUT_MARK = " [cut off]"
 def record(
     photo: Path, result: "Caption | CaptioningError", top: bool = False, details: bool = False
 ) -> dict[str, Any]:
+    """One photograph's result as a dictionary, from which the JSON, CSV and text are made."""
     if isinstance(result, CaptioningError):
         return {"image": str(photo), "error": str(result)}
     line: dict[str, Any] = {"image": str(photo), "caption": result.text}
@@ -183,7 +184,7 @@ def record(
 
 
 def start_csv() -> None:
-    """In UTF-8, whatever the system's own encoding is."""
+    """Prints the header, and switches the output to UTF-8 whatever the system's encoding is."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     print(",".join(COLUMNS))
@@ -209,21 +210,22 @@ def as_text(line: dict[str, Any]) -> str:
 
 
 def warnings(result: "Caption") -> str:
+    """The caption's confidence, and any reasons to distrust it, as one line."""
     notes = [f"  confidence {result.confidence:.2f}"]
     if result.unfamiliar:
         notes.append("Warning: this picture is unlike those that the model was trained on")
     if result.repeats:
         notes.append("Warning: the caption repeats itself; --no-repeat 3 forbids that")
     if result.cut:
-        notes.append("Warning: the caption was cut off at the --max-words of the model's training")
+        notes.append("Warning: the caption was cut off at the model's --max-words")
     return ". ".join(notes)
 
 
-MARK = "show-attend-tell"  # in a PNG's text, with hashes of the model's path and the photograph
+MARK = "show-attend-tell"  # the PNG text field that says which model and photograph were drawn
 
 
 class OverlayFiles:
-    """The files of `--overlay`. One replaces only what this model drew of this photograph."""
+    """Writes the files of `--overlay`. It replaces only those of the same model and photograph."""
 
     def __init__(self, folder: Path, flags: CaptionFlags) -> None:
         from captioning.runs import models
@@ -238,15 +240,21 @@ class OverlayFiles:
         mark = f"{self._model} {files.content_hash(photo)}"
         path = self._free(f"{files.fit_name(photo.stem)}-{self.flags.map}", mark)
         drawing = result.drawing(self.flags.map, self.flags.style)
-        (text := PngInfo()).add_text(MARK, mark)
+        text = PngInfo()
+        text.add_text(MARK, mark)
         overlays.save_picture(path, overlays.figure(drawing, 6), pnginfo=text)
         if self.flags.gif:
             overlays.save_gif(path.with_suffix(".gif"), drawing)
         self.written.append(path)
 
     def _free(self, name: str, mark: str) -> Path:
-        """a/1.jpg and b/1.jpg get numbers. After another model, this one's name is added."""
-        if (first := _mark_of(self.folder / f"{name}.png")) and not first.startswith(self._model):
+        """Returns a path that is unused, or holds an earlier overlay with the same `mark`.
+
+        Photographs of one name, such as a/1.jpg and b/1.jpg, get numbers. If another model has
+        drawn here, this model's name is added.
+        """
+        first = _mark_of(self.folder / f"{name}.png")
+        if first and not first.startswith(self._model):
             name += f"-{self._label}"
         while True:
             number = next(self._numbers[name.casefold()])  # a disk may ignore case

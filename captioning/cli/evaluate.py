@@ -19,16 +19,16 @@ from captioning.viz.tables import Table, figure_text
 @dataclass(frozen=True, kw_only=True)
 class SplitFlags(Source, ModelFlags):
     data: str = ""
-    """Other data to score the model on; else the data that it was trained on."""
+    """The data to test the model on. Default: the data set that it was trained with."""
     split: Literal["val", "test", "all"] = "test"
-    """all takes every image of the data."""
+    """The split to use. all takes every image of the data."""
     out: str | None = None
-    """The folder for the results; else eval/ beside the model."""
+    """The folder for the results. Default: eval/ beside the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateFlags(SplitFlags):
-    """Score a trained model by free-running decoding, and save its predictions."""
+    """Caption a split with a trained model, score the captions, and save them."""
 
     arrays: str | None = None
     """Save every caption's words and maps in this .npz file."""
@@ -37,7 +37,7 @@ class EvaluateFlags(SplitFlags):
     phrases: str | None = None
     """Score the attention against the phrases in this folder, in Flickr30k Entities' format."""
     meteor: bool = True
-    """Compute METEOR where it is installed, which takes Java some 20 seconds."""
+    """Compute METEOR too, if Java and the [meteor] extra are installed. It takes 20 seconds."""
 
 
 def run_evaluate(arguments: Sequence[str]) -> None:
@@ -54,7 +54,7 @@ class FaithfulnessFlags(SplitFlags):
     """Test whether a model's words depend on the places that its attention maps show."""
 
     limit: int | None = None
-    """How many images to test: 300 on a GPU, or as many as two cores do in a few minutes."""
+    """How many images to test. Default: 300 on a GPU; on a CPU, a few minutes' worth."""
 
 
 def run_faithfulness(arguments: Sequence[str]) -> None:
@@ -67,10 +67,10 @@ def run_faithfulness(arguments: Sequence[str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreFlags(Source):
-    """Score any model's captions. The other flags on reading are for the references."""
+    """Score any model's captions. Flags such as --caption-column apply to the references."""
 
     results: Positional[str]
-    """A list of {"image_id": ..., "caption": ...} as COCO's evaluation takes, or the like."""
+    """The captions to score: COCO's list of {"image_id": ..., "caption": ...}, or a table."""
     references: str
     """An annotation file or folder, in any format that training reads."""
     results_column: str | None = None
@@ -83,13 +83,13 @@ class ScoreFlags(Source):
     images: Suppress[str | None] = None
     split_column: Suppress[str | None] = "none"
     tokenizer: Tokenizer | None = None
-    """For Chinese and the like, characters or segmented. spaces takes any text as it is given."""
+    """For Chinese and similar scripts: characters or segmented. spaces splits only at spaces."""
     per_image: str | None = None
     """Save each image's caption and scores in this .csv file."""
     meteor: bool = True
-    """Compute METEOR where it is installed, which takes Java some 20 seconds."""
+    """Compute METEOR too, if Java and the [meteor] extra are installed. It takes 20 seconds."""
     json: bool = False
-    """Print JSON alone."""
+    """Print only JSON."""
 
 
 def run_score(arguments: Sequence[str]) -> None:
@@ -102,6 +102,7 @@ def run_score(arguments: Sequence[str]) -> None:
 
 
 def score_line(scores: Mapping[str, Any]) -> str:
+    """BLEU, CIDEr and the other caption scores, on one line."""
     return "  ".join(
         f"{label} {scores[key]:.1f}" for key, label in METRICS.items() if key in scores
     )
@@ -127,8 +128,10 @@ PHRASES = {
 
 
 def evaluation(scores: Mapping[str, Any]) -> str:
-    lines = [score_line(scores) or "No scores: no image is both new and has references."]
-    if learnt := scores.get("learnt_left_out"):
+    """The result of `evaluate` as text for the terminal."""
+    lines = [score_line(scores) or "No scores: every image lacks references or was trained on."]
+    learnt = scores.get("learnt_left_out")
+    if learnt:
         lines.append(f"Left out of the scores, as the model has learnt them: {learnt:,} images")
     if scores.get("cut_off"):
         lines.append(f"Cut off at the model's length limit: {scores['cut_off']:,} captions")
@@ -137,10 +140,12 @@ def evaluation(scores: Mapping[str, Any]) -> str:
         lines += [line.format_map(x) for x in (scores, *grounding) if x.get(key) is not None]
     for count, part in scores.get("by_objects", {}).items():
         line = "{images} images: CIDEr {cider:.1f}, every object right {objects_right:.1f}%"
-        if (peak := part["grounding"]["generated"]["peak"]) is not None:
+        peak = part["grounding"]["generated"]["peak"]
+        if peak is not None:
             line += f", peak in box {peak:.2f}"
         lines.append(f"  {count} objects, {line.format_map(part)}")
-    if phrases := scores.get("phrase_grounding"):
+    phrases = scores.get("phrase_grounding")
+    if phrases:
         lines.append(f"Attention in the boxes of human phrases, on {phrases['images']:,} images")
         rows = [
             [f"  {kind}", f"{part['phrases']:,}", *(f"{part[key]:.2f}" for key in PHRASES)]
@@ -163,6 +168,7 @@ FAITHFULNESS_ROWS = {
 
 
 def faithfulness_table(found: Mapping[str, Any]) -> str:
+    """The result of `faithfulness` as a table, followed by its conclusions."""
     kinds = found["kinds"]
     lines = [
         "{split} split, {images:,} images, {readout} read-out; 95% intervals".format_map(found),

@@ -22,28 +22,29 @@ class FigureFlags(Opening):
     photo: Path
     """The photograph."""
     out: Path
-    """A .pdf, .svg or .png file. Its text is real text in the first two."""
+    """The .pdf, .svg or .png file to write. In PDF and SVG, the text can be selected and edited."""
     words: list[str] = field(default_factory=list)
     """Draw only these words' panels."""
     text: DisallowNone[str | None] = None
-    """Lead every model through this caption, in place of its own."""
+    """Teacher-force this caption in every model, instead of letting each write its own."""
     region: str | None = None
-    """Let them see only left,top,right,bottom, as shares of the photograph: 0,0.5,0.5,1."""
+    """Attend only to this box: left,top,right,bottom, from 0 to 1, such as 0,0.5,0.5,1."""
     map: Literal["attention", "posterior"] = "attention"
-    """Draw where it looked before each word, or, under votes, which cells the word came from."""
+    """Draw the attention before each word, or the posterior over cells given the word (votes)."""
     attribution: list[Literal["gradient", "occlusion", "integrated-gradients"]] = field(
         default_factory=list
     )
-    """Under each model's row, add one for each method: which pixels the words depend on."""
+    """Add a row for each of these methods, showing which pixels the words depend on."""
     style: Literal["heat", "spotlight"] = "heat"
-    """Draw a map in colour, or by dimming the rest of the photograph."""
+    """heat draws a map in colour; spotlight dims the rest of the photograph."""
     columns: int = 8
-    """Panels on a line."""
+    """The number of panels on each line."""
 
 
 def run_figure(arguments: Sequence[str]) -> None:
     flags = parse(FigureFlags, "figure", arguments)
-    if not (models := list(dict.fromkeys(flags.models))):
+    models = list(dict.fromkeys(flags.models))
+    if not models:
         raise CaptioningError("Give one or more models, such as: demo-soft demo-hard.")
     from captioning.cli.caption import CUT_MARK, warnings
     from captioning.runs.models import labels

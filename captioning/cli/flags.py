@@ -1,4 +1,4 @@
-"""Flags from dataclasses."""
+"""Parses command-line flags into dataclasses, and holds the flags that commands share."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -47,12 +47,12 @@ def _switches(kind: type) -> set[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Opening:
-    """How a model is opened."""
+    """The flags that say how a model is loaded."""
 
     device: str = "auto"
-    """auto, cpu, cuda, cuda:<n> or mps."""
+    """Where to run the model: auto, cpu, cuda, cuda:<n> or mps."""
     precision: PrecisionName | None = None
-    """Else the model's own, or fp32 where the device has no bf16."""
+    """The precision to run in. Default: the model's, or fp32 if the device has no bf16."""
     trust: bool = False
     """Import the plug-ins that the model names, which runs their code."""
     encoder_weights: str | None = None
@@ -67,7 +67,10 @@ class Opening:
 
 @contextmanager
 def _hidden(module: str) -> Iterator[None]:
-    """timm imports wandb if it can, which is a tenth of the wait for the first caption."""
+    """Makes importing `module` fail for a while.
+
+    timm imports wandb if it can, which would add a tenth to the wait for the first caption.
+    """
     modules: dict[str, Any] = sys.modules
     modules.setdefault(module, None)
     try:
@@ -79,13 +82,13 @@ def _hidden(module: str) -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(Opening):
-    """What `evaluate` and `caption` share."""
+    """The flags that `evaluate`, `faithfulness` and `caption` share."""
 
     model: tyro.conf.Positional[str]
     """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
     beam: int | None = None
-    """Beam width; else the model's own."""
+    """The width of the beam search. Default: the model's."""
     readout: str | None = None
-    """In place of its own read-out: expected, argmax, sample, marginal or module:Class."""
+    """The read-out: expected, argmax, sample, marginal or module:Class. Default: the model's."""
     json: bool = False
-    """Print JSON alone."""
+    """Print only JSON."""

@@ -1,4 +1,4 @@
-"""The one type that every format becomes, with its splits and subsets."""
+"""`Dataset`, which every annotation format is read into, and how its splits are made."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ from captioning.system.errors import CaptioningError
 ImageId = int | str
 
 MAX_CAPTION_CHARACTERS = 10_000
-MAX_HELD_OUT = 5000  # images in a validation or test split that we make, as in Karpathy's
+MAX_HELD_OUT = 5000  # images in a held-out split that we make, as in Karpathy's COCO splits
 SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -25,18 +25,21 @@ SPLIT_NAMES: dict[str, Split] = {
 
 @dataclass(slots=True)
 class Example:
+    """One photograph with its captions."""
+
     id: ImageId  # as it appears in results files
     name: str  # of the photograph, as the annotations give it
     captions: list[str] = field(default_factory=list)
     split: Split | None = None
     path: Path | None = None  # None until the photograph is found
     url: str | None = None  # where it can be fetched, if `path` is not there yet
-    squash_to: int | None = None  # pixels a side at which it is kept, once fetched
+    squash_to: int | None = None  # the side of the square to which a download is resized
     alias: str | None = None  # another id that the annotations give it
     added_from: Path | None = None  # the origin of its data set, if --more-data added it
-    original: str | None = None  # if it has copies, the first of their ids
+    original: str | None = None  # if it has duplicates, the smallest id in their group
 
     def put_in(self, split: Split | None, place: str) -> None:
+        """Assigns the split. Raises if the row at `place` contradicts an earlier one."""
         if split and self.split and split != self.split:
             raise CaptioningError(
                 f"{place}: {self.name} is in both {self.split} and {split}. Put all its rows in "
@@ -46,46 +49,52 @@ class Example:
 
 
 class Skip(NamedTuple):
+    """A photograph or caption that is left out, and why."""
+
     item: str
     reason: str
 
 
 class BoxFile(NamedTuple):
-    """Boxes in COCO's instances format."""
+    """A file of objects' boxes in COCO's instances format."""
 
     path: Path
-    prefix: str = ""  # which our ids have in front of the file's
+    prefix: str = ""  # turns an id in the file into ours, as with set2/
 
 
 @dataclass
 class Dataset:
+    """The examples of a data set, and a record of how they were read."""
+
     format: str
     origin: Path
     examples: list[Example] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
-    leaks: list[Skip] = field(default_factory=list)  # copies of photographs that are held out
-    files: list[Path] = field(default_factory=list)  # that the annotations were read from
+    leaks: list[Skip] = field(default_factory=list)  # duplicates of held-out photographs
+    files: list[Path] = field(default_factory=list)  # the annotation files that were read
     instances: list[BoxFile] = field(default_factory=list)
-    fields: dict[str, str] = field(default_factory=dict)  # where each role was read from
+    fields: dict[str, str] = field(default_factory=dict)  # the column for image, caption, split
     added: list[str] = field(default_factory=list)  # the descriptions of added data sets
     unused: int = 0  # images that were cut from a split to make it smaller
 
     def description(self) -> str:
-        """What was read, with an example, so that a wrong choice of field is seen at once."""
+        """Says what was read, with an example, so that a wrong choice of field is seen at once."""
         roles = ", ".join(f"{role}s from {field!r}" for role, field in self.fields.items())
         lines = [f"Read {self.origin} ({self.format}): {roles}."]
-        if first := next((example for example in self.examples if example.captions), None):
+        first = next((example for example in self.examples if example.captions), None)
+        if first:
             lines.append(f"  For example, {first.name}: {first.captions[0][:200]}")
         return "\n".join(lines + self.added)
 
     def split(self, name: str) -> list[Example]:
+        """The examples of one split, or every example for "all"."""
         return [example for example in self.examples if name in ("all", example.split)]
 
     def captions(self) -> Iterator[str]:
         return (caption for example in self.examples for caption in example.captions)
 
     def add_caption(self, example: Example, caption: object, place: str = "") -> None:
-        """Keep a caption, or note why not."""
+        """Adds a caption to `example`, or records in `skipped` why it cannot be used."""
         item = f"{example.name} ({place})" if place else example.name
         if isinstance(caption, str) and len(caption) > MAX_CAPTION_CHARACTERS:
             reason = f"a caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters"
@@ -114,7 +123,7 @@ class Dataset:
         self.instances += [BoxFile(boxes.path, prefix) for boxes in other.instances]
 
     def keep(self, split: Split, count: int, setting: str) -> None:
-        """Cut a split down to `count` images. A smaller cut lies inside every larger one."""
+        """Cuts a split down to `count` images. A smaller subset lies inside every larger one."""
         examples = shuffled(self.split(split), "subset")
         if count > len(examples):
             raise CaptioningError(
@@ -126,9 +135,10 @@ class Dataset:
         self.examples = [example for example in self.examples if id(example) not in dropped]
 
     def complete_splits(self, source: Source, added: bool = False) -> None:
-        """Make, by image, whichever of the three splits the annotations lack.
+        """Makes whichever of the three splits the annotations lack, by moving whole images.
 
-        An `added` data set needs no held-out images, so what it calls training stays so.
+        A data set that is `added` by --more-data needs no held-out images of its own, so its
+        training split is left whole.
         """
         given = {example.split for example in self.examples if example.captions}
         for example in self.examples:
@@ -153,7 +163,7 @@ class Dataset:
                 train = train[self._hold_out(train, name, asked or tenth, "train") :]
 
     def _divide(self, val: list[Example], source: Source) -> None:
-        """Make a test split of half of `val`, unless a larger part is asked for."""
+        """Makes a test split from half of `val`, or from more if the flags ask for that."""
         sizes = {name: size for name, size in sizes_asked(source).items() if size}
         half = min(len(val) // 2, MAX_HELD_OUT)
         if max(sizes.values(), default=0) <= half and not source.whole_splits:
@@ -167,16 +177,18 @@ class Dataset:
     def shrink_splits(self, source: Source) -> None:
         """Cut the held-out splits down to the sizes asked for. The other images are not used."""
         for split, asked in sizes_asked(source).items():
-            if asked and asked > (size := len(self.split(split))):
+            size = len(self.split(split))
+            if asked and asked > size:
                 log.warning("--%s-images does nothing here: that split has %d images.", split, size)
             elif asked:
                 self.keep(split, asked, f"--{split}-images")
 
     def _hold_out(self, examples: list[Example], split: Split, size: int, source: Split) -> int:
-        """Moves the first `size` examples and their copies. Returns how many that came to."""
+        """Moves the first `size` examples and their duplicates to `split`. Returns their number."""
         if size >= len(examples):
             raise self._too_few(split, size, max(len(examples) - 1, 0), source)
-        _assign(examples[: (size := _past_copies(examples, size))], split)
+        size = _past_copies(examples, size)
+        _assign(examples[:size], split)
         return size
 
     def _too_few(self, split: Split, size: int, spare: int, source: Split) -> CaptioningError:
@@ -191,12 +203,12 @@ def sizes_asked(source: Source) -> dict[Split, int | None]:
 
 
 def id_key(image: object) -> str:
-    """12, "12" and 12.0, as pandas may write it, are one id."""
+    """An image id as text. 12, "12" and 12.0, as pandas may write it, are the same id."""
     return str(image).removesuffix(".0")
 
 
 def shuffled(examples: Iterable[Example], salt: str) -> list[Example]:
-    """An order that depends on the ids alone, not on the rows' order, the seed or a library."""
+    """Shuffles by a hash of each id, so the order does not depend on the seed or the rows."""
     return sorted(examples, key=lambda example: _hash(salt, example.id))
 
 
@@ -205,25 +217,28 @@ def _hash(salt: str, image: ImageId) -> bytes:
 
 
 def _in_split_order(examples: Iterable[Example]) -> list[Example]:
-    """Shuffled, with the copies of a photograph next to each other."""
+    """Shuffles the examples, keeping the duplicates of a photograph next to each other."""
     return sorted(examples, key=lambda e: _hash("split", e.original or e.id))
 
 
 def _past_copies(examples: list[Example], cut: int) -> int:
-    """The first place from `cut` on that does not part a photograph from its copies."""
+    """The first index from `cut` on that does not separate a photograph from its duplicates."""
     while (
         cut < len(examples)
-        and (own := examples[cut].original)
-        and own == examples[cut - 1].original
+        and examples[cut].original
+        and examples[cut].original == examples[cut - 1].original
     ):
         cut += 1
     return cut
 
 
 def split_named(name: object, place: str) -> Split | None:
-    if name is None or not (word := str(name).strip().lower()):
+    """The split that a value such as "dev" or "val2014" names, or None if it is blank."""
+    word = "" if name is None else str(name).strip().lower()
+    if not word:
         return None
-    if not (split := SPLIT_NAMES.get(word.rstrip("0123456789_- "))):  # as in val2014
+    split = SPLIT_NAMES.get(word.rstrip("0123456789_- "))  # as in val2014
+    if not split:
         raise CaptioningError(
             f"{place}: {name!r} is not a split. Write train, val or test; or give --split-column "
             "another column, or none."
@@ -232,7 +247,7 @@ def split_named(name: object, place: str) -> Split | None:
 
 
 def split_in(name: str) -> Split | None:
-    """The split that a file's name or path speaks of."""
+    """The split that a file's name or path mentions, if any."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 

@@ -1,4 +1,4 @@
-"""The one loader of photographs, for training and captioning alike."""
+"""Finds and loads photographs. Training and captioning share this one loader."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from captioning.system.errors import CaptioningError
 
-MAX_PIXELS = 250_000_000  # phones write 200 million
+MAX_PIXELS = 250_000_000  # some phones take pictures of 200 million
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".gif", ".bmp"),
     *(".webp", ".avif", ".tif", ".tiff", ".heic", ".heif"),
@@ -31,9 +31,10 @@ Picture = PictureSource | str | IO[bytes] | np.ndarray
 
 
 class _RaisedLimit:
-    """Pillow's limit is below a phone's photograph, and it has no setting but a global one.
+    """Raises Pillow's limit on pixels while any thread is loading a photograph.
 
-    So it is raised while any thread is loading, and put back when the last has finished.
+    The limit is below the size of a phone's photograph, and can only be set globally. It is put
+    back when the last thread has finished.
     """
 
     def __init__(self) -> None:
@@ -58,6 +59,7 @@ _raised_limit = _RaisedLimit()
 
 @functools.cache
 def _add_heic() -> None:
+    """Lets Pillow open HEIC files, if pillow-heif is installed."""
     with contextlib.suppress(ImportError):  # an optional extra, since its wheels are GPL
         import pillow_heif
 
@@ -75,16 +77,18 @@ def is_image_name(name: str) -> bool:
 
 
 def find_images(folder: Path, depth: float = math.inf) -> Iterator[Path]:
+    """Yields the image files in `folder`, and in its subfolders down to `depth` levels."""
     return find_files(folder, depth, is_image_name)
 
 
 def find_files(
     folder: Path, depth: float = math.inf, wanted: Callable[[str], bool] = bool
 ) -> Iterator[Path]:
-    """The files below `folder`, in order, without hidden files and the litter of macOS."""
+    """Yields the files below `folder` in a fixed order, without hidden files and __MACOSX."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link back to a folder above
+        real = os.path.realpath(parent)
+        if real in seen:  # a link back to a folder above
             folders.clear()
             continue
         seen.add(real)
@@ -97,21 +101,22 @@ def find_files(
 
 
 def photos_at(path: Path) -> list[Path]:
-    """A folder's photographs, or else `path` itself."""
-    if not (found := list(find_images(path)) if os.path.isdir(path) else [path]):
+    """Returns the photographs in a folder, or just `path` if it is not a folder."""
+    found = list(find_images(path)) if os.path.isdir(path) else [path]
+    if not found:
         raise CaptioningError(f"{path} holds no photographs. Check the path.")
     return found
 
 
 def is_one_picture(given: object) -> bool:
-    """As opposed to several. Bytes, files and arrays can be iterated over too."""
+    """Whether `given` is a single picture, although bytes, files and arrays are iterable too."""
     if isinstance(given, np.ndarray):
         return given.ndim in (2, 3)
     return hasattr(given, "read") or isinstance(given, bytes | bytearray | memoryview | Image.Image)
 
 
 def as_source(photo: Picture) -> PictureSource:
-    """What a caller gave, in a form that can be loaded more than once."""
+    """Converts a caller's picture to a path, bytes or a PIL image, which can be loaded again."""
     if isinstance(photo, str | os.PathLike):
         return Path(photo)
     if isinstance(photo, Image.Image):
@@ -136,7 +141,10 @@ def as_source(photo: Picture) -> PictureSource:
 
 
 def load_image(source: PictureSource | IO[bytes], size: int) -> Image.Image:
-    """What a viewer shows, in RGB. A large JPEG is decoded small, yet at least `size` a side."""
+    """Returns the picture in RGB, as an image viewer would show it.
+
+    For speed, a large JPEG is decoded at a reduced size, with at least `size` pixels a side.
+    """
     name = source if isinstance(source, Path) else "The image"
     source = io.BytesIO(source) if isinstance(source, bytes) else source
     too_large = f"it has over {MAX_PIXELS // 10**6} megapixels; save a smaller copy"
@@ -160,33 +168,40 @@ def load_image(source: PictureSource | IO[bytes], size: int) -> Image.Image:
         if "HEIF" not in Image.OPEN and not isinstance(source, Image.Image) and _is_heic(source):
             reason = "HEIC needs the [heic] extra; `pip install pillow-heif`, or save it as JPEG"
         raise UnreadableImage(name, reason) from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # by Pillow's decoders
         raise UnreadableImage(name, f"it cannot be read ({error}); replace or remove it") from error
 
 
 def load_pixels(source: PictureSource | IO[bytes], size: int) -> np.ndarray:
-    """(size, size, 3) bytes: the whole picture squashed, so that every part of it has a cell."""
+    """Returns the picture as (size, size, 3) bytes.
+
+    It is squashed to a square and not cropped, so that the model can attend to every part of it.
+    """
     picture = load_image(source, 2 * size)
     return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def _is_heic(source: Path | IO[bytes]) -> bool:
-    """By its first bytes, since an upload has no name."""
+    """Whether the first bytes are those of a HEIC file. An upload has no name to go by."""
     with source.open("rb") if isinstance(source, Path) else contextlib.nullcontext(source) as file:
         file.seek(4)
         return file.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright and in sRGB. This and `in_srgb` are copied into the ONNX export's script."""
+    """Returns the image upright and in sRGB, with any transparency on white.
+
+    This function and `in_srgb` are copied into the ONNX export's script.
+    """
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
-    elif image.mode in ("I", "F"):  # these have no agreed white, so viewers stretch them
+    elif image.mode in ("I", "F"):  # these have no fixed range, so stretch them as viewers do
         levels = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
         stretched = np.interp(levels, (levels.min(), levels.max()), (0, 255))
         image = Image.fromarray(stretched.round().astype(np.uint8))
-    if image.mode in ("RGB", "RGBA", "CMYK") and (profile := image.info.get("icc_profile")):
+    profile = image.info.get("icc_profile")
+    if profile and image.mode in ("RGB", "RGBA", "CMYK"):
         image = in_srgb(image, profile)
     if image.has_transparency_data:
         page = Image.new("RGBA", image.size, "white")
@@ -195,7 +210,7 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """Phones save Display P3 and print shops CMYK. Like a viewer, pass over a broken profile."""
+    """Converts from a colour profile, such as a phone's Display P3. A broken one is ignored."""
     mode = "RGBA" if image.mode == "RGBA" else "RGB"
     try:
         srgb = ImageCms.createProfile("sRGB")

@@ -16,31 +16,34 @@ from captioning.system.errors import CaptioningError, one_line
 
 
 class Backbone(nn.Module):
-    """Maps pictures (B, 3, S, S) to cells (B, D, rows, columns). It is built with no arguments."""
+    """An encoder's network, which maps pictures (B, 3, S, S) to cells (B, D, rows, columns).
+
+    Its constructor gets only the keyword arguments of `--encoder "module:Name(key=value)"`.
+    """
 
     image_size = 224  # unless --image-size is given
     mean, deviation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
-    signed: bool | None = None  # whether a feature can be negative; at None, a trial tells
-    resizes_positions = False  # on loading, which each kind of processor rounds in its own way
+    signed: bool | None = None  # whether a feature can be negative; None finds out by a trial
+    resizes_positions = False  # whether loading resizes its position embeddings
     source: str | None = None  # where its weights are published
-    licence: str | None = None  # theirs, by its SPDX name in lower case
+    licence: str | None = None  # of those weights, as an SPDX name in lower case
 
     def load(self, file: Path | None) -> list[str]:
-        """Take the weights of --encoder-weights. Returns the names of any that were left over."""
+        """Loads --encoder-weights. Returns the names of any weights that it has no layer for."""
         return assign_weights(self, read_weights(file), file) if file else []
 
     def preprocess(self, images: Tensor) -> Tensor:
-        """From RGB between 0 and 1, (B, 3, S, S), to what `forward` takes."""
+        """Converts RGB between 0 and 1, (B, 3, S, S), to the input of `forward`."""
         from torchvision.transforms.v2.functional import normalize
 
         return normalize(images, list(self.mean), list(self.deviation))
 
     def summarise(self, images: Tensor) -> Tensor:
-        """One vector (B, D) for each preprocessed picture. Under --tiles, it is a tile's cell."""
+        """Returns one vector (B, D) for each preprocessed picture: under --tiles, a tile's cell."""
         return self(images).mean((2, 3))
 
     def normalise(self, cells: Tensor) -> Tensor:
-        """Evens out cached cells (B, L, D), on their way into the decoder."""
+        """Rescales cached cells (B, L, D) before the decoder reads them."""
         return layer_norm(cells) if self.signed else root(cells)
 
 
@@ -49,7 +52,7 @@ def layer_norm(cells: Tensor) -> Tensor:
 
 
 def root(cells: Tensor) -> Tensor:
-    """The square root at unit RMS, for the sparse features that follow a ReLU."""
+    """Square roots, scaled to a root mean square of 1. This suits sparse features after a ReLU."""
     scale = 1 / (cells.mean(-1, keepdim=True) + 1e-6)
     return (cells * scale).clamp(min=1e-30).sqrt()  # the clamp gives a zero no gradient
 
@@ -61,7 +64,9 @@ WEIGHTS_REMEDY = (
 
 
 def fetch_weights(repository: str) -> Path:
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE), str):
+    """Returns the path of a Hub repository's weights, downloading them the first time."""
+    cached = huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
+    if isinstance(cached, str):
         return Path(cached)
     log.info("Fetching the encoder's weights from huggingface.co/%s", repository)
     try:
@@ -86,7 +91,10 @@ def misfit_error(file: Path, encoder: str, cause: str) -> CaptioningError:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Also from a training script's checkpoint. As in timm, averaged weights come first."""
+    """Reads a weights file, or the weights inside a training script's checkpoint.
+
+    As in timm, a moving average of the weights is preferred if the checkpoint has one.
+    """
     try:
         if path.suffix == ".safetensors":
             found: Any = safetensors.torch.load_file(path)
@@ -95,7 +103,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
                 found = torch.load(path, map_location="cpu", weights_only=True)
         inner = (found.get(key) for key in ("state_dict_ema", "model_ema", "state_dict", "model"))
         found = dict(next((x for x in inner if isinstance(x, Mapping)), found))
-        for prefix in ("module.", "_orig_mod.", "module."):  # of DDP and torch.compile, either way
+        for prefix in ("module.", "_orig_mod.", "module."):  # DDP and torch.compile, in any order
             if all(key.startswith(prefix) for key in found):
                 found = {key.removeprefix(prefix): tensor for key, tensor in found.items()}
         return found
@@ -108,7 +116,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def assign_weights(network: nn.Module, found: Mapping[str, Tensor], origin: Path) -> list[str]:
-    """Fill `network`, which may be on the meta device. Returns the names that it had no use for."""
+    """Loads `found` into `network`, which may be on the meta device. Returns the unused names."""
     state = {}
     for key, blank in network.state_dict().items():
         if key.endswith("num_batches_tracked"):  # some files lack this unused counter

@@ -83,7 +83,7 @@ class FeatureCache:
         return grids.reshape(len(keys), -1, grids.shape[-1])
 
     def fill(self, pictures: Mapping[str, Path]) -> None:
-        """Encode those of `pictures`, by content hash, that are new or whose shard is damaged."""
+        """Encodes those of `pictures`, paths by content hash, that are not yet safely cached."""
         self._wanted |= pictures
         self._drop_damaged(pictures)
         distributed.barrier()
@@ -118,6 +118,8 @@ class FeatureCache:
             self._drop_damaged(self._wanted)
 
     def _encode(self, pictures: Mapping[str, Path]) -> None:
+        """Encodes `pictures`, and saves a shard every few seconds and when interrupted."""
+
         def decode(keys: Sequence[str]) -> np.ndarray:
             return np.stack([load_pixels(pictures[key], self.encoder.size) for key in keys])
 
@@ -149,9 +151,12 @@ class FeatureCache:
         self._intact.add(shard)
 
     def _drop_damaged(self, keys: Iterable[str]) -> None:
-        """Check each shard that holds one of `keys`, once."""
+        """Verifies the checksum of each shard that holds one of `keys`, and forgets bad ones."""
         self._scan()
-        while shards := {self._places[key][0] for key in keys if key in self} - self._intact:
+        while True:  # a picture of a damaged shard may be in another shard too
+            shards = {self._places[key][0] for key in keys if key in self} - self._intact
+            if not shards:
+                return
             for shard in shards:
                 if shard.stem.endswith(_checksum(np.load(shard, mmap_mode="r"))):
                     self._intact.add(shard)

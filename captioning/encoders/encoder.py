@@ -21,7 +21,7 @@ from captioning.system.errors import CaptioningError, needing_memory
 
 
 class Grid(NamedTuple):
-    """All that a decoder knows of its encoder."""
+    """The shape of an encoder's output and how to rescale it: all that a decoder needs to know."""
 
     rows: int
     columns: int
@@ -66,7 +66,7 @@ class Encoder(nn.Module):
         if plugins.is_plugin(name) and self._mixes_pictures():
             self.batch_size = 1
         _, rows, columns, depth = cells.shape
-        if backbone.signed is None:  # noise gives exact zeros, and nothing less, only after a ReLU
+        if backbone.signed is None:  # a minimum of exactly zero is the sign of a final ReLU
             backbone.signed = bool(cells.min() != 0)
         if side and side > min(rows, columns):
             raise CaptioningError(
@@ -96,7 +96,7 @@ class Encoder(nn.Module):
         return re.sub(r"[^\w.-]", "-", name) + f"-{self.size}{cells}-{self.digest}"
 
     def licence_notice(self) -> str:
-        """To go beside a copy of the weights."""
+        """The text that must go beside a copy of the encoder's weights."""
         source, licence = self.backbone.source, self.backbone.licence
         if not licence:
             return f"The encoder is {self.name}. Add the terms of its weights here.\n"
@@ -105,7 +105,8 @@ class Encoder(nn.Module):
             f"derived from those. That page has its authors and its licence: {licence}.\n"
         )
         for name in (str(source).rpartition("/")[2], licence):  # the first has its copyright line
-            if (text := Path(__file__).with_name("licences") / f"{name}.txt").exists():
+            text = Path(__file__).with_name("licences") / f"{name}.txt"
+            if text.exists():
                 return f"{notice}\n{text.read_text(encoding='utf-8')}"
         return notice
 
@@ -153,9 +154,10 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, pixels: np.ndarray, fill_batches: bool = True) -> np.ndarray:
-        """(B, size, size, 3) bytes -> (B, rows, columns, D) in half precision, as they are cached.
+        """Encodes (B, size, size, 3) bytes as (B, rows, columns, D) in half precision.
 
-        For the cache, batches are filled up to one size, as a convolution's rounding depends on it.
+        A convolution may round differently at another batch size. So for the cache, `fill_batches`
+        pads every batch to the same size.
         """
         missing = -len(pixels) % self.batch_size if fill_batches else 0
         filler = np.zeros((missing, *pixels.shape[1:]), np.uint8)
@@ -171,14 +173,15 @@ class Encoder(nn.Module):
         return self.encode(pixels, fill_batches)
 
     def as_images(self, pixels: Tensor) -> Tensor:
-        """(B, size, size, 3) bytes, as `forward` takes them."""
+        """Converts (B, size, size, 3) bytes to the input of `forward`."""
         return pixels.to(self.device).permute(0, 3, 1, 2).to(self._anchor.dtype) / 255
 
     def _freeze(self, backbone: Backbone) -> Backbone:
+        """Turns off gradients, and puts the weights in the type and layout that run fastest."""
         backbone.eval().requires_grad_(False)
         bf16 = self.precision == "bf16"
         for layer in backbone.modules():
-            if bf16 and type(layer) in (nn.Conv2d, nn.Linear):  # or autocast would, for every batch
+            if bf16 and type(layer) in (nn.Conv2d, nn.Linear):  # once, not in every batch
                 layer.bfloat16()
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
@@ -195,6 +198,7 @@ class Encoder(nn.Module):
         return not np.array_equal(first, second, equal_nan=True)
 
     def _encode_noise(self) -> np.ndarray:
+        """Encodes one picture of noise, to learn the shape of the output and to fail early."""
         try:
             with needing_memory(
                 "Close other programs, or give a smaller --encoder or --image-size."
@@ -217,7 +221,11 @@ def build_encoder(
 
 
 def pooled(maps: Tensor, side: int) -> Tensor:
-    """Adaptive average pooling of (B, D, rows, columns), also where MPS and ONNX have none."""
+    """Adaptive average pooling of (B, D, rows, columns) to `side` rows and columns.
+
+    Where `side` does not divide the map evenly, MPS and ONNX lack this operation, so it is written
+    as two matrix products.
+    """
     maps = maps.contiguous()  # on MPS, pooling a strided view such as a ViT's gives wrong values
     if not any(length % side for length in maps.shape[2:]):
         return F.adaptive_avg_pool2d(maps, side)
@@ -241,7 +249,10 @@ def _short_hash(content: bytes) -> str:
 
 
 def _digest(backbone: Backbone) -> str:
-    """Of the weights that are as they were published, and so are the same on every machine."""
+    """A hash of the weights that is the same on every machine.
+
+    Resized position embeddings are left out, since each kind of processor rounds them differently.
+    """
     digest = hashlib.sha256()
     for name, tensor in sorted(backbone.state_dict().items()):
         if not (backbone.resizes_positions and re.search("pos_embed|rel(ative)?_pos", name)):

@@ -24,7 +24,7 @@ from captioning.system.errors import CaptioningError, needing_memory, one_line
 
 
 class Wrapped(Backbone):
-    """Any module from pictures to maps."""
+    """Makes a `Backbone` of any torch module that turns pictures into feature maps."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Timm(Wrapped):
         return maps.permute(0, 3, 1, 2) if channels_last else maps
 
     def summarise(self, images: Tensor) -> Tensor:
-        """A ViT's class token beside its mean patch, or else the mean cell."""
+        """A ViT's class token joined to its mean patch. For other networks, the mean cell."""
         if not getattr(self.network, "has_class_token", False):
             return super().summarise(images)
         tokens = self.network.forward_features(images)
@@ -73,7 +73,7 @@ class Timm(Wrapped):
 
 
 def default_size(name: str) -> int:
-    """The pixels a side that an encoder takes, unless the user says otherwise."""
+    """The image size that an encoder takes unless --image-size is given."""
     if name in BUILT_IN:
         return BUILT_IN[name].image_size
     if plugins.is_plugin(name):
@@ -102,12 +102,13 @@ def build(name: str, size: int, file: Path | None) -> tuple[Backbone, list[str]]
 
 
 def from_callable(make: Any, name: str) -> Backbone:
+    """Calls a plug-in's class or function, and returns its network as a `Backbone`."""
     with devices.seeded(0):  # weights that are not loaded are the same each time
         network = make() if callable(make) and not isinstance(make, nn.Module) else None
     if not isinstance(network, nn.Module):
         raise CaptioningError(
             f"{name} does not build a network. Name a captioning.extend.Backbone, or a "
-            "function of no arguments that returns a torch module."
+            "function that returns a torch module."
         )
     if isinstance(network, Backbone):
         return network
@@ -116,7 +117,7 @@ def from_callable(make: Any, name: str) -> Backbone:
 
 
 def _vgg19(file: Path) -> Backbone:
-    """The paper's encoder ends before the last pooling, which timm's VGG includes."""
+    """The paper's encoder. It is torchvision's, as timm's VGG includes the last pooling layer."""
     from torchvision.models import vgg19
 
     with torch.device("meta"):
@@ -126,6 +127,7 @@ def _vgg19(file: Path) -> Backbone:
 
 
 def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[str]]:
+    """Builds a timm network. Returns it and the names of the weights in `file` that are unused."""
     published = BUILT_IN.get(name)
     architecture = published.architecture if published else name
     config, options = _timm_config(architecture), dict(published.options if published else {})
@@ -163,12 +165,14 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
         if is_clip and isinstance(layer, nn.AvgPool2d):
             layer.ceil_mode = True  # as in its shortcuts, or a map with an odd side would fail
 
-    # timm does not insist on every weight. One that the file does not name may have been renamed.
+    # timm allows weights to be missing. One that the file does not name may just have been renamed
+    # on loading, so it counts as missing only if it still has its untrained value.
     state = network.state_dict()
     unnamed = [key for key in state if key not in weights and "num_batches_tracked" not in key]
     if file and unnamed:
         untrained = _create(architecture, **options).state_dict()
-        if missing := [key for key in unnamed if torch.equal(state[key], untrained[key])]:
+        missing = [key for key in unnamed if torch.equal(state[key], untrained[key])]
+        if missing:
             raise misfit_error(file, name, f"it has no {missing[0]}")
     backbone = Timm(network)
     backbone.resizes_positions = True
@@ -176,7 +180,7 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
 
 
 def _create(architecture: str, **options: Any) -> Any:
-    """timm's network, without its warning that lists every weight that it did not use."""
+    """Calls `timm.create_model`, without its warning that lists every unused weight."""
     import timm
 
     logger = logging.getLogger("timm.models._builder")
@@ -192,7 +196,7 @@ def _create(architecture: str, **options: Any) -> Any:
 
 
 def _spare(network: Any, weights: dict[str, Tensor]) -> list[str]:
-    """The weights of layers that the trunk lacks, which are a sign of a deeper network's file."""
+    """The names of weights for layers that the network lacks, as in a deeper network's file."""
     classifier = network.pretrained_cfg.get("classifier") or ()
     heads = [classifier] if isinstance(classifier, str) else classifier
     trunk = dict(network.named_children()).keys() - {head.partition(".")[0] for head in heads}
@@ -203,6 +207,7 @@ def _spare(network: Any, weights: dict[str, Tensor]) -> list[str]:
 
 @functools.cache
 def _timm_config(name: str) -> Any:
+    """timm's record of a network's input size, preprocessing and weights."""
     import timm
 
     if name.startswith(plugins.TIMM_HUB):
@@ -217,7 +222,8 @@ def _timm_config(name: str) -> Any:
     if name.startswith("timm:"):
         raise CaptioningError(f"--encoder takes timm's names as they are. Give {name[5:]}.")
     try:
-        if config := timm.is_model(name) and timm.get_pretrained_cfg(name):
+        config = timm.is_model(name) and timm.get_pretrained_cfg(name)
+        if config:
             return config
     except RuntimeError:  # an unknown tag after the dot
         pass

@@ -41,17 +41,19 @@ SIGLIP: Renames = (
 
 @dataclass(frozen=True)
 class Published:
+    """Where a built-in encoder comes from, and how to build it with timm."""
+
     architecture: str  # timm's name
     repository: str  # on the Hugging Face Hub
     renames: Renames = ()
     licence: str = "apache-2.0"
     image_size: int = 224
-    patch: int | None = None  # a ViT's, in pixels
-    grid: int | None = None  # to which a ViT's cells are pooled, to save disk and time
+    patch: int | None = None  # the side of a ViT's patch, in pixels
+    grid: int | None = None  # a ViT's cells are pooled to this many a side, to save disk and time
     options: dict[str, Any] = field(default_factory=dict)  # for timm.create_model
 
     def convert(self, weights: dict[str, Tensor], size: int) -> dict[str, Tensor]:
-        """The file's weights as timm's network takes them, for pictures of `size` pixels."""
+        """Renames and reshapes a file's weights for timm's network at `size` pixels."""
         found = {}
         for key, tensor in weights.items():
             for pattern, replacement in COUNTERS + self.renames:
@@ -67,7 +69,7 @@ class Published:
 
 
 def _resize_positions(table: Tensor, side: int) -> Tensor:
-    """For `side` patches a side, as transformers does it: timm would antialias."""
+    """Resizes position embeddings to `side` patches as transformers does, without antialiasing."""
     table = table.float().reshape(1, -1, table.shape[-1])
     before = math.isqrt(table.shape[1])
     class_token, patches = table.tensor_split([-(before**2)], dim=1)  # SigLIP's first is empty

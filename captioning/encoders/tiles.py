@@ -15,21 +15,21 @@ from torch import Tensor
 from captioning.system.devices import full_precision
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the picture
-REACH = 2.5  # of bicubic resizing, in pixels of the smaller of the two pictures
-PHOTO_SIDE = 224  # the least that a photograph is taken to have, where its size is not known
+REACH = 2.5  # how far bicubic resizing mixes pixels, in pixels of the smaller picture
+PHOTO_SIDE = 224  # the side that is assumed for a photograph whose size is not known
 
 
 @dataclass(frozen=True)
 class Tiles:
     """Overlapping squares on a lattice, spread evenly from edge to edge."""
 
-    sides: tuple[float, ...]  # as shares of the picture's side; they take turns along each row
-    count: int  # rows, and columns
-    pixels: int  # a side, to which each tile is resized
+    sides: tuple[float, ...]  # as shares of the picture's side; the sizes alternate along each row
+    count: int  # of rows, and also of columns
+    pixels: int  # the side to which each tile is resized
 
     @property
     def picture_size(self) -> int:
-        """Pixels a side of the picture that they are cut from."""
+        """The side, in pixels, of the picture that the tiles are cut from."""
         return 2 * self.pixels
 
     @property
@@ -46,7 +46,10 @@ class Tiles:
         return np.stack([left, top, left + side, top + side], -1).astype(int)
 
     def boxes(self, photo_size: tuple[int, int] = (PHOTO_SIDE, PHOTO_SIDE)) -> np.ndarray:
-        """(rows, columns, 4), in shares: each tile, and what resizing the photograph mixes in."""
+        """(rows, columns, 4): the box that each tile depends on, as shares of the photograph.
+
+        It is the tile plus a thin margin, because resizing mixes in neighbouring pixels.
+        """
         margin = REACH / np.minimum(photo_size, min(self.picture_size, PHOTO_SIDE))
         return (self.corners() / self.picture_size + np.concatenate([-margin, margin])).clip(0, 1)
 
@@ -64,7 +67,10 @@ class Tiles:
 
 
 def _resizing(before: int, after: int) -> Tensor:
-    """Antialiased bilinear resizing as a matrix (after, before): on MPS it has no backward pass."""
+    """A matrix (after, before) that does antialiased bilinear resizing along one axis.
+
+    torch's own antialiased resizing has no backward pass on MPS.
+    """
     identity = Image.fromarray(np.eye(before, dtype=np.float32))
     return torch.tensor(np.asarray(identity.resize((before, after), Image.Resampling.BILINEAR)))
 
@@ -76,7 +82,7 @@ def grid_boxes(rows: int, columns: int) -> np.ndarray:
 
 
 def grey_outside(picture: Image.Image, region: Box) -> Image.Image:
-    """Keeps the pixels whose centres are in `region`."""
+    """Returns the picture with every pixel whose centre is outside `region` made grey."""
     left, top, right, bottom = np.multiply(region, picture.size * 2).round().astype(int).tolist()
     grey = Image.new("RGB", picture.size, (128, 128, 128))
     grey.paste(picture.crop((left, top, right, bottom)), (left, top))

@@ -1,4 +1,4 @@
-"""Running a model over a split whose features are cached, shared among the ranks."""
+"""Runs a model over photographs whose features are cached, sharing the work among the ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def decode(
     readout: str,
     brief: bool = True,
 ) -> list[Caption]:
-    """One free-running caption for each photograph. A `brief` one has only what scoring needs."""
+    """Captions each photograph by beam search. A `brief` caption has only what scoring needs."""
 
     def batch(photos: Sequence[Photo]) -> list[Caption]:
         features = cache.read([photo.key for photo in photos])
@@ -49,7 +49,7 @@ def attend_to_references(
     readout: str,
     max_words: int | None = None,
 ) -> list[Attended]:
-    """Where the model looks when it is led through the references, word by word."""
+    """Teacher-forces each reference caption, and returns the attention before each word."""
     limit = max_words or model.settings.max_words
 
     def batch(photos: Sequence[Photo]) -> list[Attended]:
@@ -77,7 +77,7 @@ def attend_to_references(
 def losses_under_uniform(
     model: Captioner, photos: Sequence[Photo], captions: Sequence[Caption], cache: FeatureCache
 ) -> list[np.ndarray]:
-    """The nats that each word of `captions` loses when all cells are read alike, for every word."""
+    """The log-probability that each word loses when attention is uniform at every step."""
     cells = model.encoder.shape[0] * model.encoder.shape[1]
     uniform = _Uniform(cells, find_readout(captions[0].readout).mixes_words)
 
@@ -94,7 +94,7 @@ def losses_under_uniform(
 
 @dataclass(frozen=True)
 class _Uniform(Readout):
-    """The mean of the cells. A sentinel keeps its share."""
+    """A read-out that weights all cells equally. A sentinel keeps its own share."""
 
     cells: int
     mixes_words: bool
@@ -108,7 +108,11 @@ class _Uniform(Readout):
 def _each_batch(
     work: Callable[[Sequence[Item]], list[T]], photos: Sequence[Item], size: int, model: Captioner
 ) -> list[T]:
-    """Whole batches are dealt out, each with its own seed, so the ranks' number does not show."""
+    """Applies `work` to batches of `size` photographs, and returns the results in order.
+
+    Each batch goes whole to one rank and has its own seed, so the results do not depend on the
+    number of ranks.
+    """
     done = {}
     for number, chunk in progress(
         distributed.share(list(enumerate(in_chunks(photos, size)))), "Decoding", "batch"

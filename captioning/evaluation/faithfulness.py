@@ -1,7 +1,7 @@
-"""Whether a word depends on the place that its attention map shows.
+"""Tests whether a word depends on the place that its attention map shows.
 
-The model captions each photograph, and is then led through that caption again under changes to
-the pixels, the map or the cells. `interventions` makes the changes.
+The model captions each photograph. That caption is then teacher-forced again after a change to the
+pixels, the map or the cells. interventions.py makes the changes.
 """
 
 from collections import Counter, defaultdict
@@ -29,11 +29,11 @@ from captioning.system.console import log, progress, reporting
 from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
 
-WORDS_PER_IMAGE = {"object": 2, "other": 1}  # at most
-AGREEMENT_EVERY = 8  # images; occlusion and integrated gradients cost several times all the rest
+WORDS_PER_IMAGE = {"object": 2, "other": 1}  # the most words of each kind that are tested
+AGREEMENT_EVERY = 8  # occlusion and integrated gradients are slow, so only every 8th image has them
 GPU_IMAGES = 300
-CPU_FLOPS = 3e11  # of one pass over a CPU's sample, whose tests then take a few minutes
-ROUNDING = 0.005  # nats; a smaller change is none
+CPU_FLOPS = 3e11  # the budget for encoding a CPU's sample once; its tests then take minutes
+ROUNDING = 0.005  # a change of fewer nats than this counts as none
 FEW_WORDS = 30
 Kinds = dict[int, str]  # "object" or "other", by a tested word's position
 
@@ -54,10 +54,11 @@ def faithfulness(
     out: str | Path | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Test the maps of a model, loaded or named, on `limit` images of a split.
+    """Test the attention maps of a model on `limit` images of a split.
 
-    The result is also saved in the folder `out`, which for a named model is by default where
-    `evaluate` writes. The other arguments are those of `evaluate`.
+    `model` and the other arguments are as for `evaluate`. The result is also saved in the folder
+    `out`, by default where `evaluate` writes. For a loaded model it is saved only if `out` is
+    given.
     """
     Source.reading("faithfulness", **reading)
     limit = None if limit is None else whole_number("limit", limit)
@@ -103,6 +104,7 @@ def faithfulness(
 
 
 def _default_limit(encoder: Encoder) -> int:
+    """How many images can be tested in a few minutes, judged by the encoder's cost."""
     if encoder.device.type == "cuda":
         return GPU_IMAGES
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -129,7 +131,7 @@ def _sampled_words(test: Evaluation) -> Iterator[tuple[Probe, Kinds, np.random.G
 
 
 def _by_kind_of_word(found: Sequence[tuple[Kinds, Measures]]) -> dict[str, Any]:
-    """Means and intervals, from each image's kinds of word and their measures."""
+    """Each test's mean and 95% interval, for object words and for other words."""
     rows: dict[tuple[str, str, str], list[tuple[np.ndarray, int]]] = defaultdict(list)
     for image, (kinds, measures) in enumerate(found):
         for (test, variant), values in measures.items():
@@ -161,7 +163,7 @@ def conclusions(by_kind: Mapping[str, Any]) -> list[str]:
         f"and a random tenth {lost['random']}.",
         {
             1: "They find those pixels better than the gradient does",
-            0: "There is no telling them from the gradient",
+            0: "They are not clearly better or worse than the gradient",
             -1: "The gradient finds such pixels better",
         }[sign("attention_over", "gradient")]
         + f" ({lost['gradient']} nats).",
@@ -174,7 +176,7 @@ def conclusions(by_kind: Mapping[str, Any]) -> list[str]:
     said.append(
         f"Of {a_word}'s probability, {shares['cells']:.0%} comes from the cells, "
         f"{shares['first_state']:.0%} from the first state, and {shares['sentence']:.0%} from the "
-        "sentence so far. A map speaks for the cells alone."
+        "sentence so far. A map describes only the part from the cells."
     )
     outside, area = (tests["box"][name]["mean"] for name in ("outside", "area"))
     if outside > ROUNDING:
@@ -188,7 +190,9 @@ def conclusions(by_kind: Mapping[str, Any]) -> list[str]:
             f"moved {a_word}. The choice of that cell has still seen the whole picture."
         )
     if kind != "object":
-        said.append("No caption named one of the known objects, so this is of the other words.")
+        said.append(
+            "No caption named one of the known objects, so these results are for other words."
+        )
     if tests["words"] < FEW_WORDS:
         said.append(f"This rests on only {tests['words']} of the words. Raise --limit.")
     return said

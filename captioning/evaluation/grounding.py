@@ -18,12 +18,14 @@ from captioning.evaluation.object_words import ObjectWords
 from captioning.system import files
 from captioning.system.errors import CaptioningError
 
-FINE = 15  # points a side in each cell, at which boxes are sampled; odd, so one is the centre
+FINE = 15  # a cell is sampled on a grid of this side, which is odd so as to include the centre
 TIE = 1e-6  # masses this close differ by rounding alone
-MAX_OBJECTS = 3  # data with at most this many to a picture, like scenes, is broken down by them
+MAX_OBJECTS = 3  # if no picture has more objects, as in scenes, scores are also given by count
 
 
 class Attended(NamedTuple):
+    """One caption of an image, with the attention before each of its words."""
+
     image: ImageId
     words: Words
     maps: np.ndarray  # (words, rows, columns), the attention's distribution before each word
@@ -36,7 +38,7 @@ class BoxedWord(NamedTuple):
     position: int
     category: str
     alpha: np.ndarray
-    share: np.ndarray  # of each cell, inside the object's boxes
+    share: np.ndarray  # the share of each cell that is inside the object's boxes
     centre_inside: np.ndarray
 
 
@@ -78,14 +80,16 @@ class Boxes:
         return sum(map(len, self.objects[image].values()))
 
     def words_in(self, caption: Attended) -> Iterator[BoxedWord]:
+        """Yields each word of `caption` that names an object with a box in its image."""
         for position, category in self.names.find(caption.words):
-            if own := self.objects.get(caption.image, {}).get(category):
+            own = self.objects.get(caption.image, {}).get(category)
+            if own:
                 alpha = without_sentinel(caption.maps[position])
                 yield BoxedWord(position, category, alpha, *cover(own, caption.cells))
 
 
 def without_sentinel(maps: np.ndarray) -> np.ndarray:
-    """Maps (..., rows, columns) that each sum to 1."""
+    """Renormalises maps (..., rows, columns) to sum to 1, as a sentinel takes part of the mass."""
     return maps / maps.sum((-2, -1), keepdims=True).clip(min=1e-30)
 
 
@@ -101,7 +105,7 @@ def cover(boxes: Sequence[Box], cells: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def grounding(boxes: Boxes, captions: Iterable[Attended]) -> dict[str, Any]:
-    """Means over the words that name an object which is there.
+    """The attention's mean mass and peak inside the boxes of the objects that words name.
 
     People are left out: they fill so much of most photographs that any map would hit them.
     """
@@ -162,7 +166,10 @@ def against_boxes(
     references: Sequence[Sequence[Words]],
     tallies: np.ndarray,
 ) -> dict[str, Any]:
-    """All of the above, for the model's `written` captions and when `led` through references."""
+    """Grounding, the swap test and CHAIR, for the images that have boxes.
+
+    `written` are the model's own captions, and `led` are the teacher-forced references.
+    """
 
     def measure(rows: list[int]) -> dict[str, Any]:
         own, images = [written[row] for row in rows], {written[row].image for row in rows}
@@ -187,9 +194,10 @@ def against_boxes(
 
 
 def movement(captions: Sequence[np.ndarray]) -> dict[str, float]:
-    """From what each word read, (words, rows, columns). A mixture counts as its heaviest cell.
+    """Measures how much the attention moves, from maps (words, rows, columns) for each caption.
 
-    Returns the mean number of different cells in a caption, and the share, x100, with only one.
+    Returns the mean number of different cells that a caption reads, and the percentage of captions
+    that read only one. A soft map counts as its heaviest cell.
     """
     counts = np.array([len({weights.argmax() for weights in maps}) for maps in captions])
     return {"cells_read": float(counts.mean()), "one_cell": float(100 * (counts == 1).mean())}

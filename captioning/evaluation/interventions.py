@@ -29,7 +29,7 @@ def on_pixels(
     random: np.random.Generator,
     agreement: bool,
 ) -> Measures:
-    """The tests that encode a changed `image` again. `features` are its own."""
+    """Runs the tests that change `image` and encode it again. `features` are of the original."""
     encoder, own = probe.encoder, probe.on_features(features)
     free, held = probe.steadied(own)
     boxes, cells = BoxMasks(encoder.boxes, image), encoder.shape[0] * encoder.shape[1]
@@ -57,7 +57,7 @@ def on_pixels(
 def in_the_decoder(
     probe: Probe, features: Tensor, words: list[int], random: np.random.Generator
 ) -> Measures:
-    """The tests that need no more than the `features` of this picture and of another."""
+    """Runs the tests that need only the decoder. `features` are of this picture and another."""
     both = probe.on_features(features)
     free, _ = probe.steadied(Words(*(x[:1] for x in both)))
     return {
@@ -100,7 +100,7 @@ def _curves(
 def _outside_the_box(
     probe: Probe, image: Tensor, words: list[int], boxes: BoxMasks, top: Tensor
 ) -> Measures:
-    """How far a word moves, up or down, when all but its `top` cell's box is grey."""
+    """How much each word's log-probability changes when all but its `top` cell's box is grey."""
     outside = ~boxes.inside(top)
     log_probs = probe.greyed(image, [torch.cat([torch.zeros_like(outside[:1]), outside])])[:, words]
     shares = image.new_tensor(areas(probe.encoder.boxes)).flatten()
@@ -113,7 +113,10 @@ def _outside_the_box(
 def _other_maps(
     probe: Probe, features: Tensor, weights: Tensor, words: list[int], random: np.random.Generator
 ) -> Measures:
-    """One word's map is replaced at a time. `weights` (2, T, L) are this image's and another's."""
+    """What each word loses when its own map is replaced by a uniform, shuffled or foreign one.
+
+    `weights` (2, T, L) are the maps of this image and of another.
+    """
     cells = features.shape[1] * features.shape[2]
     own, others = weights[:, words]
     variants = own[:, None].repeat(1, 3 + SHUFFLES, 1)  # the first stays as it is
@@ -136,9 +139,9 @@ def _other_maps(
 
 
 def _sources(probe: Probe, features: Tensor, words: list[int]) -> Measures:
-    """The first state, the cells or both come from the second of `features`.
+    """What each word loses when the first state, the cells or both come from another picture.
 
-    The word's probability is then split among them by their Shapley values.
+    The word's probability is then divided among those sources by their Shapley values.
     """
     log_probs = probe.on_features(features[[0, 0, 1, 1]], features[[0, 1, 0, 1]]).log_prob[:, words]
     lost = log_probs[0] - log_probs
@@ -154,7 +157,7 @@ def _sources(probe: Probe, features: Tensor, words: list[int]) -> Measures:
 
 
 def _spearman(first: Tensor, second: Tensor) -> Tensor:
-    """Row by row. A constant row agrees with nothing, and scores 0."""
+    """Spearman's rank correlation of each pair of rows. A constant row scores 0."""
     ranks = (torch.from_numpy(rankdata(x.cpu().numpy(), axis=1)) for x in (first, second))
     ours, theirs = (x - x.mean(1, keepdim=True) for x in ranks)
     return torch.cosine_similarity(ours, theirs)

@@ -37,13 +37,15 @@ def plural(name: str) -> str:
 
 
 class ObjectWords:
+    """Finds the words of a caption that name one of some categories of object."""
+
     def __init__(self, categories: Iterable[str]) -> None:
         own = {name: kind for kind in categories for name in SYNONYMS.get(kind, [kind.lower()])}
         meanings = {pair: own.get(word) for pair, word in READ_AS.items()} | own
         self._meanings = {plural(name): kind for name, kind in meanings.items()} | meanings
 
     def find(self, words: Sequence[str]) -> list[Mention]:
-        """Two-word names come first, so that a hot dog is no dog."""
+        """The mentions in `words`. Two-word names are tried first, so a hot dog is not a dog."""
         mentions, position = [], 0
         has_toilet = not {"toilet", "toilets"}.isdisjoint(words)  # whose seat is no chair
         while position < len(words):

@@ -28,7 +28,7 @@ from captioning.system import files
 from captioning.system.errors import CaptioningError
 
 PHRASE = re.compile(r"\[/EN#(\d+)/([^\s/\]]+)[^\s\]]*\s([^\[\]]*)\]")  # entity, first kind, words
-PRIOR_CELLS = 8  # a side, on which the two priors lie for every model
+PRIOR_CELLS = 8  # the two priors use a grid of this side, whatever the model
 CENTRE_DEVIATION = 0.25  # of the centre prior, as a share of the side
 MEASURES = ("correctness", "mean", "uniform", "centre")
 
@@ -45,7 +45,10 @@ class Annotated(NamedTuple):
 
 
 def read_phrases(folder: Path, photos: Sequence[Photo], vocabulary: Vocabulary) -> list[Annotated]:
-    """Those of `photos` that `folder` annotates. Flickr8k's 123_abc.jpg is its 123."""
+    """Reads the phrases of those `photos` that `folder` annotates.
+
+    A Flickr8k photograph such as 123_abc.jpg is annotated under the name 123.
+    """
     sentences = {file.stem: file for file in (folder / "Sentences").glob("*.txt")}
     if not sentences or not (folder / "Annotations").is_dir():
         raise CaptioningError(
@@ -55,11 +58,13 @@ def read_phrases(folder: Path, photos: Sequence[Photo], vocabulary: Vocabulary) 
     annotated = []
     for photo in photos:
         stem = Path(photo.example.name).stem
-        if file := sentences.get(stem) or sentences.get(stem.partition("_")[0]):
+        file = sentences.get(stem) or sentences.get(stem.partition("_")[0])
+        if file:
             boxes = _read_boxes(folder / "Annotations" / f"{file.stem}.xml")
             lines = filter(str.strip, files.split_lines(files.read_text(file)))
             parsed = [_parse(line, boxes, vocabulary) for line in lines]
-            if parsed := [(text, phrases) for text, phrases in parsed if phrases]:
+            parsed = [(text, phrases) for text, phrases in parsed if phrases]
+            if parsed:
                 texts, phrases = zip(*parsed, strict=True)
                 example = replace(photo.example, captions=list(texts))
                 annotated.append(Annotated(photo._replace(example=example), list(phrases)))
@@ -74,12 +79,14 @@ def read_phrases(folder: Path, photos: Sequence[Photo], vocabulary: Vocabulary) 
 def _parse(
     line: str, boxes: dict[str, list[Box]], vocabulary: Vocabulary
 ) -> tuple[str, list[Phrase]]:
-    """The sentence without its marks, and those of its phrases that have a box."""
+    """Returns the sentence without its markup, and those of its phrases that have a box."""
     text, phrases, done = "", [], 0
     for match in PHRASE.finditer(line):
         entity, kind, words = match.groups()
-        start = len(vocabulary.split(text := text + line[done : match.start()]))
-        stop = len(vocabulary.split(text := text + words))
+        text += line[done : match.start()]
+        start = len(vocabulary.split(text))
+        text += words
+        stop = len(vocabulary.split(text))
         if entity in boxes and stop > start:
             phrases.append(Phrase(slice(start, stop), kind, boxes[entity]))
         done = match.end()
@@ -87,7 +94,7 @@ def _parse(
 
 
 def _read_boxes(path: Path) -> dict[str, list[Box]]:
-    """By entity. The file counts pixels from 1, and a box includes its last one."""
+    """Each entity's boxes. The file counts pixels from 1, and a box includes its last pixel."""
     boxes = defaultdict(list)
     try:
         root = ElementTree.fromstring(files.read_text(path).strip())
@@ -109,9 +116,10 @@ def _read_boxes(path: Path) -> dict[str, list[Box]]:
 def phrase_grounding(
     model: Captioner, annotated: Sequence[Annotated], cache: FeatureCache, readout: str
 ) -> dict[str, Any]:
-    """A phrase's `correctness` is that of its best word, as in Liu et al., and `mean` of all.
+    """The attention's mass inside each phrase's boxes, overall and by kind of phrase.
 
-    Taking the best flatters a map that moves, so set `mean` beside the priors, which do not.
+    `correctness` takes the phrase's best word, as Liu et al. do, and `mean` averages its words.
+    Taking the best favours any map that moves, so compare `mean` with the two fixed priors.
     """
     photos = [photo for photo, _ in annotated]
     led = attend_to_references(model, photos, cache, readout, MAX_WORDS)
@@ -123,7 +131,8 @@ def phrase_grounding(
     rows, images, kinds = [], [], []
     for (image, phrases), caption in zip(sentences, led, strict=True):
         for words, kind, boxes in phrases:
-            if len(maps := without_sentinel(caption.maps[words])):
+            maps = without_sentinel(caption.maps[words])
+            if len(maps):
                 masses = (maps * cover(boxes, caption.cells)[0]).sum((1, 2))
                 share = cover(boxes, lattice)[0]
                 rows.append((masses.max(), masses.mean(), share.mean(), (share * centre).sum()))

@@ -38,7 +38,7 @@ RESULT_FILES = ("predictions.json", "scores.json", "details.json", "words.csv")
 
 @dataclass
 class Evaluation:
-    """A model on one split. Under torchrun, every rank must ask for the same things in turn."""
+    """A model on one split. Under torchrun, all ranks must make the same calls in order."""
 
     model: Captioner
     dataset: Dataset
@@ -92,7 +92,8 @@ class Evaluation:
                 ]
                 files.write_json(self.file("predictions.json"), predictions)
                 log.info("Predictions: %s", self.file("predictions.json"))
-            if bare := sum(not photo.example.captions for photo in self.photos):
+            bare = sum(not photo.example.captions for photo in self.photos)
+            if bare:
                 log.warning(
                     "%d of %d images have no references, so they are not scored.", bare, len(pairs)
                 )
@@ -109,6 +110,7 @@ class Evaluation:
         meteor: bool,
         per_image: str | Path | None,
     ) -> dict[str, Any]:
+        """The scores that need references. `led` is the attention on the teacher-forced ones."""
         texts = [photo.example.captions for photo, _ in known]
         references = prepare_references(texts, self.model.settings.tokenizer)
         corpus, tallies = all_scores([c.scored_words for _, c in known], references, meteor)
@@ -243,9 +245,10 @@ def open_split(
     limit: int | None = None,
     **reading: Any,
 ) -> Evaluation:
-    """From the arguments of `evaluate`. `model` is what `captioner` was loaded from, if known.
+    """Reads and screens a split, from the arguments of `evaluate`. Nothing is encoded yet.
 
-    With a `limit`, the images are a fixed random sample. Nothing is encoded yet.
+    `model` is the name that `captioner` was loaded from, if it has one. With a `limit`, the images
+    are a fixed random sample.
     """
     if split not in ("train", "val", "test", "all"):
         raise CaptioningError(f"--split cannot be {split!r}. Choose from: val, test, all.")
@@ -265,7 +268,7 @@ def open_split(
     if not data:  # the splits stay those that the model was trained with
         given.pop("keep_copies", None)
     source = replace(Source(data=str(data), cache=own.cache) if data else own, **given)
-    if given.keys() & {"val_images", "test_images"}:  # whatever the run did with its own sizes
+    if given.keys() & {"val_images", "test_images"}:  # new sizes override the run's --whole-splits
         source = replace(source, whole_splits="whole_splits" in given)
 
     other_images = data or given.keys() & {"more_data", "val_images", "test_images", "copy_rule"}
@@ -289,7 +292,8 @@ def open_split(
     if limit:
         dataset = replace(dataset, examples=shuffled(dataset.split(split), "subset")[:limit])
     cache = FeatureCache(files.cache_folder(source.cache), captioner.encoder)
-    if not (photos := usable_photos(dataset, [split], source)):
+    photos = usable_photos(dataset, [split], source)
+    if not photos:
         raise CaptioningError(f"{dataset.origin} has no {split} images. Try --split all.")
     if split != "train":
         originals = _training_photos(own, None if data else whole, source)

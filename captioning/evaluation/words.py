@@ -1,4 +1,4 @@
-"""A split's captions as numbers to take away: arrays of every map, and a table by word."""
+"""Saves a split's captions for further analysis: arrays of every map, and a table by word."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ COLUMNS = ("log_prob", "entropy", "mass_in_box", "faithfulness")
 
 
 def save_arrays(path: Path, photos: Sequence[Photo], captions: Sequence[Caption]) -> None:
-    """Past a caption's length, `words` are empty and numbers are zero. Nothing is pickled."""
+    """Saves the words and maps in an .npz file, padded with empty words and zeros."""
     lengths = np.array([len(caption.words) for caption in captions])
     mask = np.arange(lengths.max()) < lengths[:, None]
     arrays = {}
@@ -26,7 +26,8 @@ def save_arrays(path: Path, photos: Sequence[Photo], captions: Sequence[Caption]
         rows = np.concatenate([getattr(caption, name) for caption in captions])
         arrays[name] = np.zeros((*mask.shape, *rows.shape[1:]), rows.dtype)
         arrays[name][mask] = rows
-    if (ids := np.array([photo.example.id for photo in photos])).dtype == object:
+    ids = np.array([photo.example.id for photo in photos])
+    if ids.dtype == object:
         ids = ids.astype(str)  # whole numbers beyond 64 bits
     arrays |= {"image_ids": ids, "lengths": lengths, "boxes": np.array(captions[0].boxes)}
     arrays["cut"] = np.array([caption.cut for caption in captions])
@@ -42,7 +43,7 @@ def save_word_table(
     losses: Sequence[np.ndarray],
     boxes: Boxes,
 ) -> None:
-    """Each word's count and means, the commonest first. `losses` are its faithfulness."""
+    """Saves each word's count and means, commonest first. `losses` fill `faithfulness`."""
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for photo, caption, lost in zip(photos, captions, losses, strict=True):
         maps = without_sentinel(caption.distribution)

@@ -26,14 +26,15 @@ from captioning.system.errors import CaptioningError
 
 Method = Literal["gradient", "occlusion", "integrated-gradients"]
 METHODS: tuple[Method, ...] = get_args(Method)
-GREY = 128 / 255  # as in a picture of bytes
+GREY = 128 / 255  # a level that an 8-bit picture can hold exactly
 STEPS, MOST_HALVINGS = 32, 400  # of integrated gradients
-FAINT = 0.002  # the contrast below which those steps are even, and not even in its logarithm
-TOLERANCE, LEAST_ERROR = 0.05, 0.00005  # of their sum: a share of the word's gain, or else nats
+FAINT = 0.002  # below this contrast, the steps are evenly spaced and not logarithmic
+# The error allowed in their sum: this share of the word's gain, but at least so many nats.
+TOLERANCE, LEAST_ERROR = 0.05, 0.00005
 
 
 class Words(NamedTuple):
-    """One caption, under each of B inputs. With a sentinel, L is one more than the cells."""
+    """One caption's words under each of B inputs. With a sentinel, L is the cells plus one."""
 
     log_prob: Tensor  # (B, T)
     weights: Tensor  # (B, T, L), what was read
@@ -66,7 +67,7 @@ class BoxMasks:
 
 @dataclass(frozen=True)
 class Probe:
-    """A model that is led through one caption, on pictures and features of the caller's making."""
+    """A model teacher-forced on one caption, to be run on changed pictures or features."""
 
     encoder: Encoder
     decoder: Decoder
@@ -75,11 +76,11 @@ class Probe:
     visible: Tensor | None = None
 
     def holding(self, weights: Tensor) -> "Probe":
-        """Reads `weights`, (B or 1, T, L), wherever its attention would go."""
+        """Returns a probe that reads `weights`, (B or 1, T, L), instead of its own attention."""
         return replace(self, readout=GivenMaps(weights, self.readout))
 
     def on_features(self, features: Tensor, first: Tensor | None = None) -> Words:
-        """From (B, rows, columns, D). The first state is made from `first`, if that is given."""
+        """Runs the decoder on (B, rows, columns, D). If given, `first` makes its first state."""
         decoder = self.decoder
         tokens = torch.tensor(self.tokens).expand(len(features), 1, -1)
         with devices.autocast(features.device, self.encoder.precision):
@@ -117,10 +118,11 @@ class Probe:
     def integrated_gradients(
         self, image: Tensor, words: Sequence[int], boxes: BoxMasks, steps: int = STEPS
     ) -> Tensor:
-        """(W, L), from a grey picture (Sundararajan et al. 2017), by the trapezoid rule.
+        """Integrated gradients (W, L) from a grey picture (Sundararajan et al. 2017).
 
-        An encoder recognises a picture at a hundredth of its contrast, so the `steps` are even in
-        the contrast's logarithm. The worst are then halved, until each word's parts add up.
+        An encoder recognises a picture at a hundredth of its contrast, so the `steps` of the
+        trapezoid rule are evenly spaced in the logarithm of the contrast. The least accurate steps
+        are then halved, until each word's attributions add up to its gain.
         """
         probe = self
         if self.encoder.precision != "fp32":  # bf16 would round faint pictures away
@@ -166,10 +168,11 @@ class Probe:
         return (whole - self.greyed(image, masks)).T
 
     def steadied(self, own: Words) -> tuple["Probe", "Probe"]:
-        """For changed pictures: a probe that may look elsewhere, and one for gradients.
+        """Returns two probes for changed pictures: one for forward passes, and one for gradients.
 
-        No gradient sees a hard model jump to another cell, so the second holds its `own` cells.
-        Cells that were drawn at random are held in both, or the draws would drown the change.
+        A gradient cannot see a hard model jump to another cell, so the second always reads the
+        cells in `own`. The first may choose again, unless the cells were sampled: new samples would
+        then add more noise than the change itself.
         """
         if not (own.weights.amax(-1) == 1).all() or isinstance(self.readout, Expected):
             return self, self
@@ -181,7 +184,7 @@ class Probe:
     def attribute(
         self, image: Tensor, words: Sequence[int], method: str, steps: int = STEPS
     ) -> np.ndarray:
-        """(W, rows, columns), for the picture (1, 3, S, S)."""
+        """Attributes `words` to the cells of a picture (1, 3, S, S). Returns (W, rows, columns)."""
         if method not in METHODS:
             raise CaptioningError(
                 f"The method cannot be {method!r}. Choose from: {', '.join(METHODS)}."

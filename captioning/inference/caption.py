@@ -1,4 +1,4 @@
-"""What captioning a photograph gives."""
+"""`Caption`, the result of captioning a photograph."""
 
 import io
 import math
@@ -31,10 +31,10 @@ class Caption:
     log_prob: float
     score: float  # what the search ranks by: `log_prob` under the length penalty
     word_log_probs: np.ndarray  # (words,)
-    alternatives: list[list[tuple[str, float]]]  # the likeliest few in each word's place
+    alternatives: list[list[tuple[str, float]]]  # the likeliest words at each position
     attention: np.ndarray  # (words, rows, columns): the weights that were read
-    distribution: np.ndarray  # the same shape: what a hard model chose from
-    posterior: np.ndarray | None  # the same shape, given the word
+    distribution: np.ndarray  # the same shape: the probabilities that a hard model chose by
+    posterior: np.ndarray | None  # the same shape: the distribution over cells, given the word
     picture_share: np.ndarray | None  # with a sentinel, the sum of each word's `attention`
     boxes: np.ndarray  # (rows, columns, 4): left, top, right, bottom, as shares of the photograph
     visible: np.ndarray | None  # the cells that a region kept
@@ -45,10 +45,10 @@ class Caption:
     model: str  # its name and kind
     readout: str
     tokenizer: Tokenizer
-    spellings: Mapping[str, str]  # such as tv: TV
+    spellings: Mapping[str, str]  # words that are written with capitals, such as {"tv": "TV"}
     top: Sequence["Caption"] = ()  # the best few, this one first
     cut: bool = False  # whether decoding reached the length limit before the caption ended
-    moved: Sequence[int] = ()  # words whose cell was chosen for them
+    moved: Sequence[int] = ()  # positions of the words whose cell the user chose
 
     def __repr__(self) -> str:
         cut = ", cut=True" if self.cut else ""
@@ -56,6 +56,7 @@ class Caption:
 
     @property
     def text(self) -> str:
+        """The words joined into lower-case text, as they are scored."""
         return detokenize(self.words, self.tokenizer)
 
     @property
@@ -76,10 +77,11 @@ class Caption:
 
     @property
     def confidence(self) -> float:
-        """From 0 to 1: the geometric mean of the words' probabilities, less for a repetition."""
+        """From 0 to 1: the geometric mean of the words' probabilities, lowered if it repeats."""
         return math.exp(self.log_prob / (len(self.words) + 1)) * self._fresh_share()
 
     def _fresh_share(self) -> float:
+        """The share of its three-word phrases that are distinct."""
         phrases = [tuple(self.words[n : n + 3]) for n in range(len(self.words) - 2)]
         return len(set(phrases)) / len(phrases) if phrases else 1
 
@@ -115,7 +117,7 @@ class Caption:
         figures.save_figure(Path(path), [row], columns, words)
 
     def details(self) -> dict[str, Any]:
-        """What is known of each word, as JSON holds it."""
+        """The probabilities, alternatives and maps of each word, as plain lists for JSON."""
         maps = "attention", "distribution", "posterior"
         arrays = "word_log_probs", *maps, "picture_share", "boxes"
         return {
@@ -125,13 +127,14 @@ class Caption:
         }
 
     def drawing(self, map: str = "attention", style: Style = "heat") -> overlays.Drawing:
-        """What overlays, figures and the explorer draw."""
+        """The maps with their labels and notes, for overlays, figures and the explorer."""
         if map not in get_args(MapName):
             raise CaptioningError(f"--map cannot be {map!r}. Choose from: attention, posterior.")
-        if (weights := getattr(self, map)) is None:
+        weights = getattr(self, map)
+        if weights is None:
             raise CaptioningError(
-                "This model's decoder has no map after the word; only votes has one. Leave "
-                "out --map posterior."
+                "This model's decoder gives no posterior over cells, as the votes decoder does. "
+                "Leave out --map posterior."
             )
         marks = dict.fromkeys(range(self.forced), "forced") | dict.fromkeys(self.moved, "moved")
         marks |= {n: "unknown" for n, word in enumerate(self.words) if word in self.unknown}
@@ -166,7 +169,7 @@ class Caption:
 
     @property
     def unrepeatable_maps(self) -> np.ndarray | None:
-        """`attention`, if leading the model through these words would not find the same cells."""
+        """`attention` if its cells were sampled or moved, so that a second pass would differ."""
         sampled_or_moved = self.readout == "sample" or self.moved
         return self.attention if sampled_or_moved and self.reads_one_cell else None
 
@@ -176,5 +179,6 @@ class Caption:
         return bool(most <= 1 or (self.readout not in BLENDS and most < self.attention[0].size))
 
     def _repr_png_(self) -> bytes:
-        self.overlay().save(content := io.BytesIO(), "PNG")
+        content = io.BytesIO()
+        self.overlay().save(content, "PNG")
         return content.getvalue()

@@ -1,4 +1,4 @@
-"""The object that turns photographs into words and attention maps."""
+"""`Captioner`, which turns photographs into words and attention maps, and `load`."""
 
 import itertools
 import os
@@ -45,12 +45,12 @@ from captioning.system.errors import CaptioningError
 from captioning.system.process import prefetch
 
 SEARCH_ROWS = 384  # hypotheses in one batch of beam search
-ALTERNATIVES = 5  # for each word
+ALTERNATIVES = 5  # the likeliest words that are reported at each position
 ROOM = 10  # words that may follow a prefix, however long it is
 
 
 class Captioner:
-    """A trained model. Get one from `captioning.load`."""
+    """An encoder, a decoder and a vocabulary. `captioning.load` and `prepare` give you one."""
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
@@ -64,7 +64,7 @@ class Captioner:
         self.sketches: set[bytes] = set()
         self.fingerprints: set[bytes] = set()
         self.novelty_detectors: list[novelty.NoveltyDetector] = []  # one for each data set
-        self.spellings: dict[str, str] = {}  # of the words that are written with capitals
+        self.spellings: dict[str, str] = {}  # words written with capitals, such as tv: TV
         self.ancestors: list[models.Origin] = []  # the models it was fine-tuned from, nearest first
 
     def caption(
@@ -80,9 +80,10 @@ class Captioner:
     ) -> Caption:
         """Caption a path, bytes, an open file, an (H, W, 3) uint8 array or a PIL image.
 
-        `beam`, `readout` and `no_repeat` default to the model's own.
-        No phrase of `no_repeat` words comes twice; 0 allows any. The caption starts with
-        `prefix`, and sees only `region`: left, top, right and bottom, as shares from 0 to 1.
+        `beam`, `readout` and `no_repeat` default to the model's own. `no_repeat=3` forbids any
+        phrase of three words to come twice, and 0 allows all repeats. The caption starts with
+        `prefix`. It attends only to `region`: left, top, right and bottom, as shares from 0 to 1.
+        The result's `top` holds the best `top` captions.
         """
         return self._one(photo, self.request(prefix, region, readout, beam, top, no_repeat))
 
@@ -97,9 +98,10 @@ class Captioner:
         prefix: str | None = None,
         region: Sequence[float] | str | None = None,
     ) -> Iterator[Caption | CaptioningError]:
-        """Captions in order, a batch at a time. A bad photograph yields its error, unraised.
+        """Yields a caption for each photograph, in order, working a batch at a time.
 
-        In place of several photographs it takes one, or a folder of them.
+        `photos` may also be a single photograph or a folder. For an unreadable photograph the error
+        is yielded instead of raised, so that the others are still captioned.
         """
         several: Any = [photos] if is_one_picture(photos) else photos
         if isinstance(photos, str | os.PathLike):
@@ -115,9 +117,10 @@ class Captioner:
         region: Sequence[float] | str | None = None,
         attention: ArrayLike | None = None,
     ) -> Caption:
-        """Where the model looks for each word of `text`, and how likely it finds them.
+        """Teacher-forces `text`. Returns where the model looks for each word, and how likely it is.
 
-        It reads the weights in `attention`, (words, rows, columns), in place of its own.
+        If `attention` is given, (words, rows, columns), the model reads those weights instead of
+        its own.
         """
         return self._one(photo, self.request(text, region, readout, whole=True, maps=attention))
 
@@ -144,7 +147,8 @@ class Captioner:
     def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
         """The photograph as `encoder.encode` takes it: (size, size, 3) bytes.
 
-        Tiles reach beyond a `region`, so for a model of tiles all outside it is greyed.
+        A tile can reach beyond a `region`, so for a model with tiles everything outside the region
+        is made grey.
         """
         source, size = as_source(photo), self.encoder.size
         if region and self.encoder.tiles:
@@ -173,15 +177,17 @@ class Captioner:
         whole: bool = False,
         maps: ArrayLike | None = None,
     ) -> Request:
-        """The caller's arguments, checked. The caption starts with `text`, or is it `whole`."""
+        """Checks a caller's arguments. `text` is the caption's start, or with `whole` all of it."""
         beam, readout = self.decoding(1 if whole else beam, readout)
-        if (top := whole_number("top", top)) > beam:
+        top = whole_number("top", top)
+        if top > beam:
             log.warning(
                 "--top %d widens the beam from %d to %d, which may change the best caption.",
                 *(top, beam, top),
             )
         words = checked_words(text, self.vocabulary, self.settings.max_words, whole)
-        if unknown := self.vocabulary.unknown(words):
+        unknown = self.vocabulary.unknown(words)
+        if unknown:
             log.warning("Not in the vocabulary, and so read as <unk>: %s.", ", ".join(unknown))
         no_repeat = None if no_repeat is None else whole_number("no_repeat", no_repeat, 0)
         region = None if region is None else checked_region(region)
@@ -189,7 +195,7 @@ class Captioner:
         return Request(max(beam, top), readout, top, no_repeat, words, whole, region, maps)
 
     def decoding(self, beam: int | None, readout: str | None) -> tuple[int, str]:
-        """The caller's choices, checked, or else the model's own."""
+        """Returns the beam width and read-out: the caller's, checked, or else the model's own."""
         beam = self.settings.beam if beam is None else whole_number("beam", beam)
         readout = readout or self.settings.readout
         if find_readout(readout).mixes_words and not has_marginal(self.settings):
@@ -218,7 +224,7 @@ class Captioner:
             yield
 
     def probe(self, request: Request) -> attribution.Probe:
-        """The model, led through the request's words."""
+        """The model teacher-forced on the request's words, for attribution."""
         encoder, tokens = self.encoder, self.vocabulary.ids(request.words)
         readout, visible = request.reader(encoder.device), request.visible(encoder.boxes)
         return attribution.Probe(encoder, self.decoder, tokens, readout, visible)
@@ -234,19 +240,20 @@ class Captioner:
         def read(source: Any) -> tuple[PictureSource, np.ndarray]:
             return source, self.pixels(source, request.region)
 
-        # Not on the threads, as the caller may close each file in turn.
+        # Open files are read here and not on the threads, as the caller may close each in turn.
         sources = (_or_error(as_source, photo) for photo in photos)
         loaded = prefetch(lambda source: _or_error(read, source), sources, threads=2)
         size = min(64, max(1, SEARCH_ROWS // request.beam))
         while batch := list(itertools.islice(loaded, size)):
-            if good := [item for item in batch if isinstance(item, tuple)]:
+            good = [item for item in batch if isinstance(item, tuple)]
+            if good:
                 images, pixels = zip(*good, strict=True)
                 features = self.encoder.encode(np.stack(pixels), fill_batches=False)
                 captions = iter(self.describe(features, images, request))
             yield from (next(captions) if isinstance(item, tuple) else item for item in batch)
 
     def _search(self, cells: Tensor, request: Request, visible: Tensor | None) -> Hypotheses:
-        """Each image's `request.top` captions, on the CPU."""
+        """Runs beam search. Returns each image's best `request.top` captions, on the CPU."""
         settings, given = self.settings, self.vocabulary.ids(request.words)
         no_repeat = settings.no_repeat if request.no_repeat is None else request.no_repeat
         steered = visible is not None and not visible.all()
@@ -268,7 +275,10 @@ class Captioner:
         return tree_map_only(Tensor, lambda x: x[:, : request.top].cpu(), found)
 
     def _posterior(self, cells: Tensor, tokens: Tensor, visible: Tensor | None) -> Tensor | None:
-        """A few images at a time, as each needs a row of logits for every cell."""
+        """p(cell | word), or None if the decoder cannot give it.
+
+        It takes a few images at a time, because each needs a row of logits for every cell.
+        """
         if not isinstance(self.decoder, Votes) or self.decoder.has_own_step():
             return None
         parts = zip(cells.split(8), tokens.split(8), strict=True)
@@ -377,13 +387,13 @@ class Captioner:
         )
 
     def take_weights(self, tensors: dict[str, Tensor]) -> None:
-        """From the tensors that `save` wrote."""
+        """Loads the decoder's weights from the tensors of a model file."""
         own = (name for name in tensors if name.startswith("decoder."))
         self.decoder.load_state_dict({name.removeprefix("decoder."): tensors[name] for name in own})
 
 
 def _or_error(work: Callable[[Any], Any], photo: Any) -> Any:
-    """What `work` makes of a photograph, or the error that it or an earlier step met."""
+    """Returns `work(photo)`, or the `UnreadableImage` from this step or an earlier one."""
     try:
         return photo if isinstance(photo, UnreadableImage) else work(photo)
     except UnreadableImage as error:

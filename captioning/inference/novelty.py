@@ -1,8 +1,8 @@
-"""Whether a picture is like those that a model was trained on.
+"""Detects pictures that are unlike those that a model was trained on.
 
-A picture is represented by the mean of its cells. Training pictures lie close to a subspace, their
-first principal directions. One that lies farther from it than nearly all held-back ones do is
-unfamiliar.
+A picture is summarised by the mean of its cells. The training pictures lie close to the subspace of
+their first principal components. A picture is unfamiliar if it lies farther from that subspace than
+99% of the training pictures that were held back from the fit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,20 @@ from torch import Tensor
 from captioning.encoders.encoder import Grid
 
 DIRECTIONS = 128
-FALSE_ALARMS = 0.01  # of the held-back pictures
-FEWEST = 100  # with fewer pictures than this, no limit can be placed
+FALSE_ALARMS = 0.01  # the share of held-back training pictures that count as unfamiliar
+FEWEST = 100  # with fewer pictures than this, the limit cannot be estimated
 
 
 class NoveltyDetector(NamedTuple):
+    """The principal subspace of one data set, and the distance beyond which a picture is new."""
+
     centre: Tensor  # (D,)
     directions: Tensor  # (K, D), in half precision
     limit: Tensor  # (), on the distance
 
     @classmethod
     def fit(cls, summaries: Tensor) -> "NoveltyDetector":
-        """From (pictures, D). Every third is held back, to place the limit."""
+        """Fits to `summaries` (pictures, D). Every third one is held back to set the limit."""
         held = torch.arange(len(summaries)) % 3 == 0
         centre = summaries[~held].mean(0)
         centred = summaries[~held] - centre
@@ -39,12 +41,13 @@ class NoveltyDetector(NamedTuple):
         return unlimited._replace(limit=limit)
 
     def distance(self, summaries: Tensor) -> Tensor:
+        """Each summary's distance from the subspace."""
         centred, directions = summaries - self.centre, self.directions.float()
         return (centred - centred @ directions.T @ directions).norm(dim=1)
 
 
 def mean_cells(features: Tensor, grid: Grid) -> Tensor:
-    """(B, L, D) -> (B, D), on the CPU."""
+    """Each picture's mean normalised cell: (B, L, D) -> (B, D), on the CPU."""
     summaries = torch.empty(len(features), grid.depth)
     for summary, cells in zip(summaries, features.split(1), strict=True):
         summary.copy_(grid.normalise(cells.float()).mean(1)[0])
@@ -52,7 +55,7 @@ def mean_cells(features: Tensor, grid: Grid) -> Tensor:
 
 
 def unfamiliar(known: Sequence[NoveltyDetector], features: Tensor, grid: Grid) -> list[bool | None]:
-    """Unlike each of the data sets that a model has been trained on; None if it knows of none."""
+    """Whether each picture is unlike all of the model's data sets. None if it has no detector."""
     if not known:
         return [None] * len(features)
     summaries = mean_cells(features, grid)

@@ -39,7 +39,7 @@ class Model:
         )
 
     def caption(self, photo: str | Path | IO[bytes], beam: int | None = None) -> dict[str, Any]:
-        """The caption, its sentence, its words, and their attention (words, rows, columns)."""
+        """Returns the caption, its sentence, its words and their maps (words, rows, columns)."""
         size = self.config["image_size"]
         with Image.open(photo) as image:
             image.draft("RGB", (2 * size, 2 * size))
@@ -72,7 +72,7 @@ class Model:
         return max(ended or going, key=lambda one: one.log_prob / len(one.maps) ** penalty)
 
     def continuations(self, so_far: Hypothesis, count: int) -> list[Hypothesis]:
-        """The `count` likeliest that are one token longer."""
+        """The `count` likeliest hypotheses that extend `so_far` by one token."""
         tokens, said = so_far.tokens, so_far.tokens[1:]
         word, position = (np.array([[n]], np.int64) for n in (tokens[-1], len(said)))
         out = run(self.step, so_far.state | {"word": word, "position": position})
@@ -84,9 +84,11 @@ class Model:
                 log_probs[said[n + size - 1]] = -np.inf
         state = so_far.state | {name.removeprefix("next_"): x for name, x in out.items()}
         return [
-            Hypothesis([*tokens, int(token)], so_far.log_prob + float(value), maps, state)
+            Hypothesis(
+                [*tokens, int(token)], so_far.log_prob + float(log_probs[token]), maps, state
+            )
             for token in np.argsort(-log_probs)[:count]
-            if np.isfinite(value := log_probs[token])
+            if np.isfinite(log_probs[token])
         ]
 
     def joined(self, words: list[str], as_sentence: bool, cut: bool = False) -> str:
@@ -115,9 +117,9 @@ def run(session: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", nargs="+")
-    parser.add_argument("--beam", type=int, help="the beam's width; else the model's own")
-    parser.add_argument("--sentence", action="store_true", help="with capitals and a full stop")
-    parser.add_argument("--json", action="store_true", help="with each word's attention map")
+    parser.add_argument("--beam", type=int, help="beam width (default: the model's own)")
+    parser.add_argument("--sentence", action="store_true", help="add capitals and a full stop")
+    parser.add_argument("--json", action="store_true", help="print JSON, with each word's map")
     flags = parser.parse_args()
     if flags.beam is not None and flags.beam < 1:
         parser.error(f"--beam cannot be {flags.beam}. Give 1 or more.")

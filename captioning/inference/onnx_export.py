@@ -42,7 +42,7 @@ def require_extra() -> None:
 
 
 def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
-    """Each file's content by its name, for a model that is on the CPU and in fp32."""
+    """Returns each file's content by its name. The model must be on the CPU and in fp32."""
     size, cells = model.encoder.size, torch.rand(1, *model.encoder.shape).flatten(1, 2)
     pixels = torch.zeros(1, size, size, 3, dtype=torch.uint8)
 
@@ -66,6 +66,7 @@ def onnx_files(model: Captioner, int8: bool = False) -> dict[str, bytes]:
 
 
 def _decoder_graphs(model: Captioner, cells: Tensor) -> dict[str, bytes]:
+    """Exports the decoder's `start` and `step`, with its memory and state as flat tensors."""
     decoder, readout = copy.deepcopy(model.decoder).eval(), find_readout(model.settings.readout)
     word, grid = torch.tensor([[START]]), model.encoder.shape[:2]
     memory = decoder.prepare_for(readout, cells)
@@ -104,12 +105,13 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _with_tensors(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    """Returns `tree` with its tensors replaced, in order, by `tensors`."""
     (leaves, structure), new = tree_flatten(tree), iter(tensors)
     return structure.unflatten([next(new) if isinstance(x, Tensor) else x for x in leaves])
 
 
 class _Function(nn.Module):
-    """A function of tensors, with the module whose weights it uses."""
+    """Wraps a function of tensors, and the module whose weights it uses, for `torch.export`."""
 
     def __init__(self, owner: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -126,6 +128,7 @@ def _graph(
     outputs: list[str],
     growing: list[dict[int, Any]] | None = None,
 ) -> bytes:
+    """Exports `function` to ONNX. `growing` gives the axes of each input whose size may vary."""
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     try:
@@ -151,9 +154,9 @@ def _graph(
 
 
 def in_int8(graph: bytes) -> bytes:
-    """The weights of matrix products and of the word vectors, with a scale for each column.
+    """Quantises the matrix products and word embeddings to 8 bits, with a scale for each column.
 
-    They are unsigned: with signed ones, the sums overflow on processors that have only AVX2.
+    The values are unsigned, because signed sums overflow on processors that have only AVX2.
     """
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
@@ -171,7 +174,7 @@ def in_int8(graph: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The converters warn of much that a user can do nothing about."""
+    """Hides the converters' warnings, which a user can do nothing about."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -182,7 +185,10 @@ def _quietly() -> Iterator[None]:
 
 
 def _config(model: Captioner) -> dict[str, Any]:
-    """The search's settings, and how words are joined, found by trying each one."""
+    """The content of onnx.json: the search's settings, the vocabulary, and how to join words.
+
+    The script has no tokenizer, so each word's spacing is found here by trying it.
+    """
     words, tokenizer = model.vocabulary.words, model.vocabulary.tokenizer
 
     def style(join: Callable[[list[str]], str], spellings: dict[str, str]) -> dict[str, Any]:
@@ -192,7 +198,8 @@ def _config(model: Captioner) -> dict[str, Any]:
         kinds = {"no_space_before": before, "no_space_after": after, "unspaced": unspaced}
         return {"spellings": spellings} | {name: sorted(kind) for name, kind in kinds.items()}
 
-    stops = {word: stop for word in words if (stop := tokenizers.full_stop(word)) != "."}
+    stops = {word: tokenizers.full_stop(word) for word in words}
+    stops = {word: stop for word, stop in stops.items() if stop != "."}
     kept = ("beam", "max_words", "length_penalty", "no_repeat")
     return {name: getattr(model.settings, name) for name in kept} | {
         "image_size": model.encoder.size,

@@ -15,14 +15,14 @@ from captioning.data.vocabulary import PAD, SPECIALS
 from captioning.model.attention.readouts import Readout
 from captioning.model.decoder import AttentionOutput, Decoder, Memory
 
-RECENT = 10  # words
-ALIKE = 3  # for each word, such as horses and pony for horse
+RECENT = 10  # a word is banned for this many words after it was written
+ALIKE = 3  # similar words that are banned with it, such as horses and pony for horse
 COMMON = len(SPECIALS) + 8  # the first tokens are the commonest, such as "a", and always allowed
 FEWEST_WORDS = 200  # a smaller vocabulary, of scenes or of letters, has to use its words again
 
 
 class WithoutRepeats:
-    """Stands for `decoder` in a search whose first `forced` words are given."""
+    """Wraps `decoder` for beam search, and bans recent words after the first `forced` ones."""
 
     def __init__(self, decoder: Decoder, forced: int) -> None:
         self.decoder, self.forced, self.prepare_for = decoder, forced, decoder.prepare_for
@@ -44,7 +44,8 @@ class WithoutRepeats:
         recent = torch.cat([state[1][:, :, 1:], alike[:, :, None]], dim=2)
         tokens = recent.flatten(2).where(position[..., None] >= self.forced, PAD)
         banned = torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, tokens, True)
-        # Padding is never written. It takes their probability, so that other words keep their own.
+        # The banned words' probability goes to padding, which is never written. That leaves the
+        # probabilities of all other words unchanged.
         allowed = logits.float().masked_fill(banned, -math.inf)
         allowed[..., PAD] = logits.float().masked_fill(~banned, -math.inf).logsumexp(-1)
         return (own, recent), allowed, attention

@@ -1,4 +1,4 @@
-"""What a caller asks of a model, and the checks of the text, region and maps that they give."""
+"""`Request`, which says how to caption, and the checks of the text, region and maps in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,25 +19,31 @@ MAX_WORDS = 200  # that may be forced, unless the model writes longer captions i
 
 @dataclass(frozen=True)
 class Request:
+    """One call's decoding options, already checked."""
+
     beam: int
     readout: str
     top: int = 1
-    no_repeat: int | None = None  # else the model's own
+    no_repeat: int | None = None  # None takes the model's own
     words: Sequence[str] = ()  # the caption starts with these
-    whole: bool = False  # and ends after them
+    whole: bool = False  # whether the caption also ends after them
     region: Box | None = None
     maps: np.ndarray | None = None  # (n, rows, columns), read for the first n words
-    brief: bool = False  # leave out what scoring has no use for
+    brief: bool = False  # skip alternatives, the posterior and novelty, which scores do not use
 
     def reader(self, device: torch.device) -> Readout:
-        """The given maps, and the named read-out for the words that have none."""
+        """The read-out to decode with: any given maps first, and then the named read-out."""
         named = find_readout(self.readout)
         if self.maps is None:
             return named
         return GivenMaps(torch.tensor(self.maps, device=device).flatten(1)[None], named)
 
     def visible(self, boxes: np.ndarray) -> Tensor | None:
-        """(L,): the cells whose `boxes` the region covers at least half as well as any."""
+        """A mask (L,) of the cells that may be attended to, or None if there is no region.
+
+        A cell is visible if the region covers at least half as much of its box as of the
+        best-covered box.
+        """
         if self.region is None:
             return None
         covered = overlaps(boxes, self.region) / areas(boxes)
@@ -45,10 +51,13 @@ class Request:
 
 
 def checked_words(text: Any, vocabulary: Vocabulary, max_words: int, whole: bool) -> list[str]:
-    if not isinstance(text := text or "", str):
+    """Splits `text` into words. Raises if it is too long, or is a `whole` caption with none."""
+    text = text or ""
+    if not isinstance(text, str):
         raise CaptioningError(f"A caption cannot be {text!r}. Give its words as one string.")
     words = vocabulary.split(text[:MAX_CAPTION_CHARACTERS])
-    if len(words) > (limit := max(MAX_WORDS, max_words)) or len(text) > MAX_CAPTION_CHARACTERS:
+    limit = max(MAX_WORDS, max_words)
+    if len(words) > limit or len(text) > MAX_CAPTION_CHARACTERS:
         raise CaptioningError(
             f"The text is over the limit of {limit} words, or of "
             f"{MAX_CAPTION_CHARACTERS:,} characters. Shorten it."
@@ -59,6 +68,7 @@ def checked_words(text: Any, vocabulary: Vocabulary, max_words: int, whole: bool
 
 
 def checked_region(region: Any) -> Box:
+    """Parses "left,top,right,bottom" or four numbers. Raises unless they make a box."""
     edges = region.split(",") if isinstance(region, str) else region
     try:
         left, top, right, bottom = map(float, edges)
@@ -73,6 +83,7 @@ def checked_region(region: Any) -> Box:
 
 
 def checked_maps(attention: Any, words: Sequence[str], grid: Sequence[int]) -> np.ndarray:
+    """Returns `attention` as an array. Raises unless it has a valid map for each word."""
     shape = (len(words), *grid)
     try:
         given = attention.detach().cpu().float() if torch.is_tensor(attention) else attention

@@ -1,4 +1,4 @@
-"""Starting from a trained model, on other data."""
+"""Fine-tuning: starting a run from a trained model, which is called its parent."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,19 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.training.recipe import DataStats
 
-FEW = 1000  # training images, below which a run from nothing suggests --init
-# The standard deviation of one image's gain in CIDEr, roughly. A formula is all right or all wrong.
+FEW = 1000  # training images, below which a run from scratch suggests --init
+# Roughly the standard deviation of one image's gain in CIDEr. It is larger for formulaic captions,
+# which tend to be either wholly right or wholly wrong.
 SPREAD, FORMULAIC_SPREAD = 80, 300
-NEVER = -1e4  # a logit
+NEVER = -1e4  # the logit of a banned word
 
 
 def starting_model(run: Run, init: str, words: Sequence[str] = ()) -> str | Path | None:
-    """The run's own copy, once it has one. Else `init`, if the run's `words` begin with its own."""
+    """The model file to start from, or None if it is no longer available.
+
+    That is the run's own copy once it has one. Otherwise it is `init`, provided that the run's
+    vocabulary, `words`, still begins with that model's.
+    """
     if run.start_file.exists():
         return run.start_file
     if not words:
@@ -37,10 +42,10 @@ def starting_model(run: Run, init: str, words: Sequence[str] = ()) -> str | Path
 
 @torch.no_grad()
 def inherit(model: Captioner, parent: Captioner) -> None:
-    """Copy the weights, and what the parent knows of its data."""
+    """Copies the parent's weights, spellings and record of its training images into `model`."""
     own = model.decoder.state_dict()
     for name, weights in parent.decoder.state_dict().items():
-        if name in own:  # a control has no attention
+        if name in own:  # under none or random, there are no attention weights
             own[name][tuple(map(slice, weights.shape))] = weights
     init = str(model.settings.init)
     model.ancestors = [origin(init, parent.settings), *parent.ancestors]
@@ -52,7 +57,10 @@ def inherit(model: Captioner, parent: Captioner) -> None:
 
 
 def inherit_from_run(model: Captioner, run: Run) -> None:
-    """Where the starting model is gone. The weights will come from the checkpoint."""
+    """Takes the record of training images from the run's own model, when the parent is gone.
+
+    The weights will come from the checkpoint.
+    """
     if not run.finished:
         log.warning(
             "%s is no longer the model that this run started from. The run goes on from its own "
@@ -66,14 +74,14 @@ def inherit_from_run(model: Captioner, run: Run) -> None:
 
 
 def word_bias(model: Captioner) -> Tensor | None:
-    """The output layer's, if the decoder has a layer of that name and shape."""
+    """The bias of the decoder's `output` layer, if it has one with an entry for each word."""
     bias = getattr(getattr(model.decoder, "output", None), "bias", None)
     return bias.data if bias is not None and len(bias) == len(model.vocabulary) else None
 
 
 @contextmanager
 def without_new_words(model: Captioner, parent: Captioner) -> Iterator[None]:
-    """Before any training, `model` then writes what `parent` writes."""
+    """Bans the words that `parent` lacks, so that the untrained `model` writes as it does."""
     bias = word_bias(model)
     new = torch.zeros(0) if bias is None else bias[len(parent.vocabulary) :]
     before = new.clone()
@@ -85,7 +93,7 @@ def without_new_words(model: Captioner, parent: Captioner) -> Iterator[None]:
 
 
 def advise(settings: Settings, data: DataStats, test_images: int) -> None:
-    """Before training: whether to fine-tune, and what the test split will be able to show."""
+    """Logs, before training, whether to fine-tune and how small a gain the test split can show."""
     if settings.init:
         spread = FORMULAIC_SPREAD if data.wording == "formulaic" else SPREAD
         log.info(
