@@ -8,8 +8,8 @@ import contextlib
 import functools
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from captioning.config.settings import Source
@@ -74,13 +74,14 @@ def _captions_elsewhere(pictures: dict[Path, list[Path]]) -> Iterator[tuple[Path
 
     `pictures` lists the pictures of each folder.
     """
-    loose_files, subfolders = functools.cache(_loose_files), functools.cache(_subfolders)
+    texts_in = functools.cache(_texts_in_sisters)  # many folders have the same sisters
     for folder, own in pictures.items():
-        by_name = {name: picture for picture in own for name in (picture.stem, picture.name)}
-        for sister in sorted(_sister_folders(folder, subfolders)):
-            for text in loose_files(sister, SUFFIXES):
-                if text.stem in by_name and _has_words(text):
-                    yield by_name[text.stem], text
+        for sisters in _sister_folders(folder):
+            texts = texts_in(*sisters)
+            for picture in own:
+                for text in texts.get(picture.stem, []) + texts.get(picture.name, []):
+                    if _has_words(text):
+                        yield picture, text
 
     every = {picture.resolve() for own in pictures.values() for picture in own}
     names = {loose_name(picture.name) for own in pictures.values() for picture in own}
@@ -92,16 +93,26 @@ def _captions_elsewhere(pictures: dict[Path, list[Path]]) -> Iterator[tuple[Path
                 yield picture, table
 
 
-def _sister_folders(folder: Path, subfolders: Callable[[Path], list[Path]]) -> set[Path]:
-    """Where text files for the pictures of `folder` may be kept: for images/a, text/a or text."""
-    found = set(subfolders(folder))
+def _sister_folders(folder: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Where text files for the pictures of `folder` may be kept, for `_texts_in_sisters`.
+
+    Those of images/a may be in text/a, in text, or in a folder inside images/a.
+    """
+    yield folder, ()
     for root in folder.parents[:DEPTH]:
-        below = folder.relative_to(root).parts[1:]
-        for sister in (root, *subfolders(root)):
-            found.add(sister.joinpath(*below))
-            if not below or IMAGE_FOLDER.fullmatch(folder.relative_to(root).parts[0]):
-                found.add(sister)
-    return found - {folder}
+        top, *below = folder.relative_to(root).parts
+        yield root, tuple(below)
+        if below and IMAGE_FOLDER.fullmatch(top):
+            yield root, ()
+
+
+def _texts_in_sisters(root: Path, below: tuple[str, ...]) -> dict[str, list[Path]]:
+    """The text files in root/below and in root/*/below that have no picture beside them."""
+    by_stem = defaultdict(list)
+    for sister in (root, *_subfolders(root)):
+        for text in _loose_files(sister.joinpath(*below), SUFFIXES):
+            by_stem[text.stem].append(text)
+    return by_stem
 
 
 def _pictures_captioned_by(table: Path, names: set[str]) -> list[Path]:
