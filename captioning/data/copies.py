@@ -24,8 +24,10 @@ from captioning.data.images import load_image
 from captioning.system.console import progress
 from captioning.system.process import prefetch
 
-VERSION = 2  # of the cached groups; raise it whenever this file starts to give other answers
-LEAF = 64  # pictures that are compared with each other, in each of the search trees
+VERSION = 3  # of the cached groups; raise it whenever this file starts to give other answers
+SKETCH_LEAF = 128  # sketches that are compared with each other, in a leaf of a search tree
+# Among look-alikes, any one tree often separates a duplicate from its original, so many are used.
+LEAF, TREES = 32, 24
 CANDIDATES = 2  # originals whose pixels a picture is compared with, of its own size and of others
 FULL_SIZE = 2**16  # asks `load_image` for every pixel
 # All differences are in levels, of 255.
@@ -82,7 +84,7 @@ def _suspects(sketches: np.ndarray, given: int) -> list[int]:
     """The rows that are close to another. With `given`, just one of the two must be an original."""
     close = np.zeros(len(sketches), bool)
     limit = SUSPECT_DISTANCE**2 * fingerprints.SKETCH_LENGTH
-    for leaf in neighbours.leaves(sketches, 2 * LEAF):
+    for leaf in neighbours.leaves(sketches, SKETCH_LEAF):
         kinds = leaf < given if given else leaf
         near = neighbours.squared_distances(sketches[leaf], sketches[leaf]) <= limit
         close[leaf] |= (near & (kinds[:, None] != kinds)).any(1)
@@ -96,7 +98,7 @@ def _matches(
     thumbnails = np.stack([suspect.thumbnail for suspect in suspects])
     pixels = np.array([suspect.pixels for suspect in suspects])
     own_leaves: list[list[np.ndarray]] = [[] for _ in suspects]
-    for leaf in neighbours.leaves(thumbnails, LEAF):
+    for leaf in neighbours.leaves(thumbnails, LEAF, TREES):
         for row in leaf:
             own_leaves[row].append(leaf)
 

@@ -9,13 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-TREES = 8
 
-
-def leaves(vectors: np.ndarray, size: int) -> Iterator[np.ndarray]:
+def leaves(vectors: np.ndarray, size: int, trees: int = 8) -> Iterator[np.ndarray]:
     """Yields the row numbers of every tree's leaves, each sorted and at most `size` long."""
     random = np.random.RandomState(0)  # unlike default_rng, it is the same in every NumPy release
-    for _ in range(TREES if len(vectors) > size else 1):
+    for _ in range(trees if len(vectors) > size else 1):
         parts = [np.arange(len(vectors))]
         while parts:
             rows = parts.pop()
