@@ -74,7 +74,7 @@ def our_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Ba
     optimizer = build_optimizer(objective, config)
 
     def step(batch: Batch) -> None:
-        backpropagate(objective, batch, 1.0, config.clip, config.precision)
+        backpropagate(objective, batch, 1.0, config.clip)
         optimizer.step()
 
     return step

@@ -19,16 +19,20 @@ if TYPE_CHECKING:
     from captioning.system.errors import CaptioningError as CaptioningError
     from captioning.training.pipeline import resume as resume
     from captioning.training.pipeline import train as train
+    from captioning.training.preparation import Setup as Setup
+    from captioning.training.preparation import prepare as prepare
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 _HOMES = {
     "Caption": "inference.caption",
     "Captioner": "inference.captioner",
     "CaptioningError": "system.errors",
     "Config": "config.options",
+    "Setup": "training.preparation",
     "evaluate": "evaluation.splits",
     "faithfulness": "evaluation.faithfulness",
     "load": "inference.captioner",
+    "prepare": "training.preparation",
     "report": "comparison.report",
     "resume": "training.pipeline",
     "score": "evaluation.scoring",

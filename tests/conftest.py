@@ -18,7 +18,7 @@ from captioning.config.settings import EncoderSettings
 from captioning.data import scenes
 from captioning.encoders.encoder import build_encoder
 from captioning.inference import captioner
-from captioning.training import pipeline
+from captioning.training import preparation
 from tests.support import Outcome, flags
 
 hypothesis.settings.register_profile(
@@ -61,7 +61,7 @@ def sealed(tmp_path_factory):
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("DISPLAY", raising=False)
-        for module in (captioner, pipeline):
+        for module in (captioner, preparation):
             patch.setattr(module, "build_encoder", _shared_encoder)
         yield
 

@@ -78,8 +78,8 @@ def batch_of(features, tokens):
     return Batch(features, tokens, int((tokens != PAD).sum()))
 
 
-def teacher_force(decoder, features, tokens, readout, copies=1):
-    return decoder(features, tokens, readout, copies)
+def teacher_force(decoder, features, tokens, readout, samples=1):
+    return decoder(features, tokens, readout, samples)
 
 
 def search(*arguments, **options):

@@ -1,5 +1,6 @@
 """`captioning train` and `captioning resume`."""
 
+import argparse
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -21,12 +22,17 @@ class TrainFlags(Config):
 
 
 def config_from(arguments: Sequence[str]) -> Config:
-    return Config(**asdict(parse(TrainFlags, "train", arguments)))
+    """Parses the flags of `captioning train`."""
+    # Any other flag is replaced by its last mention, but that would silently drop a loss term.
+    gathering = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    gathering.add_argument("--loss", nargs="*", action="extend")
+    terms, others = gathering.parse_known_args(arguments)
+    return Config(**asdict(parse(TrainFlags, "train", others)) | {"loss": terms.loss})
 
 
 def run_train(arguments: Sequence[str]) -> None:
-    if asked := {"-h", "--help", "--help-all"} & set(arguments):
-        print(train_help(everything="--help-all" in asked), end="")
+    if {"-h", "--help", "--help-all"} & set(arguments):
+        print(train_help(everything="--help-all" in arguments), end="")
         return
     config = config_from(arguments)
     with waiting("Starting PyTorch"):
@@ -46,8 +52,9 @@ def show(summary: Mapping[str, Any]) -> None:
         trust = " --trust" if any(map(is_plugin, settings.parts)) else ""
         say(f"Model: {settings.description}")
         say("\n".join([evaluation(summary["test"]), *_stage(summary), *_fine_tuning(summary)]))
-        if copies := summary.get("copies_left_out"):
-            say(f"Left out of training and validation, as copies of held-out images: {copies:,}")
+        if summary.get("copies_left_out"):
+            count = summary["copies_left_out"]
+            say(f"Left out of training and validation, as duplicates of held-out images: {count:,}")
         say("\nRun:      {run} (epoch {best_epoch} of {epochs} was best)".format_map(summary))
         say(f"Overlays: {Path(summary['run'], 'figures', 'overlays')}")
         say(f"Next:     captioning caption {run} PHOTO --overlay overlays{trust}")
@@ -62,7 +69,9 @@ def _stage(summary: Mapping[str, Any]) -> list[str]:
         scores = "{val_cider:.1f}, from {likelihood_val_cider:.1f}".format_map(summary)
         return [f"Kept the self-critical stage: validation CIDEr {scores}"]
     if "stage" in summary:
-        return ["Kept the likelihood's stage: the self-critical one did not beat it on validation"]
+        return [
+            "Kept the model from before the self-critical stage, which did no better on validation"
+        ]
     return []
 
 
@@ -70,7 +79,8 @@ def _fine_tuning(summary: Mapping[str, Any]) -> list[str]:
     """Captions before and after, whether it helped, and which model to use."""
     from captioning.cli.evaluate import score_line
 
-    if not (start := summary.get("start")):
+    start = summary.get("start")
+    if not start:
         return []
     lines = ["The starting model, on the same images", f"  {score_line(start['test'])}"]
     for example in start.get("examples", ()):
@@ -96,24 +106,28 @@ def _fine_tuning(summary: Mapping[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class ResumeFlags:
-    """Continue a run that was stopped, with the settings that it was started with."""
+    """Continue a run that was stopped, or train a run for more epochs."""
 
     run: Positional[str]
     """The run folder."""
+    epochs: int | None = None
+    """Train until the run has this many epochs in all, even if it has finished."""
     data: str | None = None
     """Where the run's data is now, if it has moved. It must be the same data."""
     more_data: tuple[str, ...] = ()
-    """Where its added data sets are now, all of them and in the same order."""
+    """Where the data sets of --more-data are now. Give all of them, in the same order."""
     images: str | None = None
-    """Where its photographs are now."""
+    """Where the run's photographs are now, if they have moved."""
     device: str | None = None
-    """Another device than the run's."""
+    """Go on with this device, in place of the one that the run was started with."""
     cache: str | None = None
-    """Another cache folder than the run's."""
+    """Use this cache folder, in place of the one that the run was started with."""
     wandb: WandbMode | None = None
-    """Another W&B mode than the run's."""
+    """Log to W&B in this mode, in place of the one that the run was started with."""
     trust: bool = False
     """Import the plug-ins that the run names, which runs their code."""
+    accept_edits: bool = False
+    """Go on although a plug-in's code has changed. The run records that it mixes two versions."""
 
 
 def run_resume(arguments: Sequence[str]) -> None:

@@ -281,13 +281,14 @@ class LossSettings:
     )
     doubly_stochastic: float = setting(
         0.0,
-        "The weight of the paper's penalty, which asks a caption to read all cells equally.",
+        "The weight of the paper's penalty on reading the cells unevenly.",
     )
     focus: float = setting(0.0, "For soft attention: the weight of a penalty on its entropy.")
     estimator: str = setting(
         "vimco",
         "Hard attention's gradient estimator: vimco, exact, leave-one-out (the default under "
-        "--decoder xu), learned-baseline, soft-baseline, paper, reinforce, gumbel, or module:Class.",
+        "--decoder xu), learned-baseline, soft-baseline, paper, reinforce, gumbel, or "
+        "module:Class.",
     )
     samples: int = setting(
         1, "For hard attention: the cells sampled for each word. vimco's default is 16.", 1, 1000

@@ -15,8 +15,8 @@ def find_decoder(name: str) -> type[Decoder]:
 
 
 def has_marginal(settings: DecoderSettings) -> bool:
-    """Whether the model can be decoded by the read-out of that name."""
-    return settings.attention == "hard" and issubclass(find_decoder(settings.decoder), Votes)
+    """Whether a model with these settings can be decoded by the marginal read-out."""
+    return settings.attention == "hard" and find_decoder(settings.decoder).gives_cell_log_probs()
 
 
 def build_decoder(settings: DecoderSettings, words: int, grid: Grid) -> Decoder:

@@ -4,9 +4,9 @@
     state                    = start(memory, N)
     state, logits, attention = step(memory, state, previous word, position, readout)
 
-`step` defines a decoder. Teacher forcing, sampling and beam search are loops over it, and treat
-the state as an opaque tree of tensors. Tensors are (B, N, ...), for N captions of each of B
-images, so an image's cells are never copied.
+`step` defines a decoder. Teacher forcing, sampling and beam search are loops over it. They never
+look inside the state, which may be any nesting of tensors. Tensors are (B, N, ...), for N captions
+of each of B images, so that an image's captions can share its cells without copying them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,22 +31,49 @@ from captioning.system.errors import CaptioningError
 class Memory(NamedTuple):
     """What a decoder knows of the images. It stays the same from word to word."""
 
-    values: Tensor  # (B, L, D), what can be read; with a sentinel, L + 1
-    keys: Tensor  # (B, L, ...), for the score
+    values: Tensor  # (B, L, D), the cells as they are read; a sentinel makes it L + 1
+    keys: Tensor  # (B, L, ...), the cells as the attention score sees them
     mean: Tensor  # (B, 1, D), of the visible cells; zeros under --blind-start
-    mask: Tensor | None  # (B, L), the visible cells, unless all are
-    extra: Any = None  # a subclass's own: any tree of (B, ...) tensors
+    mask: Tensor | None  # (B, L), true for the visible cells; None if all are visible
+    extra: Any = None  # for a subclass's use: any nesting of (B, ...) tensors
     votes: Any = None  # (B, L, V), each cell's distribution over the words, for the marginal
 
 
 class AttentionOutput(NamedTuple):
-    """One look at the image. With a sentinel, the L cells are followed by looking nowhere."""
+    """The attention for one word. A sentinel adds a last entry to the L cells."""
 
     context: Tensor  # (B, N, D), what was read
     log_alpha: Tensor  # (B, N, L), the attention distribution
     weights: Tensor  # (B, N, L): alpha for soft attention, one-hot for hard
     log_pick: Tensor  # (B, N), the log-probability of the cell picked; zero for soft attention
     gate: Tensor  # (B, N), by which the context was multiplied; it is only logged
+    # (B, N, H), the decoder's state for `Trace.hidden`, if the decoder offers it. It must not
+    # depend on this word's cell, or a baseline that is learnt from it would bias the gradient.
+    hidden: Tensor | None = None
+
+
+class CellLogProbs(NamedTuple):
+    """Captions, with each word's log-probability given each cell. Zero outside the mask."""
+
+    tokens: Tensor  # (B, N, T)
+    mask: Tensor  # (B, N, T)
+    log_prob: Tensor  # (B, N, T, L), the token's log-probability, had that cell been read
+    mean_log_prob: Tensor  # (B, N, T, L), the mean over the vocabulary, for label smoothing
+    log_alpha: Tensor  # (B, N, T, L), the log of the attention distribution
+    drawn: Tensor  # (B, N, T, K), cells sampled from alpha
+    hidden: Tensor | None = None  # (B, N, T, H), as in `Trace`
+
+    @property
+    def posterior(self) -> Tensor:
+        """(B, N, T, L): ``alpha_i p(word | i) / p(word)``, the cell that a word came from."""
+        return (self.log_alpha + self.log_prob).softmax(-1)
+
+    def as_trace(self, log_prob: Tensor, mean_log_prob: Tensor) -> Trace:
+        """Makes a `Trace`, given each word's values (B, N, T) as combined over the cells."""
+        ones = self.mask.to(log_prob.dtype)
+        words = log_prob * ones, mean_log_prob * ones
+        attention = self.log_alpha, self.log_alpha.exp() * ones[..., None], 0 * ones, ones
+        return Trace(self.tokens, self.mask, *words, *attention, self.hidden)
 
 
 class LstmState(NamedTuple):
@@ -55,7 +82,7 @@ class LstmState(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """A subclass writes `step`, and `start` too unless its state is an LSTM's."""
+    """The base of all decoders. A subclass writes `step`, and `start` if it has no LSTM."""
 
     output: nn.Module  # L_o, from the deep output to the words' logits
 
@@ -88,7 +115,10 @@ class Decoder(nn.Module):
         self.dropout = SharedDropout(settings.dropout)
 
     def prepare(self, features: Tensor, visible: Tensor | None = None) -> Memory:
-        """From the encoder's (B, ..., depth). Only the `visible` cells, (L,) or (B, L), count."""
+        """Computes all that depends on the images alone, from their features (B, ..., depth).
+
+        If `visible` is given, as (L,) or (B, L), the decoder can see only those cells.
+        """
         cells = self.cells(features.flatten(1, -2).to(self.initial.weight.dtype))
         mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
@@ -108,20 +138,24 @@ class Decoder(nn.Module):
     def prepare_for(
         self, readout: Readout, features: Tensor, visible: Tensor | None = None
     ) -> Memory:
-        """`prepare`, and whatever else `step` needs under that read-out."""
-        if readout.mixes_words:
-            raise CaptioningError("--readout marginal needs --decoder votes. Choose another.")
+        """Calls `prepare`, and adds anything else that `step` needs under this read-out."""
+        if readout.mixes_words and not self.gives_cell_log_probs():
+            raise CaptioningError(
+                f"--readout marginal needs p(word | cell) for every cell, which "
+                f"{type(self).__name__} does not give. Only votes with its built-in step does. "
+                "Choose another read-out, such as expected or argmax."
+            )
         return self.prepare(features, visible)
 
     def start(self, memory: Memory, captions: int) -> Any:
-        """The state before the first word. Here, ``h, c = tanh(W layer_norm(mean cell))``."""
+        """Returns the state before the first word: ``h, c = tanh(W layer_norm(mean cell))``."""
         first = self.initial(F.layer_norm(memory.mean, (self.width,))).type_as(memory.mean).tanh()
         return LstmState(*first.expand(-1, captions, -1).chunk(2, dim=-1))
 
     def step(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        """From the previous `word` (B, N) to the new state, logits (B, N, V) and attention.
+        """Takes the previous `word` (B, N). Returns the new state, logits (B, N, V) and attention.
 
         `position` (B, N) counts words from 0. Every tensor in the state is (B, N, ...).
         """
@@ -131,19 +165,37 @@ class Decoder(nn.Module):
     def advance(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        """`step` up to the output layer, which teacher forcing can then run once for all words."""
+        """`step` without the output layer, which teacher forcing then runs once for all words."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
     @classmethod
+    def gives_cell_log_probs(cls) -> bool:
+        """Whether the decoder can give p(word | cell) for every cell, by `cell_log_probs`.
+
+        The estimators `vimco` and `exact`, the marginal read-out and the posterior all need that.
+        """
+        return False
+
+    def cell_log_probs(
+        self,
+        features: Tensor,
+        tokens: Tensor,
+        draws: int = 0,
+        visible: Tensor | None = None,
+        shared_draws: bool = False,
+    ) -> CellLogProbs:
+        """Returns p(word | cell) for every word and cell, and samples `draws` cells a word."""
+        raise NotImplementedError(f"{type(self).__name__} does not give p(word | cell)")
+
+    @classmethod
     def has_own_step(cls) -> bool:
-        """If so, nothing is assumed of the decoder, and every word goes through that `step`."""
-        return cls.step is not Decoder.step
+        return not cls.gives_cell_log_probs()
 
     def embed(self, word: Tensor) -> Tensor:
         return self.dropout(self.embedding(word))
 
     def query(self, hidden: Tensor, embedding: Tensor) -> Tensor:
-        """``h + W e``: the state, and the previous word."""
+        """``h + W e``: the attention's query, made of the state and the previous word."""
         return hidden + self.word_query(embedding) if self.word_query else hidden
 
     def distribution(
@@ -165,7 +217,7 @@ class Decoder(nn.Module):
         readout: Readout,
         bias: Tensor | float = 0,
     ) -> AttentionOutput:
-        """The attention distribution, and what `readout` takes from it."""
+        """Computes the attention distribution, and reads the cells by `readout`."""
         log_alpha = self.distribution(memory, query, position, bias)
         pick = readout(log_alpha, position)
         context, gate = pick.read(memory.values), torch.ones_like(pick.log_prob)
@@ -176,20 +228,21 @@ class Decoder(nn.Module):
         features: Tensor,
         tokens: Tensor,
         readout: Readout | None = None,
-        copies: int = 1,
+        samples: int = 1,
         visible: Tensor | None = None,
     ) -> Trace:
         """Teacher forcing along `tokens` (B, N, T), by default with soft attention.
 
-        Each caption is run `copies` times, in adjacent slots, under one dropout mask.
+        Each caption is run `samples` times with the same dropout mask. Its runs are adjacent on the
+        second axis of the result, which is (B, N x samples, T).
         """
-        readout, tokens = readout or Expected(), tokens.repeat_interleave(copies, dim=1)
+        readout, tokens = readout or Expected(), tokens.repeat_interleave(samples, dim=1)
         memory = self.prepare_for(readout, features, visible)
         state = self.start(memory, tokens.shape[1])
-        with self.dropout.shared(copies):
-            if self.has_own_step() or readout.mixes_words:
-                return teacher_force(self.step, nn.Identity(), memory, state, tokens, readout)
-            return teacher_force(self.advance, self.output, memory, state, tokens, readout)
+        with self.dropout.shared(samples):
+            if type(self).step is Decoder.step:  # the output layer can then wait for all words
+                return teacher_force(self.advance, self.output, memory, state, tokens, readout)
+            return teacher_force(self.step, nn.Identity(), memory, state, tokens, readout)
 
 
 class Cells(nn.Module):
@@ -218,37 +271,41 @@ class Cells(nn.Module):
 
 
 class SharedDropout(nn.Dropout):
-    """Can give a caption's runs one mask, so that their rewards differ by their cells alone."""
+    """Dropout that can use one mask for all the sampled runs of a caption.
 
-    copies = 1
+    Their rewards then differ only because they read different cells, which makes a better baseline.
+    """
+
+    samples = 1
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, N, ...)."""
-        if self.copies == 1 or x.shape[1] % self.copies:
+        """Takes (B, N, ...), where each group of `samples` entries along N is one caption."""
+        if self.samples == 1 or x.shape[1] % self.samples:
             return super().forward(x)
-        mask = super().forward(torch.ones_like(x[:, :: self.copies]))
-        return x * mask.repeat_interleave(self.copies, dim=1)
+        mask = super().forward(torch.ones_like(x[:, :: self.samples]))
+        return x * mask.repeat_interleave(self.samples, dim=1)
 
     @contextmanager
-    def shared(self, copies: int) -> Iterator[None]:
-        self.copies = copies
+    def shared(self, samples: int) -> Iterator[None]:
+        self.samples = samples
         try:
             yield
         finally:
-            self.copies = 1
+            self.samples = 1
 
 
 @torch.no_grad()
 def initialise(decoder: Any, lstm_inputs: Sequence[int]) -> None:
-    """The first weights with which the built-in decoders learn fastest.
+    """Initialises a built-in decoder's LSTM, embedding and output layer so that it learns quickly.
 
-    Each input of the LSTM is scaled as a linear layer of its own, and one bias of two is kept.
+    The weights for each of the LSTM's inputs are scaled as a separate linear layer's would be.
+    torch's LSTM has two biases that do the same job, so the second is frozen at zero.
     """
     w_ih, w_hh, b_ih, b_hh = decoder.lstm.parameters()
     blocks = (*w_ih.split(list(lstm_inputs), dim=1), w_hh, b_ih)
     for block, fan_in in zip(blocks, (*lstm_inputs, w_hh.shape[1], lstm_inputs[0]), strict=True):
         block.uniform_(-(fan_in**-0.5), fan_in**-0.5)
-    b_ih.chunk(4)[1].add_(1.5)  # the forget gate starts open, so that the first state lasts
+    b_ih.chunk(4)[1].add_(1.5)  # an open forget gate lets the first state reach later words
     b_hh.requires_grad_(False).zero_()
     decoder.embedding.weight.mul_(0.5)
     decoder.output.weight.mul_(2)

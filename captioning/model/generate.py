@@ -1,7 +1,7 @@
 """Writing captions with any decoder: beam search and sampling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,10 @@ class Hypotheses(NamedTuple):
 def sample_captions(
     decoder: Decoder, features: Tensor, readout: Readout, count: int, max_words: int
 ) -> Trace:
-    """`count` independent captions of each image, of any tokens but padding. It has gradients."""
+    """Samples `count` captions of each image. Any token but padding may be drawn.
+
+    Unlike beam search, it keeps the gradient, for self-critical training.
+    """
     memory = decoder.prepare_for(readout, features)
     state = decoder.start(memory, count)
     token = torch.full((len(features), count), START, device=features.device)
@@ -40,9 +43,10 @@ def sample_captions(
         token = (draw(log_probs[..., PAD + 1 :], 1)[..., 0] + PAD + 1).where(going, PAD)
         log_prob = log_probs.gather(-1, token[..., None])[..., 0]
         steps.append(Trace(token, going, log_prob, log_probs.mean(-1), *attention[1:]))
-        if not (going := going & (token != END)).any():
+        going = going & (token != END)
+        if not going.any():
             break
-    return Trace(*(torch.stack(column, dim=2) for column in zip(*steps, strict=True))).masked()
+    return _map_tensors(lambda *column: torch.stack(column, dim=2), *steps).masked()
 
 
 @torch.no_grad()
@@ -58,12 +62,15 @@ def beam_search(
     visible: Tensor | None = None,
     alternatives: int = 0,
 ) -> Hypotheses:
-    """Each image's `beam` captions, the best first. Greedy search is a beam of one.
+    """Returns `beam` captions of each image, the best first. A beam of one is greedy search.
 
-    A caption that ends keeps its slot, so the beam narrows until all have ended, and then the
-    image leaves the batch. Captions cut off at `max_words` rank below those that ended. Slots
-    for which no distinct caption exists have an empty mask. With `no_repeat`, no phrase of that
-    many words comes twice. Every caption starts with `prefix`, and sees the `visible` cells alone.
+    Each image has `beam` slots. A caption that ends keeps its slot, so the beam narrows. Once all
+    its captions have ended, the image leaves the batch. A caption that is cut off at `max_words`
+    ranks below those that ended. If there are fewer distinct captions than slots, the spare slots
+    have an empty mask. The trace has no `hidden`.
+
+    With `no_repeat`, no phrase of that many words occurs twice. Every caption starts with `prefix`,
+    and sees only the `visible` cells.
     """
     memory = decoder.prepare_for(readout, features, visible)
     state = decoder.start(memory, 1)
@@ -78,7 +85,7 @@ def beam_search(
         position = torch.full_like(token, t)
         state, logits, attention = decoder.step(memory, state, token, position, readout)
         log_probs = logits.log_softmax(-1, dtype=memory.mean.dtype)
-        details = log_probs.mean(-1), *attention[1:]
+        details = log_probs.mean(-1), *attention._replace(hidden=None)[1:]
         likeliest = _likeliest(log_probs, alternatives)
         if t < len(prefix):
             log_probs[..., : prefix[t]] = log_probs[..., prefix[t] + 1 :] = -math.inf
@@ -111,7 +118,7 @@ def beam_search(
 
 
 def reorder(tree: Any, slots: Tensor) -> Any:
-    """Each image's `slots` (B, N), of every tensor (B, N or 1, ...) in `tree`."""
+    """Selects the entries `slots` (B, N) of each image, from every (B, N or 1, ...) in `tree`."""
     rows = slots + slots.shape[1] * torch.arange(len(slots), device=slots.device)[:, None]
 
     def take(x: Tensor) -> Tensor:
@@ -119,6 +126,11 @@ def reorder(tree: Any, slots: Tensor) -> Any:
         return x.expand(shape).flatten(0, 1).index_select(0, rows.flatten()).view(shape)
 
     return tree_map_only(Tensor, take, tree)
+
+
+def _map_tensors(function: Callable[..., Tensor], *trees: Any) -> Any:
+    """Calls `function` on the matching tensors of several trees. A None stays None."""
+    return tree_map(lambda *leaves: None if leaves[0] is None else function(*leaves), *trees)
 
 
 def _select(tree: Any, images: Tensor) -> Any:
@@ -137,14 +149,15 @@ def _likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _forbid_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:
     """Rules out, in place, each word that would complete a phrase of `size` for the second time."""
-    if (length := tokens.shape[-1]) >= size:
+    length = tokens.shape[-1]
+    if length >= size:
         phrases = tokens.unfold(-1, size, 1)  # (B, N, length - size + 1, size)
         begun_again = (phrases[..., :-1] == tokens[..., None, length - size + 1 :]).all(-1)
         log_probs.scatter_(-1, phrases[..., -1].where(begun_again, PAD), -math.inf)
 
 
 def penalised_log_prob(trace: Trace, length_penalty: float) -> Tensor:
-    """(B, N), what ranks captions: ``log p / length ** length_penalty``, the end counted."""
+    """``log p / length ** length_penalty``, (B, N), which ranks captions. The end token counts."""
     return trace.log_prob.sum(-1) / trace.mask.sum(-1).clamp(min=1) ** length_penalty
 
 
@@ -153,7 +166,7 @@ def _has_ended(token: Tensor) -> Tensor:
 
 
 def _best_words(log_probs: Tensor, total: Tensor, ended: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The best continuations, one for each slot: their parents, tokens and log-probabilities."""
+    """Picks the best continuation for each slot. Returns parents, tokens and log-probabilities."""
     beam = total.shape[1]
     log_prob, token = log_probs.topk(min(beam, log_probs.shape[-1]))  # (B, N, K)
     # A caption that has ended can go on in one way only: by padding, at no cost.
@@ -167,15 +180,15 @@ def _best_words(log_probs: Tensor, total: Tensor, ended: Tensor) -> tuple[Tensor
 
 
 def _extended(so_far: Hypotheses | None, parent: Tensor, newest: Hypotheses) -> Hypotheses:
-    """Each parent's words, and one more."""
-    word = tree_map(lambda x: x[:, :, None], newest)
+    """Appends each slot's newest word to the words of its parent."""
+    word = _map_tensors(lambda x: x[:, :, None], newest)
     if so_far is None:
         return word
-    return tree_map(lambda old, new: torch.cat([old, new], dim=2), reorder(so_far, parent), word)
+    return _map_tensors(lambda *both: torch.cat(both, dim=2), reorder(so_far, parent), word)
 
 
 def _gathered(finished: list[tuple[Tensor, Hypotheses]], count: int) -> Hypotheses:
-    """The images in their first order, padded to the length of those that finished last."""
+    """Puts the finished images back in their original order, padded to the longest caption."""
     images, parts = zip(*finished, strict=True)
 
     def gather(*pieces: Tensor) -> Tensor:
@@ -184,12 +197,12 @@ def _gathered(finished: list[tuple[Tensor, Hypotheses]], count: int) -> Hypothes
             whole[rows, :, : piece.shape[2]] = piece
         return whole
 
-    found = tree_map(gather, *parts)
+    found = _map_tensors(gather, *parts)
     return found._replace(trace=found.trace.masked())
 
 
 def _ranked(found: Hypotheses, length_penalty: float) -> Hypotheses:
-    """Captions that ended, then those cut off, then vacant slots; each kind by its score."""
+    """Sorts by score, with captions that ended before those cut off, and vacant slots last."""
     scores = penalised_log_prob(found.trace, length_penalty)
     found = reorder(found, scores.argsort(dim=1, descending=True, stable=True))
     kind = (found.trace.tokens == END).any(-1).int() + found.trace.mask.any(-1).int()

@@ -6,9 +6,9 @@
     u_i         = L_o tanh(L_a a_i)                 what cell i suggests
     p(word)     = softmax(g + read(alpha, u))
 
-What was read is not fed back, so a choice of cell affects one word alone, and all the words of a
-known caption can attend at once. This departs from Xu et al. As L_o is linear, the cells are read
-before it, and it runs once on the sum.
+Unlike in Xu et al., what was read is not fed back into the LSTM. So a choice of cell affects only
+one word, and under teacher forcing all words can attend at once. Since L_o is linear, the code
+reads the cells before that layer, and applies it once to the sum.
 """
 
 from contextlib import nullcontext
@@ -22,34 +22,27 @@ from captioning.config.settings import DecoderSettings
 from captioning.data.vocabulary import PAD, START
 from captioning.encoders.encoder import Grid
 from captioning.model.attention.readouts import Expected, Readout, draw, draw_shared
-from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise
+from captioning.model.decoder import (
+    AttentionOutput,
+    CellLogProbs,
+    Decoder,
+    LstmState,
+    Memory,
+    initialise,
+)
 from captioning.model.teacher_forcing import Trace, word_log_probs
 from captioning.system.devices import full_precision, has_bf16
+from captioning.system.transfers import to_device
 
-TINY = 1e-30  # a probability that stands for zero
+TINY = 1e-30  # the least probability, so that its log is finite
 
 
-class CellLogProbs(NamedTuple):
-    """Captions, with each word's log-probability given each cell. Zero outside the mask."""
+class Sentence(NamedTuple):
+    """What the LSTM makes of the words so far, at each position."""
 
-    tokens: Tensor  # (B, N, T)
-    mask: Tensor  # (B, N, T)
-    log_prob: Tensor  # (B, N, T, L), of the token, had that cell been read
-    mean_log_prob: Tensor  # (B, N, T, L), over the vocabulary
-    log_alpha: Tensor  # (B, N, T, L)
-    drawn: Tensor  # (B, N, T, K), cells drawn from alpha
-
-    @property
-    def posterior(self) -> Tensor:
-        """(B, N, T, L): ``alpha_i p(word | i) / p(word)``, the cell that a word came from."""
-        return (self.log_alpha + self.log_prob).softmax(-1)
-
-    def as_trace(self, log_prob: Tensor, mean_log_prob: Tensor) -> Trace:
-        """With one figure (B, N, T) for each word, made from those of its cells."""
-        ones = self.mask.to(log_prob.dtype)
-        words = log_prob * ones, mean_log_prob * ones
-        alpha = self.log_alpha.exp() * ones[..., None]
-        return Trace(self.tokens, self.mask, *words, self.log_alpha, alpha, 0 * ones, ones)
+    hidden: Tensor  # (B, N, T, H)
+    query: Tensor  # (B, N, T, H), h + W e
+    suggested: Tensor  # (B, N, T, E), g before L_o
 
 
 class Votes(Decoder):
@@ -72,13 +65,13 @@ class Votes(Decoder):
     def prepare_for(
         self, readout: Readout, features: Tensor, visible: Tensor | None = None
     ) -> Memory:
-        memory = self.prepare(features, visible)
+        memory = super().prepare_for(readout, features, visible)
         if not readout.mixes_words:
             return memory
         return memory._replace(votes=F.linear(memory.values, self.output.weight).softmax(-1))
 
-    def read_words(self, words: Tensor, state: LstmState) -> tuple[Tensor, Tensor, LstmState]:
-        """From `words` (B, N, T) to the queries (B, N, T, H), and g before L_o (B, N, T, E)."""
+    def read_words(self, words: Tensor, state: LstmState) -> tuple[Sentence, LstmState]:
+        """Runs the LSTM over `words` (B, N, T). Returns its results, and its last state."""
         e = self.embed(words)
         first = tuple(x.flatten(0, 1)[None].contiguous() for x in state)
         self.lstm.train(self.training or torch.is_grad_enabled())  # cuDNN's backward needs it
@@ -88,50 +81,66 @@ class Votes(Decoder):
         h = h.unflatten(0, words.shape[:2])
         suggested = self.dropout((self.deep_word(e) + self.deep_state(h)).tanh())
         state = LstmState(*(x.view(state.hidden.shape).type_as(e) for x in last))
-        return self.query(h, e), suggested, state
+        return Sentence(h.type_as(e), self.query(h, e), suggested), state
 
     def step(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        """For the marginal: with g and u as distributions, ``p(word | i) = g u_i / (g . u_i)``."""
+        """Under the marginal read-out, the logits are ``log sum_i alpha_i p(word | i)``.
+
+        With g and u_i as distributions over the words, ``p(word | i) = g u_i / (g . u_i)``.
+        """
         if not readout.mixes_words:
             return super().step(memory, state, word, position, readout)
-        query, suggested, state = self.read_words(word[..., None], state)
-        attention = self.attend(memory, query[:, :, 0], position, readout)
-        g, u = self.output(suggested[:, :, 0]).softmax(-1), memory.votes  # (B, N, V), (B, L, V)
+        state, suggested, attention = self._read_and_attend(memory, state, word, position, readout)
+        g, u = self.output(suggested).softmax(-1), memory.votes  # (B, N, V), (B, L, V)
         marginal = g * ((attention.weights / (g @ u.mT).clamp(min=TINY)) @ u)
         return state, marginal.type_as(memory.mean).clamp(min=TINY).log(), attention
-
-    @classmethod
-    def has_own_step(cls) -> bool:
-        return cls.step is not Votes.step
 
     def advance(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        query, suggested, state = self.read_words(word[..., None], state)
-        attention = self.attend(memory, query[:, :, 0], position, readout)
-        return state, suggested[:, :, 0] + attention.context, attention
+        state, suggested, attention = self._read_and_attend(memory, state, word, position, readout)
+        return state, suggested + attention.context, attention
+
+    def _read_and_attend(
+        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
+    ) -> tuple[LstmState, Tensor, AttentionOutput]:
+        """Returns the new state, g before L_o, and the attention, for one word."""
+        sentence, state = self.read_words(word[..., None], state)
+        attention = self.attend(memory, sentence.query[:, :, 0], position, readout)
+        return state, sentence.suggested[:, :, 0], attention._replace(hidden=state.hidden)
+
+    @classmethod
+    def gives_cell_log_probs(cls) -> bool:
+        """False for a subclass that changes the step, as the equations above then do not hold."""
+        return cls.step is Votes.step and cls.advance is Votes.advance
 
     def forward(
         self,
         features: Tensor,
         tokens: Tensor,
         readout: Readout | None = None,
-        copies: int = 1,
+        samples: int = 1,
         visible: Tensor | None = None,
     ) -> Trace:
-        """Equals the loop over `step`, with all words at once."""
+        """Gives the same result as the loop over `step`, but computes all words at once."""
         readout = readout or Expected()
-        if self.has_own_step() or readout.mixes_words or copies > 1:
-            return super().forward(features, tokens, readout, copies, visible)
+        if not self.gives_cell_log_probs() or readout.mixes_words or samples > 1:
+            return super().forward(features, tokens, readout, samples, visible)
         memory, words = self.prepare(features, visible), Words(tokens, features.device)
-        query, suggested, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
-        attention = self.attend(memory, words.take(query), words.position, readout)
-        deep = words.take(suggested) + attention.context  # (B, M, E)
+        sentence, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
+        attention = self.attend(memory, words.take(sentence.query), words.position, readout)
+        deep = words.take(sentence.suggested) + attention.context  # (B, M, E)
         log_probs = word_log_probs(self.output, deep, words.targets, words.mask)
-        columns = (*log_probs, *attention[1:])
-        return Trace(words.tokens, words.tokens != PAD, *map(words.put, columns))
+        columns = (
+            *log_probs,
+            attention.log_alpha,
+            attention.weights,
+            attention.log_pick,
+            attention.gate,
+        )
+        return Trace(*words.spread(*columns), hidden=words.masked(sentence.hidden))
 
     def cell_log_probs(
         self,
@@ -141,24 +150,28 @@ class Votes(Decoder):
         visible: Tensor | None = None,
         shared_draws: bool = False,
     ) -> CellLogProbs:
-        """p(word | cell) for every word and cell, and `draws` cells drawn for each word."""
         memory, words = self.prepare(features, visible), Words(tokens, features.device)
-        query, suggested, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
-        log_alpha = self.distribution(memory, words.take(query), words.position)  # (B, M, L)
+        sentence, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
+        query = words.take(sentence.query)
+        log_alpha = self.distribution(memory, query, words.position)  # (B, M, L)
         drawn = (draw_shared if shared_draws else draw)(log_alpha, draws)
-        g, u = self.output(words.take(suggested)), F.linear(memory.values, self.output.weight)
-        columns = (*pair_log_probs(g, u, words.targets), log_alpha, drawn)
-        return CellLogProbs(words.tokens, words.tokens != PAD, *map(words.put, columns))
+        g = self.output(words.take(sentence.suggested))  # (B, M, V)
+        u = F.linear(memory.values, self.output.weight)  # (B, L, V)
+        columns = *pair_log_probs(g, u, words.targets), log_alpha, drawn
+        return CellLogProbs(*words.spread(*columns), hidden=words.masked(sentence.hidden))
 
 
 class Words:
-    """The words of `tokens` (B, N, T), with each image's in one row (B, M) and the padding last."""
+    """Packs the words of all of an image's captions into one row, so that less is padding.
+
+    `tokens` is (B, N, T), and a packed tensor is (B, M, ...), for at most M words an image.
+    """
 
     def __init__(self, tokens: Tensor, device: torch.device) -> None:
         real, order = (tokens != PAD).cpu().flatten(1).sort(dim=1, descending=True, stable=True)
         most = int(real.sum(1).max())
-        self.mask, self.order = real[:, :most], order[:, :most].to(device)
-        self.tokens = tokens.to(device)
+        self.mask, self.order = real[:, :most], to_device(order[:, :most], device)
+        self.tokens = to_device(tokens, device)
         self.images = torch.arange(len(tokens), device=device)[:, None]
         self.previous = F.pad(self.tokens, (1, -1), value=START)
         self.targets, self.position = self.take(self.tokens), self.order % tokens.shape[2]
@@ -174,16 +187,20 @@ class Words:
         whole[self.images, self.order] = x * real
         return whole.unflatten(1, self.tokens.shape[1:])
 
+    def spread(self, *columns: Tensor) -> tuple[Any, ...]:
+        """Returns the tokens, their mask, and each packed column as (B, N, T, ...)."""
+        return self.tokens, self.tokens != PAD, *map(self.put, columns)
 
-def tries_every_cell(decoder: type[Decoder]) -> bool:
-    """Whether `cell_log_probs` describes that decoder."""
-    return issubclass(decoder, Votes) and not decoder.has_own_step()
+    def masked(self, x: Tensor) -> Tensor:
+        """Sets the padding of (B, N, T, H) to zero."""
+        return x * (self.tokens != PAD)[..., None]
 
 
 def pair_log_probs(g: Tensor, u: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """`word_log_probs` of the logits ``g_m + u_l``, for every m and l, without forming them.
+    """Returns what `word_log_probs` would for the logits ``g_m + u_l``, for every word and cell.
 
-    (..., M, V), (..., L, V), (..., M) -> (..., M, L). The normalisers are ``exp(g) @ exp(u).T``.
+    (..., M, V), (..., L, V), (..., M) -> (..., M, L). The (M, L, V) logits are never formed, as
+    their softmaxes' normalisers are the matrix product ``exp(g) @ exp(u).T``.
     """
     dtype = torch.promote_types(g.dtype, torch.float32)
     g, u = (x - x.detach().amax(-1, keepdim=True) for x in (g, u))

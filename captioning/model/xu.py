@@ -53,5 +53,5 @@ class Xu(Decoder):
         h, c = (x.unflatten(0, word.shape).type_as(e) for x in rows)  # (1, 2, 3)
 
         deep = self.deep_word(e) + self.deep_state(torch.cat([h, z], -1))  # (7), before L_o
-        attention = attention._replace(context=z, gate=beta[..., 0])
+        attention = attention._replace(context=z, gate=beta[..., 0], hidden=state[0])
         return LstmState(h, c), self.dropout(deep.tanh()), attention

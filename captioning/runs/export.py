@@ -17,11 +17,13 @@ CARD = "README.md"
 
 
 def refuse_overwriting(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """The card is written last. Without one, a file may be what a killed export of ours wrote."""
+    """Raises if the export would replace a different file, or another export's card.
+
+    The card is written last, so an identical file without one is left from a killed export.
+    """
     for name in (CARD, *contents):
-        if (file := folder / name).exists() and (
-            name == CARD or file.read_bytes() != contents[name]
-        ):
+        file = folder / name
+        if file.exists() and (name == CARD or file.read_bytes() != contents[name]):
             raise CaptioningError(
                 f"{file} exists, and nothing was overwritten. Delete it, or give another folder."
             )
@@ -30,7 +32,7 @@ def refuse_overwriting(folder: Path, contents: Mapping[str, bytes]) -> None:
 def export(
     model: str, folder: Path, credit: str | None, onnx: Mapping[str, bytes], int8: bool
 ) -> list[models.Origin]:
-    """Writes the files of `onnx` too. Returns the model's origin, and then its ancestors'."""
+    """Writes the model, the files in `onnx` and a card. Returns its and its ancestors' origins."""
     settings, tensors, header = models.read_model(model)
     settings = replace(settings, credit=credit or settings.credit)
     if settings.encoder_weights:
@@ -57,8 +59,7 @@ def export(
     )
     contents = {**onnx, models.FILE: models.shared_file(settings, tensors, header)}
     refuse_overwriting(folder, contents)
-    for partial in folder.glob(".partial-*"):  # of a killed export, perhaps in another container
-        partial.unlink()
+    files.remove_partial_files(folder, everything=True)  # a killed export may have left some
     for name, content in contents.items():
         files.write_bytes(folder / name, content)
     files.write_text(folder / CARD, text.rstrip() + "\n")
@@ -66,8 +67,9 @@ def export(
 
 
 def _own_summary(file: Path) -> dict[str, Any]:
-    """That of the run around `file`, unless the run made another model than this one."""
-    if not (run := Run(file.parent)).finished:
+    """The summary of the run whose folder holds `file`, if its scores are of this very model."""
+    run = Run(file.parent)
+    if not run.finished:
         return {}
     summary = run.summary()
     return summary if summary["model"] == files.content_hash(file) else {}

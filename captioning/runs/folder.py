@@ -24,6 +24,8 @@ from captioning.system.errors import CaptioningError
 
 
 class Run:
+    """The paths in a run folder, and the reading and writing of its records."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config_file = folder / "config.json"
@@ -33,11 +35,13 @@ class Run:
         self.start_file = folder / "start.safetensors"  # a copy of --init, which may change later
         self.summary_file = folder / "summary.json"  # written last, so it marks a finished run
         self.evaluations = folder / "eval"
+        self.earlier = folder / "earlier"  # the results from before each `resume --epochs`
         self.overlays = folder / "figures" / "overlays"
 
     @classmethod
     def open(cls, path: str | Path) -> "Run":
-        if not (run := cls(Path(path))).config_file.is_file():
+        run = cls(Path(path))
+        if not run.config_file.is_file():
             cause = "it has no config.json" if run.folder.exists() else "it does not exist"
             raise CaptioningError(
                 f"{path} is not a run folder: {cause}. Give a folder that `captioning train` "
@@ -52,17 +56,37 @@ class Run:
     def create(self, settings: Settings, provenance: Mapping[str, Any]) -> None:
         write_record(self.config_file, {"config": asdict(settings), "provenance": provenance})
 
-    def amend(self, changes: Mapping[str, Any]) -> None:
-        """Change some settings, such as where the data is. The file keeps its format version."""
+    def amend(
+        self, settings: Mapping[str, Any], provenance: Mapping[str, Any] | None = None
+    ) -> None:
+        """Changes some settings, such as where the data is. The file keeps its format version."""
         record = files.read_json(self.config_file)
-        record["config"] |= changes
+        record["config"] |= settings
+        record["provenance"] |= provenance or {}
         write_record(self.config_file, record)
+
+    def reopen(self) -> Path:
+        """Makes a finished run unfinished, after copying its results. Returns the copy's folder.
+
+        The copy is a finished run of its own, without a checkpoint. The summary is copied last and
+        deleted last, so a kill at any point leaves the results whole in at least one place.
+        """
+        copy = self.earlier / f"epochs-{self.summary()['epochs']}"
+        results = [self.config_file, self.metrics_file, self.model_file]
+        results += [*self.evaluations.glob("[!.]*"), *self.overlays.glob("[!.]*")]
+        for file in filter(Path.is_file, [*results, self.summary_file]):
+            files.write_bytes(copy / file.relative_to(self.folder), file.read_bytes())
+        self.summary_file.unlink()
+        return copy
 
     def settings(self) -> Settings:
         return parse_settings(read_record(self.config_file), self.config_file)
 
     def words(self, captions: Iterable[str]) -> list[str]:
-        """The vocabulary of its weights, if it has any. `captions` are its training captions."""
+        """The vocabulary of the run's saved weights, or [] if it has saved none yet.
+
+        Some earlier formats need the training `captions` to rebuild it.
+        """
         for file, kind in ((self.model_file, "model"), (self.checkpoint_file, "checkpoint")):
             if file.exists():
                 words = read_tensors(file, kind)[1].get("words")
@@ -73,7 +97,7 @@ class Run:
         return read_record(self.config_file)["provenance"]
 
     def details(self, evaluation: str) -> list[dict[str, Any]]:
-        """What an evaluation, such as "test", kept of each image."""
+        """Returns each image's caption, maps and scores from an evaluation, such as "test"."""
         return read_record(self.evaluations / f"{evaluation}-details.json")["images"]
 
     def summary(self) -> dict[str, Any]:
@@ -89,9 +113,10 @@ class Run:
         return rows
 
     def _drop_cut_row(self) -> None:
-        """Otherwise the next row would be joined to it."""
+        """Removes a half-written last row, to which the next row would otherwise be joined."""
         content = self.metrics_file.read_bytes()
-        if (whole := content.rfind(b"\n") + 1) < len(content):
+        whole = content.rfind(b"\n") + 1
+        if whole < len(content):
             log.warning("%s: its last row is cut short, and is left out.", self.metrics_file)
             os.truncate(self.metrics_file, whole)
 
@@ -114,7 +139,10 @@ class Run:
 
 
 def provenance(records: Iterable[object], encoder: str, device: torch.device) -> dict[str, Any]:
-    """`records` are the data, in any form that JSON takes. `encoder` is its identity."""
+    """Describes what a run is made from: a digest of the data, the encoder and the software.
+
+    `records` are the data, in any form that JSON takes, and `encoder` is `Encoder.identity`.
+    """
     digest = hashlib.sha256()
     for record in records:
         digest.update(json.dumps(record).encode())
@@ -134,7 +162,7 @@ def provenance(records: Iterable[object], encoder: str, device: torch.device) ->
 
 
 def _commit() -> str | None:
-    """Of this package's own checkout, if it runs from one."""
+    """The git commit of this package, if it runs from a checkout."""
     git = ["git", "--git-dir", str(Path(__file__).parents[2] / ".git"), "rev-parse", "HEAD"]
     try:
         return subprocess.run(git, capture_output=True, text=True, check=True).stdout.strip()

@@ -54,7 +54,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
-    """From a run's config.json, or a model file's header. No default stands in for a value."""
+    """Reads the settings in a config.json or a model file's header. A missing one is an error."""
     try:
         return Settings(**{name: record["config"][name] for name in TABLE})
     except (KeyError, TypeError, CaptioningError) as error:
@@ -65,7 +65,8 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
 
 def _current(record: Any, tensors: dict[str, Tensor], path: Path) -> dict[str, Any]:
     """`record` and `tensors`, brought up to the current format in place."""
-    if not isinstance(record, dict) or not isinstance(version := record.get("format_version"), int):
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
         raise CaptioningError(
             f"{path} was not written by show-attend-tell. Give a run of `captioning train`."
         )

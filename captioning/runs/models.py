@@ -19,7 +19,7 @@ from torch import Tensor
 from captioning.config.settings import Settings
 from captioning.runs.folder import Run
 from captioning.runs.formats import parse_settings, read_tensors, serialise
-from captioning.system import files, hub
+from captioning.system import files, hub, plugins
 from captioning.system.errors import CaptioningError
 
 FILE = "model.safetensors"
@@ -34,14 +34,14 @@ COCO_CREDIT = (
 
 
 def is_path(model: str | Path) -> bool:
-    """A model of the user's own comes before a demo model of the same name."""
+    """Whether `model` is a local path. A local model hides a demo model of the same name."""
     if str(model) in DEMOS:
         return os.path.isfile(model) or Path(model, FILE).is_file()
     return not hub.is_address(str(model))
 
 
 def model_file(model: str | Path) -> Path:
-    """Of a run folder, a file, a demo model's name or hf://owner/name, which is fetched."""
+    """The model file of a run folder, a file, a demo model, or hf://owner/name once fetched."""
     if is_path(model):
         return Path(model, FILE) if Path(model).is_dir() else Path(model)
     if str(model) in DEMOS:
@@ -61,8 +61,9 @@ def labels(models: list[str]) -> list[str]:
 
 
 def read_model(model: str | Path) -> tuple[Settings, dict[str, Tensor], dict[str, Any]]:
-    """Its settings, tensors and header. Nothing is imported."""
-    if not (file := model_file(model)).is_file():
+    """Returns a model's settings, tensors and header. It imports no plug-in."""
+    file = model_file(model)
+    if not file.is_file():
         raise CaptioningError(
             f"{file} does not exist. Give a model file, a run folder that has trained for an "
             f"epoch, {', '.join(DEMOS)} or hf://owner/name."
@@ -76,13 +77,18 @@ def is_elided(path: str | None) -> bool:
 
 
 def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
-    """The part of a model file's header that holds its settings."""
+    """The settings for a model file's header, with each path cut down to its last part.
+
+    With `remember`, the whole paths are kept in the cache, so that this machine can find them.
+    """
     config = asdict(replace(settings, out=None, cache=None))
     whole = {name: config[name] for name in PATH_SETTINGS if _is_absolute(config[name] or "")}
     config |= {name: _elided(path) for name, path in whole.items()}
     if any(map(_is_absolute, settings.more_data)):
         whole["more_data"] = settings.more_data
         config["more_data"] = [_elided(data) for data in settings.more_data]
+    config["loss"] = [_with_elided_arguments(term) for term in settings.loss]
+    config["estimator"] = _with_elided_arguments(settings.estimator)
     if not (whole and remember):
         return {"config": config}
     key = hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
@@ -95,7 +101,7 @@ def shareable(settings: Settings, remember: bool = True) -> dict[str, Any]:
 def shared_file(
     settings: Settings, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> bytes:
-    """What `read_model` gave, as a file in the current format, with no path of this machine."""
+    """Serialises what `read_model` returned, in the current format and without local paths."""
     kept = {k: v for k, v in header.items() if k not in ("format_version", "paths")}
     return serialise("model", tensors, kept | shareable(settings, remember=False))
 
@@ -109,7 +115,7 @@ class Origin(TypedDict):
 
 
 def origin(model: str, settings: Settings) -> Origin:
-    """`settings` are those of `model`."""
+    """Describes `model`, whose settings are given, for the card of a model fine-tuned from it."""
     from captioning.data import coco  # the readers are slow to import
 
     data = (settings.data, *settings.more_data)
@@ -120,9 +126,10 @@ def origin(model: str, settings: Settings) -> Origin:
 
 
 def _with_local_paths(settings: Settings, header: Mapping[str, Any], file: Path) -> Settings:
-    """With the paths that this machine knows. An encoder's weights may lie beside the model."""
+    """Restores the whole paths where they are known. Encoder weights may lie beside the model."""
     known: dict[str, Any] = {}
-    if str(key := header.get("paths", "")).isalnum():
+    key = str(header.get("paths", ""))
+    if key.isalnum():
         with contextlib.suppress(CaptioningError):
             run = Run(file.parent)
             own = run.config_file.exists() and file == run.model_file
@@ -134,6 +141,15 @@ def _with_local_paths(settings: Settings, header: Mapping[str, Any], file: Path)
         beside = file.absolute().parent / PureWindowsPath(str(settings.encoder_weights)).name
         found |= {"encoder_weights": str(beside)} if beside.is_file() else {}
     return replace(settings, **found)
+
+
+def _with_elided_arguments(name: str) -> str:
+    """Shortens the paths among the arguments of a plug-in that captioning will not need."""
+    if not plugins.is_plugin(name):
+        return name
+    target, arguments = plugins.parse("The plug-in", name)
+    texts = {key: _elided(value) for key, value in arguments.items() if isinstance(value, str)}
+    return str(plugins.Plugin(target, arguments | texts))
 
 
 def _elided(path: str) -> str:

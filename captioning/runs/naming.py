@@ -12,14 +12,16 @@ BY_VALUE = {
     *("preset", "score", "window", "readout", "estimator", "encoder", "decoder"),
     *("optimizer", "schedule", "precision", "tokenizer"),
 }
-# Paths, and how to read them. A hash tells runs apart that differ in these alone.
-UNNAMED = {*vars(Source()), "encoder_weights", "credit"} - {"keep_copies"} - OPERATIONAL
+# Paths and how to read them make poor names. Runs that differ only in these get a hash instead.
+UNNAMED = (
+    {*vars(Source()), "encoder_weights", "credit"} - {"keep_copies", "copy_rule"} - OPERATIONAL
+)
 COMMON_STEMS = ("captions", "metadata", "annotations", "data", "results", "model")
 LONGEST = 120
 
 
 def data_name(data: str) -> str:
-    """A file with a common name, like captions.csv, goes by its folder's."""
+    """A short name for a data set. A file such as captions.csv is named after its folder."""
     path = Path(data).resolve()
     if not path.is_file():
         return safe(path.name)
@@ -42,8 +44,13 @@ def settings_name(attention: str, given: Mapping[str, Any]) -> str:
 
 
 def word_for(name: str, value: Any) -> str:
+    """How one setting appears in a run's name."""
+    if (name, value) == ("estimator", "paper"):  # "paper" alone is the preset
+        return "paper-estimator"
     if name in BY_VALUE:
-        return "paper-estimator" if (name, value) == ("estimator", "paper") else str(value)
+        return str(value).removesuffix(")")  # which ends a plug-in's arguments
+    if name == "loss" and value:
+        return "-".join(term.removesuffix(")") for term in value)
     if name == "init" and value:
         return f"from-{data_name(value)}"
     name = name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Training batches, as a function of the seed, the step and the rank."""
+"""Batches of features and captions. Each depends only on the seed, the step and the rank."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,23 @@ from captioning.data.vocabulary import END, PAD, Vocabulary
 from captioning.encoders.cache import FeatureCache
 from captioning.model.teacher_forcing import pad
 from captioning.system import distributed
-from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.system.process import in_chunks, prefetch
+from captioning.system.transfers import pinned, to_device
 
 
 class Batch(NamedTuple):
-    features: Tensor  # (B, L, D), this rank's images
-    tokens: Tensor  # (B, N, T), on the CPU
-    token_count: int  # on all ranks together
-    ids: Sequence[ImageId] = ()  # of this rank's images
+    """B images with up to N captions each. Under torchrun, these are one rank's share of a step."""
+
+    features: Tensor  # (B, L, D) in half precision, on the model's device
+    tokens: Tensor  # (B, N, T) on the CPU, with end tokens, and padded with zeros
+    token_count: int  # the real tokens, on all ranks together
+    ids: Sequence[ImageId] = ()  # the B images' ids
 
 
 class Batches:
+    """The shuffled batches of one split."""
+
     def __init__(
         self,
         photos: Sequence[Photo],
@@ -46,8 +50,7 @@ class Batches:
             ]
             for photo in photos
         ]
-        if cut := sum(caption[-1] != END for image in self.captions for caption in image):
-            log.info("Training captions cut at --max-words %d: %d.", settings.max_words, cut)
+        self.cut = sum(caption[-1] != END for image in self.captions for caption in image)
         self.per_epoch = math.ceil(len(photos) / settings.batch_size)
         if len(photos) // self.per_epoch < distributed.size():
             raise CaptioningError(
@@ -57,32 +60,31 @@ class Batches:
         self._resident: Tensor | None = None
 
     def log_frequencies(self, words: int) -> Tensor:
-        """Of each of the vocabulary's tokens in the training captions, with one added to each."""
+        """Returns each token's log-frequency in these captions, with add-one smoothing."""
         tokens = (token for image in self.captions for caption in image for token in caption)
         counts = np.bincount(np.fromiter(tokens, np.int32), minlength=words) + 1
         return torch.from_numpy(np.log(counts / counts.sum()))
 
     def rest_of_epoch(self, step: int) -> Iterator[Batch]:
-        """The batches from `step` to the end of its epoch, each made ahead of its use."""
+        """Yields the batches from `step` to the end of its epoch. A thread prepares them."""
         self._keep_on_gpu()
         epoch, first = divmod(step, self.per_epoch)
         order = np.random.default_rng([self.settings.seed, 0, epoch]).permutation(len(self.keys))
         groups = enumerate(np.array_split(order, self.per_epoch)[first:], step)
         for batch in prefetch(lambda group: self._make(*group), groups, 1):
-            pinned = self.device.type == "cuda"  # from other memory, only a waiting copy is safe
-            features = batch.features.to(self.device, non_blocking=pinned)
+            features = to_device(batch.features, self.device)
             if self._resident is not None:
                 features = self._resident[features]
             yield batch._replace(features=features)
 
     def first(self, count: int) -> Batch:
-        """The first images with their captions, whatever the step and the rank."""
+        """Returns a batch of the first `count` images, which is the same on every rank."""
         tokens = pad([image[: self.settings.captions_per_image] for image in self.captions[:count]])
         features = torch.from_numpy(self.cache.read(self.keys[:count])).to(self.device)
         return Batch(features, tokens, int((tokens != PAD).sum()), self.ids[:count])
 
     def _make(self, step: int, images: np.ndarray) -> Batch:
-        """On the CPU. Where the features are on the GPU, it has their rows in their place."""
+        """Makes a batch on the CPU. If the features are kept on the GPU, it holds their indices."""
         rng = np.random.default_rng([self.settings.seed, 1, step])
         drawn = {}
         for image in images.tolist():
@@ -94,11 +96,10 @@ class Batches:
         else:
             features = torch.tensor(own)
         tokens = pad([drawn[image] for image in own])
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):  # this thread would otherwise use GPU 0
-                features = features.pin_memory()
         count = sum(len(caption) for image in drawn.values() for caption in image)
-        return Batch(features, tokens, count, [self.ids[image] for image in own])
+        return Batch(
+            pinned(features, self.device), tokens, count, [self.ids[image] for image in own]
+        )
 
     def _keep_on_gpu(self) -> None:
         """Move all features to the GPU, if they fit in half of its free memory."""

@@ -1,18 +1,26 @@
-"""Settings that do not go together, and settings that do nothing beside others."""
+"""Finds settings that cannot be combined, and settings that others leave without effect."""
 
 from captioning.config.settings import Settings, flag
 from captioning.model import find_decoder, has_marginal
 from captioning.model.attention.readouts import find_readout
 from captioning.model.attention.scores import Score, find_score
 from captioning.model.attention.windows import Window, find_window
-from captioning.model.votes import tries_every_cell
 from captioning.system.errors import CaptioningError
 from captioning.training.estimators import Estimator, find_estimator
+from captioning.training.loss_terms import find_term
 
 MOST_TILES_A_SIDE = 12
 
 
 def refuse_conflicts(settings: Settings) -> None:
+    """Raises if the settings name an unknown part, or parts that cannot work together."""
+    for name in settings.loss:
+        find_term(name)
+    if len(settings.extended_at) != len(settings.extended_from):
+        raise CaptioningError(
+            "--extended-at and --extended-from must have as many numbers as each other. To train "
+            "a run for longer, leave both out and use `captioning resume RUN --epochs N`."
+        )
     if settings.attention not in ("none", "random"):
         find_window(settings.window)
         if find_score(settings.score).same_width and not settings.project_cells:
@@ -21,8 +29,8 @@ def refuse_conflicts(settings: Settings) -> None:
             )
     if find_readout(settings.readout).mixes_words and not has_marginal(settings):
         raise CaptioningError(
-            f"--readout {settings.readout} is for hard attention under --decoder votes. "
-            "Leave it out."
+            f"--readout {settings.readout} is for hard attention under --decoder votes, with its "
+            "built-in step. Leave it out."
         )
     if settings.tiles and (settings.grid or 0) > MOST_TILES_A_SIDE:
         raise CaptioningError(
@@ -31,8 +39,8 @@ def refuse_conflicts(settings: Settings) -> None:
         )
     if settings.attention == "soft" and settings.readout in ("argmax", "sample"):
         raise CaptioningError(
-            f"--readout {settings.readout} passes no gradient to the attention. Train hard, or "
-            "give it to `captioning evaluate` afterwards."
+            f"--readout {settings.readout} passes no gradient to soft attention. Train with hard "
+            "attention, or give it to `captioning evaluate` afterwards."
         )
     if settings.intra and not settings.project_cells:
         raise CaptioningError("--intra works on projected cells. Add --project-cells.")
@@ -44,10 +52,10 @@ def refuse_conflicts(settings: Settings) -> None:
     if settings.attention == "hard":
         estimator = find_estimator(settings.estimator)
         named = f"{flag('estimator')} {settings.estimator}"
-        if estimator.needs_votes and not tries_every_cell(find_decoder(settings.decoder)):
+        if estimator.needs_votes and not find_decoder(settings.decoder).gives_cell_log_probs():
             raise CaptioningError(
                 f"{named} tries many cells for each word, which only --decoder votes can do, with "
-                "its own step. Choose that decoder, or --estimator leave-one-out."
+                "its built-in step. Choose that decoder, or --estimator leave-one-out."
             )
         if settings.samples < estimator.least_samples:
             raise CaptioningError(
@@ -61,7 +69,7 @@ OF_ATTENTION = ("sentinel", "score", "window", "readout", "doubly_stochastic")
 
 
 def unused_settings(settings: Settings) -> dict[str, str]:
-    """Each one's name, and the reason."""
+    """Returns the settings that have no effect beside the others, as name -> reason."""
     unused: dict[str, str] = {}
 
     def unless_used(names: tuple[str, ...], used: tuple[str, ...], part: str) -> None:

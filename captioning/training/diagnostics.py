@@ -1,7 +1,8 @@
-"""What is measured once an epoch beside the captions' scores."""
+"""The validation loss and the gradient's variance, which are measured once an epoch."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -11,7 +12,7 @@ from captioning.encoders.cache import FeatureCache
 from captioning.inference.captioner import Captioner
 from captioning.model.attention.readouts import find_readout
 from captioning.model.teacher_forcing import pad
-from captioning.system.devices import autocast, seeded, without_tf32
+from captioning.system.devices import seeded, without_tf32
 from captioning.system.process import in_chunks
 from captioning.training.batches import Batch
 from captioning.training.objective import Objective
@@ -20,8 +21,19 @@ LOSS_IMAGES = 256
 IMAGES, DRAWS = 8, 4  # for the gradient's variance, which then costs about one training step
 
 
+@contextmanager
+def in_eval_mode(objective: Objective) -> Iterator[None]:
+    """Turns dropout off, and afterwards puts the objective back in its decoder's earlier mode."""
+    training = objective.decoder.training
+    objective.eval()
+    try:
+        yield
+    finally:
+        objective.train(training)
+
+
 def validation_loss(model: Captioner, photos: Sequence[Photo], cache: FeatureCache) -> float:
-    """The negative log-likelihood of a token of the first images' captions, under the read-out."""
+    """The negative log-likelihood per token on the first images, under the model's read-out."""
     settings, vocabulary, device = model.settings, model.vocabulary, model.encoder.device
     total = tokens = 0.0
     with model.running(), seeded(settings.seed, device):
@@ -43,14 +55,14 @@ def gradient_variance(objective: Objective, batch: Batch, draws: int = DRAWS) ->
     Dropout is off and every pass samples its cells, so the variance is the estimator's alone.
     """
     settings, device = objective.settings, batch.features.device
-    sampling = Objective(objective.decoder, replace(settings, anneal=0, expected_share=0)).eval()
+    always_sampling = replace(settings, anneal=0, expected_share=0, loss=())
+    sampling = Objective(objective.decoder, always_sampling)
     parameters = [x for x in objective.decoder.parameters() if x.requires_grad]
     gradients = []
-    with seeded(settings.seed, device):
+    with in_eval_mode(sampling), seeded(settings.seed, device):
         for _ in range(draws):
             sampling.estimator = copy.deepcopy(objective.estimator)  # a pass may move its baseline
-            with autocast(device, settings.precision):
-                loss = sampling(batch).total / batch.token_count
+            loss = sampling(batch).total / batch.token_count
             with without_tf32():
                 parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
             gradients.append(torch.cat([part.flatten() for part in parts]))

@@ -1,12 +1,12 @@
-"""How the gradient reaches the choice of cell.
+"""Gradient estimators for hard attention, whose choice of cell has no derivative.
 
-The path estimators serve every decoder. They sample a path of cells s through each caption, and
-raise ``E_s[log p(y | s)]``, a lower bound on ``log p(y)``, whose gradient is
+The path estimators work with every decoder. They sample a path of cells s, one for each word, and
+maximise ``E_s[log p(y | s)]``, a lower bound on ``log p(y)``. Its gradient is
 
     E_s[ grad log p(y | s)  +  sum_t advantage_t * grad log p(s_t) ]
 
-The per-cell estimators, `Exact` and `Vimco`, need `votes`: there a cell affects one word alone, and
-one pass gives p(word | cell) for all cells.
+The per-cell estimators, `Exact` and `Vimco`, need a decoder that gives p(word | cell) for every
+cell. `votes` can do so in one pass, because there a cell affects only one word.
 """
 
 import math
@@ -19,44 +19,52 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from captioning.config.settings import LossSettings
+from captioning.config.settings import Settings
 from captioning.model.attention.readouts import Pick, Readout, Sample, StraightThrough
-from captioning.model.decoder import Decoder
+from captioning.model.decoder import CellLogProbs, Decoder
 from captioning.model.teacher_forcing import Trace
-from captioning.model.votes import CellLogProbs, Votes
 from captioning.system import distributed, plugins
+from captioning.system.errors import CaptioningError
 
 
 @dataclass(frozen=True)
 class Forcing:
-    """A decoder, some images and their captions. The estimator chooses what is read."""
+    """A decoder with a batch, ready for teacher forcing. The estimator chooses the read-out."""
 
     decoder: Decoder
     features: Tensor  # (B, L, D)
-    tokens: Tensor  # (B, N, T) on the CPU, ending in the end token, and padded
+    tokens: Tensor  # (B, N, T) on the CPU, with end tokens and padding
 
     def trace(self, readout: Readout, copies: int = 1) -> Trace:
-        """Each caption is run `copies` times, in adjacent slots, under one dropout mask."""
+        """Runs each caption `copies` times, with one dropout mask. Returns (B, N x copies, T)."""
         return self.decoder(self.features, self.tokens, readout, copies)
 
     def cell_log_probs(self, draws: int = 0, shared_draws: bool = False) -> CellLogProbs:
-        """p(word | cell) for every word and cell; with `shared_draws`, for the drawn cells."""
-        if not isinstance(self.decoder, Votes) or self.decoder.has_own_step():
-            raise TypeError("This needs the votes decoder. Set needs_votes on the estimator.")
+        """Returns p(word | cell) for every word and cell, and samples `draws` cells a word."""
+        if not self.decoder.gives_cell_log_probs():
+            raise CaptioningError(
+                f"The estimator needs p(word | cell) for every cell, which "
+                f"{type(self.decoder).__name__} does not give. Set needs_votes = True in the "
+                "estimator's class, and train it with --decoder votes."
+            )
         return self.decoder.cell_log_probs(self.features, self.tokens, draws, None, shared_draws)
 
 
 class Estimate(NamedTuple):
-    """The gradient of ``trace.log_prob + choice`` estimates that of the words' likelihood."""
+    """What an estimator returns. Training maximises ``trace.log_prob + choice``."""
 
-    trace: Trace  # (B, N x copies, T)
-    choice: Tensor | float = 0.0  # the same shape: advantage x log p(cell), whose value is unused
-    logged: Mapping[str, Tensor] = MappingProxyType({})  # the same shape, averaged for the log
+    trace: Trace  # (B, N x samples, T)
+    choice: Tensor | float = 0.0  # of that shape, such as advantage x log p(cell)
+    # Values to log. One of the trace's shape is averaged over the real tokens. Any other is logged
+    # as its own mean, so a single number is logged as it is.
+    logged: Mapping[str, Tensor | float] = MappingProxyType({})
+    loss: Tensor | None = None  # a sum over the tokens, to train the estimator's own parameters
 
 
 class Estimator(nn.Module):
     """Maps a `Forcing` to an `Estimate`. Its parameters are trained, and its buffers saved."""
 
+    # The settings that make a difference to it. A user who gives another of these is warned.
     uses: tuple[str, ...] = (
         "samples",
         "reinforce_weight",
@@ -64,11 +72,11 @@ class Estimator(nn.Module):
         "temperature",
         "shared_draws",
     )
-    defaults: ClassVar[dict[str, float]] = {}  # its own values for hard attention's settings
+    defaults: ClassVar[dict[str, float]] = {}  # its own defaults for hard attention's settings
     least_samples = 1
     needs_votes = False  # whether it calls `cell_log_probs`
 
-    def __init__(self, settings: LossSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
 
@@ -87,7 +95,7 @@ class Gumbel(Estimator):
 
 
 class Reinforce(Estimator):
-    """No baseline: every cell earns its whole caption's log-likelihood (Williams 1992)."""
+    """REINFORCE with no baseline (Williams 1992). A cell's reward is its caption's likelihood."""
 
     uses: tuple[str, ...] = ("samples", "reinforce_weight")
 
@@ -96,10 +104,11 @@ class Reinforce(Estimator):
         return self.reinforce(trace, *self.reward_and_baseline(trace))
 
     def reward_and_baseline(self, trace: Trace) -> tuple[Tensor, Tensor]:
-        """Both broadcast to (B, N, T)."""
+        """Returns each sampled cell's reward and its baseline. Both must broadcast to (B, N, T)."""
         return trace.log_prob.sum(-1, keepdim=True), trace.log_prob.new_zeros(())
 
     def reinforce(self, trace: Trace, reward: Tensor, baseline: Tensor) -> Estimate:
+        """Weighs each sampled cell's log-probability by its advantage, reward - baseline."""
         advantage = (reward - baseline).detach() * trace.mask
         logged = {
             "baseline": baseline.detach() * trace.mask,
@@ -109,36 +118,39 @@ class Reinforce(Estimator):
         return Estimate(trace, self.settings.reinforce_weight * advantage * trace.log_pick, logged)
 
     def to_go(self, log_prob: Tensor) -> Tensor:
-        """``sum_{u >= t} discount^(u - t) log p(y_u)``: a cell cannot change earlier words."""
+        """The reward to go, ``sum_{u >= t} discount^(u - t) log p(y_u)``.
+
+        A cell cannot change earlier words, so leaving them out of its reward removes only noise.
+        """
         position = torch.arange(log_prob.shape[-1], device=log_prob.device)
         delay = (position[:, None] - position).to(log_prob.dtype)  # [u, t]
         return (log_prob[..., None] * (self.settings.discount ** delay.abs()).tril()).sum(-2)
 
 
 class MovingAverage(Reinforce):
-    """The paper's baseline, one number for a word: ``b <- 0.9 b + 0.1 mean_t log p(y_t | s)``.
+    """The paper's baseline: a moving average, ``b <- 0.9 b + 0.1 mean_t log p(y_t | s)``.
 
-    As in the authors' code, a caption of T words is held against ``T b``. The constants are smaller
-    than theirs, which suits little data. `--preset paper` has the authors' own.
+    As in the authors' code, the baseline for a caption of T words is ``T b``. The default weights
+    are smaller than theirs, which suits small data sets. `--preset paper` has the authors' own.
     """
 
     defaults: ClassVar = {"reinforce_weight": 0.1, "entropy_weight": 0.002, "expected_share": 0.5}
     baseline: Tensor
 
-    def __init__(self, settings: LossSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.register_buffer("baseline", torch.zeros(()))
 
     def reward_and_baseline(self, trace: Trace) -> tuple[Tensor, Tensor]:
         reward, words = trace.log_prob.sum(-1, keepdim=True), trace.mask.sum(-1, keepdim=True)
-        before = self.baseline.clone()  # one that had seen this batch would bias the gradient
+        before = self.baseline.clone()  # updating it with this batch first would add a bias
         rewards, count = distributed.total(torch.stack([reward.detach().sum(), words.sum()]))
         self.baseline.lerp_(rewards / count, 0.1)
         return reward, words * before
 
 
 class LeaveOneOut(Reinforce):
-    """Each run of a caption is held against the mean of its other runs (Kool et al. 2019)."""
+    """A sample's baseline is the mean reward of the caption's other samples (Kool et al. 2019)."""
 
     uses = (*Reinforce.uses, "discount")
     defaults: ClassVar = {"samples": 2}
@@ -151,8 +163,39 @@ class LeaveOneOut(Reinforce):
         return reward, others.flatten(1, 2)
 
 
+class LearnedBaseline(Reinforce):
+    """The baseline is predicted from the decoder's state by a small network (Mnih et al. 2014).
+
+    The network is fitted to the rewards by least squares. It predicts the mean reward of the words
+    still to come, so that it need not know how many there are. The state is detached, and is taken
+    before the word's cell is read, so the baseline adds no bias.
+    """
+
+    uses = LeaveOneOut.uses
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        width = settings.hidden_size
+        self.network = nn.Sequential(nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, 1))
+
+    def forward(self, forcing: Forcing) -> Estimate:
+        trace = forcing.trace(Sample(), self.settings.samples)
+        if trace.hidden is None:
+            raise CaptioningError(
+                f"--estimator learned-baseline needs the decoder's state, which "
+                f"{type(forcing.decoder).__name__} does not offer. Return it from step, as "
+                "attention._replace(hidden=state), or choose --estimator leave-one-out."
+            )
+        reward = self.to_go(trace.log_prob.detach())  # (B, N, T)
+        words_to_go = self.to_go(trace.mask.to(reward.dtype)).clamp(min=1)
+        predicted = self.network(trace.hidden.detach())[..., 0].to(reward.dtype)
+        squared_error = (predicted - reward / words_to_go).square() * trace.mask
+        estimate = self.reinforce(trace, reward, predicted * words_to_go)
+        return estimate._replace(loss=squared_error.sum() / 2)
+
+
 class SoftBaseline(Reinforce):
-    """The baseline is a pass on the expected context (Deng et al. 2018).
+    """The baseline is the reward of one more pass, with soft attention (Deng et al. 2018).
 
     That pass shares the samples' dropout masks, and is not trained.
     """
@@ -160,25 +203,27 @@ class SoftBaseline(Reinforce):
     uses = LeaveOneOut.uses
 
     def forward(self, forcing: Forcing) -> Estimate:
-        copies = self.settings.samples + 1
-        both = forcing.trace(_FirstIsSoft(copies), copies)
-        trace = Trace(*(x.unflatten(1, (-1, copies))[:, :, 1:].flatten(1, 2) for x in both))
-        soft = both.log_prob[:, ::copies].repeat_interleave(copies - 1, dim=1)
-        return self.reinforce(trace, self.to_go(trace.log_prob), self.to_go(soft))
+        runs = self.settings.samples + 1
+        both = forcing.trace(_FirstIsSoft(runs), runs)
+        sampled = both.map(lambda x: x.unflatten(1, (-1, runs))[:, :, 1:].flatten(1, 2))
+        soft = both.log_prob[:, ::runs].repeat_interleave(runs - 1, dim=1)
+        return self.reinforce(sampled, self.to_go(sampled.log_prob), self.to_go(soft))
 
 
 @dataclass(frozen=True)
 class _FirstIsSoft(Sample):
-    copies: int
+    """Reads the weighted mean in the first of each caption's `runs`, and samples in the others."""
+
+    runs: int
 
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         pick = super().__call__(log_alpha, position)
-        pick.weights[:, :: self.copies] = log_alpha[:, :: self.copies].detach().exp()
+        pick.weights[:, :: self.runs] = log_alpha[:, :: self.runs].detach().exp()
         return Pick(pick.weights, pick.log_prob)
 
 
 class Exact(Estimator):
-    """``log p(word) = log sum_i alpha_i p(word | i)``. Nothing is drawn, so nothing varies."""
+    """``log p(word) = log sum_i alpha_i p(word | i)``. It samples nothing, so has no variance."""
 
     uses = ()
     needs_votes = True
@@ -193,8 +238,9 @@ class Exact(Estimator):
 class Vimco(Estimator):
     """REINFORCE on ``F = log mean_k p(word | s_k)``, for K cells drawn (Mnih and Rezende 2016).
 
-    F is the paper's bound at K = 1, and rises to ``log p(word)`` as K grows. A cell's baseline is
-    F with that cell's log-probability replaced by the mean of the others'.
+    F is the paper's lower bound at K = 1, and tightens to ``log p(word)`` as K grows. A cell's
+    baseline is F with that cell's log-probability replaced by the mean of the others'. The samples
+    are looked up in the table of every cell's likelihood, so a step costs as much as `Exact`'s.
     """
 
     uses = ("samples", "reinforce_weight", "shared_draws")
@@ -234,6 +280,7 @@ ESTIMATORS: dict[str, type[Estimator]] = {
     "vimco": Vimco,
     "exact": Exact,
     "leave-one-out": LeaveOneOut,
+    "learned-baseline": LearnedBaseline,
     "soft-baseline": SoftBaseline,
     "paper": MovingAverage,
     "reinforce": Reinforce,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from captioning.config.settings import OptimizerSettings
 
-WARM_UP = 0.1  # of the steps, under the cosine schedule
-RISE, FALL = 0.03, 0.7  # the same under the linear one, which is level between them
+WARM_UP = 0.1  # the share of the steps in which the cosine schedule rises
+RISE, FALL = 0.03, 0.7  # the shares in which the linear one rises and falls; it is flat between
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -23,9 +23,9 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 
 def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """Only matrices decay. A norm's gain, a bias or a sharpness has no reason to be near zero.
+    """Builds the optimiser. Weight decay applies to matrices, and not to biases or gains.
 
-    RMSProp is Adam without momentum. torch's own would add the decay to the gradient.
+    RMSProp is built as AdamW without momentum, since torch's RMSprop has no decoupled decay.
     """
     hidden = _hidden_matrices(module) if settings.optimizer == "muon" else {}
     others = [p for p in module.parameters() if p not in hidden]
@@ -43,7 +43,7 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.opt
 
 
 def _hidden_matrices(module: nn.Module) -> dict[Tensor, None]:
-    """All but the word tables, and those as thin as a gate's or a position's."""
+    """The matrices for Muon: all but embeddings, the output layer and those under 3 wide."""
     layers = ((name.removeprefix("decoder."), layer) for name, layer in module.named_modules())
     tables = [
         layer for name, layer in layers if name == "output" or isinstance(layer, nn.Embedding)

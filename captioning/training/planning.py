@@ -1,8 +1,14 @@
-"""From what the user typed to a run's settings, and to its folder.
+"""From what the user typed to a run's settings, its name and its folder.
 
-    the table | the recipe for the data | each part's own | the preset | the parent model | typed
+`resolve` merges these layers, of which a later one overrules an earlier one:
 
-A later layer overrules an earlier one. They are merged once, in `resolve`.
+1. The defaults in the table of settings.
+2. The recipe for the size and the captions of the data.
+3. The defaults of the chosen parts, such as an encoder's image size.
+4. The run that --config names.
+5. The preset.
+6. The architecture of the model that --init names.
+7. The user's flags.
 """
 
 import os
@@ -11,37 +17,47 @@ from pathlib import Path
 from typing import Any
 
 from captioning.config.options import Config
-from captioning.config.settings import ARCHITECTURE, DEFAULTS, Settings, flag
+from captioning.config.settings import ARCHITECTURE, DEFAULTS, Settings, Source, flag
 from captioning.data.sources import absolute
 from captioning.encoders.networks import default_grid, default_size
 from captioning.model import find_decoder
-from captioning.model.votes import tries_every_cell
 from captioning.runs import models, naming
 from captioning.runs.folder import Run
 from captioning.system import plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
-from captioning.training.conflicts import refuse_conflicts, unused_settings
-from captioning.training.estimators import find_estimator
+from captioning.training import repeating
+from captioning.training.conflicts import OF_HARD, refuse_conflicts, unused_settings
+from captioning.training.estimators import Estimator, find_estimator
 from captioning.training.recipe import DataStats, recipe
 
 READOUTS = {"hard": {"readout": "argmax"}, "random": {"readout": "sample"}}
-# Unless it is `votes`, a decoder feeds its cell back, which then bears on the later words.
+# Any decoder but `votes` may feed what it reads into its state, so that a cell affects later words.
 RECURRENT_CELLS = {"estimator": "leave-one-out", "discount": 0.5}
 TILES_A_SIDE = 4
+BRING_DEFAULTS = {"attention", "encoder", "image_size", "tiles", "decoder", "estimator"}
+FOLLOW_PARTS = ("readout", "image_size", "grid", *OF_HARD, *Estimator.uses)
 
 
 def resolve(config: Config, data: DataStats | None = None) -> Settings:
-    """Before the `data` is read, the values that depend on it are placeholders."""
-    chosen = DEFAULTS | recipe(data or _placeholder(config))
-    asked = config.preset_settings | _from_parent(config) | config.typed
+    """Merges the layers into a run's settings.
+
+    Without `data`, the recipe's values are placeholders. That is enough to read the data and to
+    name a run. For the settings that a run would really have, see `captioning.prepare`.
+    """
+    chosen, asked = DEFAULTS | recipe(data or _placeholder(config)), _asked(config)
     return Settings(**(chosen | _of_parts(chosen | asked, asked) | asked))
 
 
 def chosen_from_data(config: Config, data: DataStats) -> dict[str, Any]:
-    """The part of the recipe that nothing overrules."""
-    asked = config.preset_settings | _from_parent(config) | config.typed
+    """The values of the recipe that no later layer overrules."""
+    asked = _asked(config)
     return {name: value for name, value in recipe(data).items() if name not in asked}
+
+
+def _asked(config: Config) -> dict[str, Any]:
+    """The layers that come from the user, directly or through a name."""
+    return _from_original(config) | config.preset_settings | _from_parent(config) | config.typed
 
 
 def _placeholder(config: Config) -> DataStats:
@@ -51,19 +67,37 @@ def _placeholder(config: Config) -> DataStats:
 
 
 def _of_parts(values: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    """What the kind of attention, the encoder, the decoder and the estimator each bring along."""
+    """The defaults that go with the kind of attention, the encoder, decoder and estimator."""
     own: dict[str, Any] = dict(READOUTS.get(values["attention"], {}))
     own["image_size"] = size = asked.get("image_size") or default_size(values["encoder"])
     own["grid"] = TILES_A_SIDE if values["tiles"] else default_grid(values["encoder"], size)
-    if not tries_every_cell(find_decoder(values["decoder"])):
+    if not find_decoder(values["decoder"]).gives_cell_log_probs():
         own |= RECURRENT_CELLS
     if values["attention"] == "hard":
         own |= find_estimator((dict(values) | own | dict(asked))["estimator"]).defaults
     return own
 
 
+def _from_original(config: Config) -> dict[str, Any]:
+    """The settings of the run that --config names.
+
+    If a flag replaces one of that run's parts, the settings that only had the old part's defaults
+    are left open. So `train hard --config` of a soft run gets hard attention's own read-out.
+    """
+    if not config.config:
+        return {}
+    inherited = repeating.inherited_settings(config)
+    original = repeating.read_original(config).settings
+    if not repeating.changed_settings(config, original) & BRING_DEFAULTS:
+        return inherited
+    values = vars(original)
+    defaults = DEFAULTS | _of_parts(values, {"estimator": original.estimator})
+    at_default = [name for name in FOLLOW_PARTS if values[name] == defaults[name]]
+    return {name: value for name, value in inherited.items() if name not in at_default}
+
+
 def _from_parent(config: Config) -> dict[str, Any]:
-    """What fine-tuning keeps of the model of --init. A run that has begun has its own copy."""
+    """The settings that fine-tuning takes from the model of --init, or from a begun run."""
     if not config.init:
         return {}
     run = Run(Path(config.out or ""))
@@ -94,10 +128,16 @@ def unused_in(config: Config) -> dict[str, str]:
 
 
 def normalised(config: Config, quiet: Container[str] = ()) -> Config:
-    """With absolute paths, so that a run works from any folder, and with nothing that is unused.
+    """Makes paths absolute, so that a run works from any folder, and drops unused settings.
 
     It warns of each unused setting that is not in `quiet`.
     """
+    if config.config:  # other code asks the config itself for the attention, the data and --init
+        inherited, asked = _from_original(config), config.preset_settings | config.typed
+        own = ("attention", "init", *vars(Source()))
+        config = config.replace(
+            **{k: x for k, x in inherited.items() if k in own and k not in asked}
+        )
     names = ["images", "encoder_weights", "cache", "out"]
     names += ["init"] if config.init and models.is_path(config.init) else []
     paths: dict[str, Any] = {
@@ -106,36 +146,59 @@ def normalised(config: Config, quiet: Container[str] = ()) -> Config:
     paths |= {name: os.path.abspath(path) for name, path in paths.items() if name != "out"}
     paths["data"] = absolute(config.data or DEFAULTS["data"])
     config = config.replace(**paths, more_data=tuple(map(absolute, config.more_data or ())))
-    for name, reason in (unused := unused_in(config)).items():
+    unused = unused_in(config)
+    for name, reason in unused.items():
         if name not in quiet:
             log.warning("%s does nothing here: %s.", flag(name), reason)
     return config.without(*unused)
 
 
 def label_of(config: Config) -> str:
-    """Such as hard-dot-seed1. It leaves out a setting that would be the same for any data."""
+    """Names a run after its flags, as in hard-dot-seed1. Flags that change nothing are left out."""
     from_data, settings = recipe(_placeholder(config)), resolve(config)
     given: dict[str, Any] = {} if config.preset == "default" else {"preset": config.preset}
     for name, value in config.typed.items():
-        open_ended = name in from_data and name not in config.preset_settings
-        if open_ended or name in ("init", "out") or resolve(config.without(name)) != settings:
+        # Such a flag counts even at its placeholder's value, as the data might have given another.
+        depends_on_data = name in from_data and name not in config.preset_settings
+        always = not config.config and (depends_on_data or name == "init")
+        if always or name == "out" or resolve(config.without(name)) != settings:
             given[name] = value
     if config.recipe_images:
         given["recipe_images"] = config.recipe_images
-    return naming.settings_name(settings.attention, given)
+    first: str = settings.attention
+    if config.config:
+        original = repeating.read_original(config)
+        same = original.settings.attention == settings.attention
+        first = original.provenance["arm"] if same else f"{first}-like-{original.provenance['arm']}"
+    return naming.settings_name(first, given)
 
 
 def arm_of(config: Config) -> str:
-    """The label that a run shares with its other seeds and sizes."""
-    return label_of(config.without("seed", "train_images", "recipe_images"))
+    """The name that a run shares with its other seeds and sizes."""
+    return config.arm or label_of(config.without("seed", "train_images", "recipe_images"))
 
 
 def default_folder(config: Config, root: Path = Path("runs")) -> Path:
-    """Its name ends in a hash if a run that reads other files, or reads them otherwise, has it."""
+    """The folder for a run that has no --out, named after its data and flags.
+
+    The name cannot show everything. So if it is taken by a run that read other files, or that used
+    another version of a plug-in, a hash of those is added to it.
+    """
     settings = resolve(config)
-    run = Run(root / f"{naming.source_name(settings)}-{label_of(config)}")
-    unnamed = sorted({*naming.UNNAMED, "init"})
-    if run.config_file.exists() and run.settings().differences(settings).keys() & unnamed:
-        digest = naming.short_hash([getattr(settings, name) for name in unnamed])
-        return run.folder.with_name(f"{run.folder.name}-{digest}")
-    return run.folder
+    name = f"{naming.source_name(settings)}-{label_of(config)}{'-repeat' if config.config else ''}"
+    run = Run(root / name)
+    if not run.config_file.exists():
+        return run.folder
+    begun, unnamed = run.settings(), sorted({*naming.UNNAMED, "init"})
+    own_plugins = list(filter(plugins.is_plugin, settings.training_parts))
+    other_plugins = own_plugins != list(filter(plugins.is_plugin, begun.training_parts))
+    edited = not other_plugins and plugins.edited_sources(own_plugins, run.provenance()["plugins"])
+    if not (other_plugins or edited or begun.differences(settings).keys() & unnamed):
+        return run.folder
+    hidden = [getattr(settings, name) for name in unnamed]
+    if own_plugins:
+        hidden += [own_plugins, sorted(plugins.source_hashes(own_plugins).items())]
+    folder = root / f"{name}-{naming.short_hash(hidden)}"
+    if edited:
+        log.info("%s has been edited since %s, so this run is %s.", edited[0], run.folder, folder)
+    return folder

@@ -36,7 +36,7 @@ class Cider:
         )
 
     def __call__(self, ids: Sequence[ImageId], tokens: Tensor) -> Tensor:
-        """(B, N, T) -> (B, N)."""
+        """Scores the captions `tokens` (B, N, T) against their images' references: (B, N)."""
         images = np.repeat([self._numbers[image] for image in ids], tokens.shape[1])
         rows = tokens.flatten(0, 1).tolist()
         captions = [[self._words[token] for token in row if token != PAD] for row in rows]
@@ -44,14 +44,14 @@ class Cider:
 
 
 class SelfCritical:
-    """A word loss: the model's own captions, each made likelier by as much as it beats the rest."""
+    """A word loss on sampled captions. Each is weighted by how far it beats the others' reward."""
 
     def __init__(
         self, reward: Cider, readout: Readout, max_words: int, keep_cells: bool = False
     ) -> None:
-        """With `keep_cells`, a caption is learnt together with the cells that produced it.
+        """With `keep_cells`, the gradient is that of the pass which sampled the words and cells.
 
-        The path estimators need that. Cells drawn afresh would not follow p(cells | caption), and
+        The path estimators need that. Cells sampled again would not follow p(cells | caption), and
         the gradient would be biased. The per-cell estimators sum over the cells instead.
         """
         self.reward, self.readout, self.max_words = reward, readout, max_words

@@ -12,22 +12,25 @@ from typing import Any
 from PIL import Image
 
 from captioning.config.settings import Settings
+from captioning.data.screening import Photo
 from captioning.data.sources import is_built_in
 from captioning.inference.caption import Caption
 from captioning.runs.folder import Run
 from captioning.runs.naming import shortened
 from captioning.system import distributed, files
 from captioning.system.console import log, quoted
-from captioning.training.resume import Progress
+from captioning.system.errors import one_line
+from captioning.training.checkpoints import Progress
 from captioning.viz import overlays
 
 INIT_SECONDS, FINISH_SECONDS = 30, 120
+PICTURES, TABLE_ROWS = 4, 32  # the validation overlays and captions that W&B gets each epoch
 LONGEST_NAME = 39  # of a run, so that W&B's sidebar shows it whole
-OF_ATTENTION = ("entropy", "gate", "penalty", "val_cells_read", "val_one_cell")
+OF_ATTENTION = ("entropy", "gate", "penalty", "soft_share", "val_cells_read", "val_one_cell")
 
 
 def wandb_key(key: str) -> str:
-    """A key of metrics.jsonl, in the section of W&B's page where it belongs."""
+    """Prefixes a key of metrics.jsonl with the section of W&B's page in which it belongs."""
     if key in ("step", "epoch"):
         return key
     if key in OF_ATTENTION:
@@ -41,7 +44,7 @@ def sweep_run_id() -> str | None:
 
 
 def choose_mode(asked: str) -> str:
-    """online, offline or off, by wandb's own settings. It never asks the user or the server."""
+    """Returns online, offline or off, by wandb's settings. It asks neither user nor server."""
     if asked in ("off", "offline"):
         return asked
     from wandb.sdk import wandb_setup
@@ -57,11 +60,33 @@ def choose_mode(asked: str) -> str:
     return "offline"
 
 
-class WandbRun:
-    """If W&B fails, it warns once and goes quiet.
+def _init(offline: bool, folder: Path, identity: dict[str, Any]) -> Any:
+    import wandb
+    from wandb.sdk import wandb_setup
 
-    Offline, each start of a run has a folder, and `wandb sync` joins them. So that no row is in
-    two of them, rows wait for `commit`, and are numbered by the caller.
+    return wandb.init(
+        # This argument overrules wandb's variables and settings files, so they are asked first.
+        project=wandb_setup.singleton().settings.project or "show-attend-tell",
+        dir=folder,
+        mode="offline" if offline else "online",
+        resume=None if offline else "allow",
+        reinit="create_new",  # beside any run that the caller has open
+        settings=wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=INIT_SECONDS,
+            finish_timeout=FINISH_SECONDS,
+            finish_timeout_raises=True,
+        ),
+        **identity,
+    )
+
+
+class WandbRun:
+    """A W&B run that never raises. If W&B fails, it warns once and logs nothing more.
+
+    Offline, each start of a run writes its own folder, and `wandb sync` joins them. So that no row
+    is in two folders, rows are buffered until `commit`, and are numbered by the caller.
     """
 
     def __init__(self, mode: str, folder: Path, **identity: Any) -> None:
@@ -69,33 +94,32 @@ class WandbRun:
         self._borrowed, self._offline = False, False
         self._waiting: list[tuple[int | None, dict[str, Any]]] = []
         with self._guarded():
-            if distributed.is_main() and (mode := choose_mode(mode)) != "off":
+            mode = choose_mode(mode) if distributed.is_main() else "off"
+            if mode != "off":
                 self._open(mode, folder, identity)
 
     def _open(self, mode: str, folder: Path, identity: dict[str, Any]) -> None:
         import wandb
+        from wandb.sdk import wandb_setup
 
         if wandb.run and wandb.run.id == sweep_run_id():  # the agent's run, which its caller ends
             self._run, self._borrowed = wandb.run, True
             return
-        self._offline = mode == "offline"
-        if wandb.run and identity.get("id") in (None, wandb.run.id):
+        if not identity.get("id") or (wandb.run and wandb.run.id == identity["id"]):
             identity["id"] = uuid.uuid4().hex[:12]
-        self._run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "show-attend-tell"),
-            dir=folder,
-            mode="offline" if self._offline else "online",
-            resume=None if self._offline else "allow",
-            reinit="create_new",  # beside any run that the caller has open
-            settings=wandb.Settings(
-                silent=True,
-                console="off",
-                init_timeout=INIT_SECONDS,
-                finish_timeout=FINISH_SECONDS,
-                finish_timeout_raises=True,
-            ),
-            **identity,
-        )
+        self._offline = mode == "offline"
+        try:
+            self._run = _init(self._offline, folder, identity)
+        except wandb.Error as error:
+            if self._offline:
+                raise
+            log.warning(
+                "W&B cannot be reached (%s), so this run is logged offline.", one_line(error)
+            )
+            # wandb's service still holds the id of the run that failed to start.
+            wandb_setup.singleton().ensure_service().inform_finish(identity["id"])
+            self._offline = True
+            self._run = _init(self._offline, folder, identity)
         # W&B drops a row whose own step goes back, as it may on resuming, so we plot by ours.
         self._run.define_metric("*", step_metric="step")
         if not self._offline:
@@ -108,21 +132,34 @@ class WandbRun:
     def log(self, row: Mapping[str, Any], number: int) -> None:
         self._send(lambda wandb: dict(row), number)
 
-    def log_pictures(
-        self, step: int, texts: Sequence[str], pictures: Sequence[Image.Image], number: int
+    def log_examples(
+        self,
+        step: int,
+        pictures: Sequence[Image.Image],
+        table: Sequence[Sequence[str]],
+        number: int,
     ) -> None:
+        """`table` has rows of image, caption and references. Its first rows go with `pictures`."""
+
         def row(wandb: Any) -> dict[str, Any]:
-            pairs = zip(texts, pictures, strict=True)
-            images = [wandb.Image(image, caption=text, file_type="jpg") for text, image in pairs]
-            return {"step": step, "attention/overlays": images}
+            pairs = zip(pictures, table, strict=False)
+            images = [wandb.Image(image, caption=own[1], file_type="jpg") for image, own in pairs]
+            captions = wandb.Table(columns=["image", "caption", "references"], data=list(table))
+            return {"step": step, "attention/overlays": images, "val/captions": captions}
 
         self._send(row, number)
+
+    def summarise(self, values: Mapping[str, Any]) -> None:
+        """Sets values in the run's summary, which otherwise holds the last that were logged."""
+        if self._run is not None:
+            with self._guarded():
+                self._run.summary.update(dict(values))
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         self._send(lambda wandb: {name: wandb.Table(columns=list(columns), data=list(rows))}, None)
 
     def commit(self) -> None:
-        """The rows so far will not be made again."""
+        """Sends the buffered rows. Call it after a checkpoint, so that a resume repeats no row."""
         with self._guarded():
             while self._run is not None and self._waiting:
                 number, row = self._waiting.pop(0)
@@ -131,7 +168,8 @@ class WandbRun:
     def close(self, failed: bool = False) -> None:
         if not failed:
             self.commit()
-        if (run := self._run) is not None and not self._borrowed:
+        run = self._run
+        if run is not None and not self._borrowed:
             with self._guarded():
                 folder = Path(run.dir).parent
                 try:
@@ -169,14 +207,12 @@ class WandbRun:
 
 
 class Tracker:
-    """Writes each row to the file and to W&B, on rank 0."""
+    """Writes each row of a run's log to metrics.jsonl and to W&B, on rank 0."""
 
-    def __init__(self, run: Run, settings: Settings, progress: Progress) -> None:
-        self._file, self._progress, self._rows = run.metrics_file, progress, 0
-        if distributed.is_main():  # rows after the last checkpoint are about to be made again
-            with self._file.open("ab") as file:
-                file.truncate(min(progress.metrics_bytes, file.tell()))
-            self._rows = self._file.read_bytes().count(b"\n")
+    def __init__(self, run: Run, settings: Settings, progress: Progress, arm: str) -> None:
+        self._run, self._progress, self._rows = run, progress, 0
+        if distributed.is_main():
+            self._drop_rows_after_checkpoint(just_extended=progress.step in settings.extended_at)
         progress.wandb_id = (
             os.environ.get("WANDB_RUN_ID") or progress.wandb_id or uuid.uuid4().hex[:12]
         )
@@ -186,27 +222,56 @@ class Tracker:
             id=progress.wandb_id,
             name=os.environ.get("WANDB_NAME", shortened(run.folder.absolute().name, LONGEST_NAME)),
             job_type=settings.attention,
-            config=asdict(settings),
+            config=asdict(settings) | {"arm": arm},
         )
         public = all(map(is_built_in, (settings.data, *settings.more_data)))
         self._shows = self.wandb.active and (public or settings.wandb_images)
         if self._shows:
-            log.info("W&B gets the curves, and overlays of a few validation photographs.")
+            log.info("W&B gets the curves, and a few validation photographs and captions.")
         elif self.wandb.active:
-            log.info("W&B gets the curves, and no photographs. --wandb-images adds overlays.")
+            log.info(
+                "W&B gets the curves, and no photographs or captions. --wandb-images adds some."
+            )
+
+    def _drop_rows_after_checkpoint(self, just_extended: bool) -> None:
+        """Those rows are about to be logged again, except the test that ended a shorter run."""
+        with self._run.metrics_file.open("a+b") as file:
+            file.seek(min(self._progress.metrics_bytes, file.tell()))
+            end, following = file.tell(), file.readline()
+            if just_extended and b'"test_' in following:
+                end += len(following)
+            file.truncate(end)
+            self._progress.metrics_bytes = end
+        self._rows = self._run.metrics_file.read_bytes().count(b"\n")
 
     def log(self, row: Mapping[str, Any]) -> None:
         if distributed.is_main():
-            with files.naming_failures(self._file), self._file.open("ab") as file:
+            path = self._run.metrics_file
+            with files.naming_failures(path), path.open("ab") as file:
                 file.write(json.dumps(row).encode() + b"\n")
                 self._progress.metrics_bytes = file.tell()
         grouped = {wandb_key(key): value for key, value in row.items()}
-        self.wandb.log(grouped, 2 * self._rows)  # the odd numbers are for pictures
+        self.wandb.log(grouped, 2 * self._rows)  # the odd numbers are for `show`
         self._rows += 1
 
-    def show(self, step: int, captions: Sequence[Caption]) -> None:
-        """Overlays that go with the last row."""
+    def show(self, step: int, photos: Sequence[Photo], captions: Sequence[Caption]) -> None:
+        """Sends a few validation overlays and captions, if the data may leave the machine."""
         if self._shows:
-            pictures = overlays.same_size([caption.overlay() for caption in captions])
-            texts = [caption.text for caption in captions]
-            self.wandb.log_pictures(step, texts, pictures, 2 * self._rows - 1)
+            pictures = overlays.same_size([caption.overlay() for caption in captions[:PICTURES]])
+            table = [
+                [photo.path.name, caption.text, "\n".join(photo.example.captions)]
+                for photo, caption in zip(photos[:TABLE_ROWS], captions, strict=False)
+            ]
+            self.wandb.log_examples(step, pictures, table, 2 * self._rows - 1)
+
+    def close(self) -> None:
+        """Ends the W&B run. Its summary, by which a sweep ranks it, is of the best epoch."""
+        finished = self.wandb.active and self._run.finished
+        if finished:
+            self.wandb.commit()
+            best = self._progress.best_epoch
+            for row in self._run.metrics():
+                if "val_cider" in row and row["epoch"] == best:
+                    kept = {wandb_key(k): x for k, x in row.items() if k.startswith("val_")}
+                    self.wandb.summarise(kept | {"best_epoch": best})
+        self.wandb.close(failed=not finished)

@@ -38,6 +38,7 @@ class Coverage(Decoder):
         bias = self.penalty(h) * state["coverage"]  # (B, N, L)
         attention = self.attend(memory, self.query(h, e), position, readout, bias)
         coverage = state["coverage"] + attention.weights[..., : self.cell_count]  # no sentinel
+        attention = attention._replace(hidden=h)  # for `trace.hidden`; h has not read the cell
 
         mixed = self.mix(torch.cat([h, attention.context], dim=-1)).tanh()
         return {"h": h, "c": c, "coverage": coverage}, self.output(self.dropout(mixed)), attention

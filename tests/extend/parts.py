@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from captioning.extend import Backbone, Pick, Readout, Reinforce, Score, Window, Xu
+from captioning.extend import Backbone, LossTerm, Pick, Readout, Reinforce, Score, Votes, Window, Xu
 
 
 class Distance(Score):
@@ -113,3 +113,69 @@ class Flat(Xu):
     def step(self, memory, state, word, position, readout):
         own, logits, attention = super().step(memory, state[0], word, position, readout)
         return (own, state[1]), logits, attention
+
+
+class Shifted(Votes):
+    def step(self, memory, state, word, position, readout):
+        state, logits, attention = super().step(memory, state, word, position, readout)
+        return state, 2 * logits, attention
+
+
+class Scaled(Distance):
+    def __init__(self, sizes, scale=1.0):
+        super().__init__(sizes)
+        self.scale = float(scale)
+
+    def forward(self, query, keys):
+        return self.scale * super().forward(query, keys)
+
+
+class Tempered(Readout):
+    def __init__(self, power):
+        self.power = power
+
+    def __call__(self, log_alpha, position):
+        return Pick.mixture((self.power * log_alpha).softmax(-1))
+
+
+class Peaked(LossTerm):
+    def __init__(self, settings, weight=0.1):
+        super().__init__(settings)
+        self.weight = weight
+
+    def forward(self, trace, batch):
+        return self.weight * (1 - trace.weights.amax(-1))[trace.mask].sum()
+
+
+class Probe(LossTerm):
+    """Predicts each word's log-probability from the state. It has parameters and a buffer."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.layer = nn.Linear(settings.hidden_size, 1)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, trace, batch):
+        self.calls += 1
+        error = self.layer(trace.hidden)[..., 0] - trace.log_prob.detach()
+        return 0.1 * error.square()[trace.mask].sum()
+
+
+class Averaged(LossTerm):
+    def forward(self, trace, batch):
+        return trace.weights.amax(-1)[trace.mask].mean()
+
+
+class Unmasked(LossTerm):
+    def forward(self, trace, batch):
+        return (1 - trace.weights.amax(-1)).sum()
+
+
+class Unsummed(LossTerm):
+    def forward(self, trace, batch):
+        return trace.log_prob
+
+
+class Rooted(LossTerm):
+    def forward(self, trace, batch):
+        return (trace.log_prob - trace.log_prob.detach()).sqrt().sum()

@@ -1,5 +1,4 @@
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from captioning import CaptioningError, extend
 from captioning.model.attention.readouts import READOUTS
 from captioning.model.attention.scores import SCORES
 from captioning.model.attention.windows import WINDOWS
-from captioning.training import final_evaluation, loop
+from captioning.training import loop
 from captioning.training.estimators import ESTIMATORS
 from tests.extend import parts
 from tests.support import EXAMPLES, flags
@@ -45,16 +44,6 @@ def test_the_family_and_good_plug_ins_pass_the_checks(part):
 def test_a_wrong_plug_in_fails_the_right_check(part, failure):
     with pytest.raises(CaptioningError, match=f"{part.__name__} fails the check of ({failure})"):
         extend.check(part)
-
-
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    """A working folder with mine.py in it."""
-    shutil.copy(parts.__file__, tmp_path / "mine.py")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
-    yield tmp_path
-    sys.modules.pop("mine", None)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +111,9 @@ def test_editing_an_encoder_leaves_its_cached_features_behind(cli, tiny, here):
 @pytest.mark.slow
 def test_the_outside_examples_from_wheels(tiny, toy, tmp_path):
     """The wheels are built and installed, and the checkout is out of reach."""
-    environment = installed_from_wheels(tmp_path, *(ROOT / "examples").glob("*[!_]"))
+    environment = installed_from_wheels(
+        tmp_path, *(x.parent for x in ROOT.glob("examples/*/*.toml"))
+    )
     script = f"""
 import pathlib, signal, captioning, captioning.extend
 from captioning.cli import main
@@ -169,5 +160,6 @@ for kind, name, more in (
 
 def test_the_public_names():
     released = "Backbone Estimate Estimator Pick Readout Reinforce Score Sizes Window check"
-    names = sorted(f"{released} AttentionOutput Decoder Memory Votes Xu".split())
+    added = "Batch Expected Forcing LossTerm Sample Trace"
+    names = sorted(f"{released} AttentionOutput Decoder Memory Votes Xu {added}".split())
     assert [getattr(extend, name).__name__ for name in extend.__all__] == names

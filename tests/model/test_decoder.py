@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,6 +67,7 @@ def test_captions_equal_the_plain_form(beam):
 @pytest.mark.parametrize("estimator", [None, *ESTIMATORS])
 def test_huge_logits_give_finite_gradients(estimator, autocast):
     settings = {"estimator": estimator, "expected_share": 0.0} if estimator else {}
+    settings["precision"] = "bf16" if autocast else "fp32"
     config, decoder = small_model(
         "hard" if estimator else "soft", doubly_stochastic=1.0, **settings
     )
@@ -73,8 +75,7 @@ def test_huge_logits_give_finite_gradients(estimator, autocast):
         pytest.skip("it needs votes")
     shift = torch.tensor([100.0, -100, 100, -100])
     decoder.float().score.register_forward_hook(lambda module, inputs, logits: logits + shift)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        loss = Objective(decoder, config)(batch_of(*small_batch()))
+    loss = Objective(decoder, config)(batch_of(*small_batch()))
     assert all(value.isfinite() for value in (loss.total, *loss.sums.values()))
     assert gradient(loss.total, decoder).isfinite().all()
 
@@ -140,7 +141,7 @@ def test_copies_of_a_caption_share_their_dropout(forward):
     if forward:
         decoder.forward = forward.__get__(decoder)
     features, tokens = small_batch()
-    first, second = (teacher_force(decoder, features, tokens, expected, copies=2) for _ in range(2))
+    first, second = (decoder(features, tokens, expected, samples=2) for _ in range(2))
     assert_close(first.log_prob[:, 0::2], first.log_prob[:, 1::2])
     assert not torch.allclose(first.log_prob, second.log_prob)
 
@@ -193,15 +194,31 @@ def test_going_back_twice_gives_the_same_gradient():
 
 @pytest.mark.parametrize("attention", ["soft", "hard"])
 def test_bf16_gives_nearly_the_gradient_of_fp32(attention, monkeypatch):
-    config, decoder = small_model(attention, estimator="leave-one-out", window="local-m", side=3)
-    monkeypatch.setattr(readouts, "draw", lambda log_alpha, _: log_alpha.argmax(-1, keepdim=True))
-    decoder.score.v.data *= 3
-    objective, batch = Objective(decoder.float(), config), batch_of(*small_batch(side=3))
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = objective(batch)
-    assert all(value.dtype == torch.float32 for value in loss.sums.values())
-    low, full = gradient(loss.total, decoder), gradient(objective(batch).total, decoder)
-    assert (low - full).norm() < (0.03 if attention == "soft" else 0.3) * full.norm()
+    """Both passes read the same cells, which differ between a caption's two samples."""
+
+    def fixed_cells(log_alpha, count):
+        images, samples = torch.arange(len(log_alpha)), torch.arange(log_alpha.shape[1])
+        return ((images[:, None] + 4 * samples) % 9)[..., None]
+
+    monkeypatch.setattr(readouts, "draw", fixed_cells)
+    config, decoder = small_model(attention, estimator="leave-one-out", side=3)
+    decoder.float().score.v.data *= 3
+    batch = batch_of(*small_batch(side=3))
+    low, full = (Objective(decoder, replace(config, precision=x))(batch) for x in ("bf16", "fp32"))
+    assert all(value.dtype == torch.float32 for value in low.sums.values())
+    low, full = gradient(low.total, decoder), gradient(full.total, decoder)
+    assert 0 < (low - full).norm() < 0.03 * full.norm()
+
+
+@pytest.mark.parametrize("readout", [expected, sample])
+def test_hidden_is_the_state_from_which_each_word_attends(readout):
+    _, decoder = small_model(project_word=False)  # so that the query is the state itself
+    features, tokens = small_batch()
+    trace = decoder(features, tokens, readout)
+    logits = decoder.score(trace.hidden.flatten(1, 2), decoder.prepare(features).keys)
+    log_alpha = logits.log_softmax(-1).unflatten(1, tokens.shape[1:])
+    assert trace.hidden.shape == (3, 3, 5, 8) and not trace.hidden[~trace.mask].any()
+    assert_close(log_alpha[trace.mask], trace.log_alpha[trace.mask])
 
 
 def test_a_read_out_is_told_each_words_position():

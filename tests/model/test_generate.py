@@ -42,7 +42,8 @@ def test_results_are_distinct_sorted_and_replayable(
     decoder.output.weight.data *= 5
     features = torch.rand(7, 9, 6, dtype=torch.float64) ** 4
     found = search(decoder, features, find_readout(readout), beam, limit, penalty)
-    assert_close(found, teacher_force(decoder, features, found.tokens, find_readout(readout)))
+    replayed = teacher_force(decoder, features, found.tokens, find_readout(readout))
+    assert_close(found, replayed._replace(hidden=None))
     scores = penalised_log_prob(found, penalty)
     for image in range(7):
         own = captions(found, image)
@@ -141,5 +142,5 @@ def test_search_by_the_marginal_finds_the_likeliest_caption():
 
 
 def test_the_marginal_needs_the_votes_decoder():
-    with pytest.raises(CaptioningError, match="needs --decoder votes"):
+    with pytest.raises(CaptioningError, match="which Xu does not give"):
         small_model("hard", decoder="xu")[1](*small_batch(), Marginal())

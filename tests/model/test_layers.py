@@ -12,7 +12,7 @@ def doubles(*shapes):
 
 
 def test_dropout_has_its_rate_keeps_the_mean_and_shares_masks():
-    with (dropout := SharedDropout(0.3)).shared(copies=2):
+    with (dropout := SharedDropout(0.3)).shared(samples=2):
         dropped = dropout(torch.ones(1, 600, 333))[0]
     assert_close((dropped == 0).float().mean(), torch.tensor(0.3), atol=0.01, rtol=0)
     assert_close(dropped.mean(), torch.tensor(1.0), atol=0.01, rtol=0)

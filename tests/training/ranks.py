@@ -18,6 +18,8 @@ from captioning.training.loop import across_ranks, backpropagate
 from captioning.training.objective import Objective
 from tests.support import small_batch, small_model
 
+TERMS = ["tests.extend.parts:Probe", "tests.extend.parts:Peaked(weight=0.5)"]
+
 
 def same_cells(log_alpha, count):
     """A stand-in for sampling that does not depend on the rank, and differs between draws."""
@@ -34,6 +36,9 @@ def gradients():
         ("paper", "hard", {"decoder": "xu", "estimator": "paper", "expected_share": 0.0}),
         ("leave-one-out", "hard", {"decoder": "xu"}),
         ("vimco", "hard", {"samples": 3}),
+        ("learned", "hard", {"estimator": "learned-baseline", "loss": TERMS, "samples": 2}),
+        ("soft step", "hard", {"estimator": "learned-baseline", "expected_share": 1.0}),
+        ("terms", "soft", {"loss": TERMS}),
     ):
         torch.manual_seed(0)
         config, decoder = small_model(attention, **settings)
@@ -57,7 +62,8 @@ if __name__ == "__main__":
     with distributed.process_group(torch.device("cpu")):
         torch.save(gradients(), folder / f"rank{distributed.rank()}.pt")
         decoding.SEARCH_ROWS = 9  # so that seven images make three batches
-        captioning.train(captioning.Config("hard", **settings))
+        captioning.train(captioning.Config("hard", **settings | {"epochs": 1}, loss=TERMS))
+        captioning.resume(settings["out"], epochs=2, trust=True)
         rewarded = {"init": settings["out"], "out": folder / "rewarded", "estimator": "vimco"}
         captioning.train(
             captioning.Config("hard", **settings | rewarded, reward="cider", reward_epochs=1)

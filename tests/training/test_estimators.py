@@ -7,14 +7,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from captioning import CaptioningError
 from captioning.data.vocabulary import END
+from captioning.extend import Reinforce, Xu, check
 from captioning.model.attention import readouts
 from captioning.training.objective import Objective
-from tests.support import batch_of, gradient, small_batch, small_model, teacher_force
+from tests.support import EXAMPLES, batch_of, gradient, small_batch, small_model, teacher_force
 
 TOKENS = torch.tensor([[[4, 5, END]]])
 PATHS = list(itertools.product(range(2), repeat=3))
-UNBIASED = ["reinforce", "paper", "leave-one-out", "soft-baseline"]
+UNBIASED = ["reinforce", "paper", "leave-one-out", "soft-baseline", "learned-baseline"]
 BARE = {
     "entropy_weight": 0.0,
     "expected_share": 0.0,
@@ -46,27 +48,39 @@ def along(paths):
 
 def enumerate_paths(objective, features):
     """Each path's probability, and the gradient of -E[log p(y | s)]."""
-    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), copies=len(PATHS))
+    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), samples=len(PATHS))
     chances = (trace.weights * trace.log_alpha.exp()).sum(-1).prod(-1)[0]
     bound = chances @ trace.log_prob.sum(-1)[0]
     return (
         dict(zip(PATHS, chances.tolist(), strict=True)),
-        gradient(-bound, objective),
+        gradient(-bound, objective.decoder),
         bound.item(),
     )
+
+
+def fit_baseline(objective, features):
+    """Trains the baseline's network alone, on the loss that the estimator gives it."""
+    optimizer = torch.optim.Adam(objective.estimator.parameters(), 0.02)
+    for _ in range(40):
+        optimizer.zero_grad()
+        objective(batch_of(features, TOKENS.expand(1, 8, 3))).total.backward()
+        optimizer.step()
 
 
 def moments(estimator, monkeypatch, discount=1.0):
     """The estimator's exact mean and variance, over every draw that it could make."""
     objective, features = setting(estimator, discount)
     chances, truth, bound = enumerate_paths(objective, features)
+    if estimator == "learned-baseline":
+        fit_baseline(objective, features)
     mean = square = 0
     for draw in itertools.product(PATHS, repeat=objective.settings.samples):
         slots = [PATHS[0], *draw] if estimator == "soft-baseline" else draw
-        monkeypatch.setattr(readouts.Sample, "__call__", staticmethod(along(slots)))
         if estimator == "paper":
             objective.estimator.baseline.fill_(bound / 3)  # where the moving average settles
-        estimate = gradient(objective(batch_of(features, TOKENS)).total, objective)
+        with monkeypatch.context() as patch:
+            patch.setattr(readouts.Sample, "__call__", staticmethod(along(slots)))
+            estimate = gradient(objective(batch_of(features, TOKENS)).total, objective.decoder)
         chance = math.prod(chances[path] for path in draw)
         mean, square = mean + chance * estimate, square + chance * estimate.square()
     return mean, (square - mean.square()).sum() * objective.settings.samples, truth
@@ -92,7 +106,7 @@ def test_a_baseline_lowers_the_variance_per_sample(estimator, monkeypatch):
 def test_real_draws_reach_the_truth_unless_the_estimator_is_biased(estimator, unbiased):
     objective, features = setting(estimator)
     objective.decoder.score.v.data *= 4
-    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), copies=len(PATHS))
+    trace = teacher_force(objective.decoder, features, TOKENS, along(PATHS), samples=len(PATHS))
     chances = (trace.weights * trace.log_alpha.exp()).sum(-1).prod(-1)[0]
     truth = gradient(-chances @ trace.log_prob.sum(-1)[0], objective.decoder.score)
     loss = objective(batch_of(features, TOKENS.expand(1, 40_000, 3))).total / 40_000
@@ -169,3 +183,40 @@ def test_entropy_is_rewarded(decay, weight):
         config, decoder = small_model("hard", entropy_weight=entropy_weight, entropy_decay=decay)
         losses.append(Objective(decoder, config)(batch_of(*small_batch()), 0.75))
     assert_close(losses[0].total - losses[1].total, weight * losses[0].sums["entropy"])
+
+
+def test_a_baseline_that_has_seen_the_words_cell_would_be_biased(monkeypatch):
+    """So the enumeration can tell whether `hidden` is taken before the cell is read."""
+
+    def with_the_later_state(self, *arguments, advance=Xu.advance):
+        state, deep, attention = advance(self, *arguments)
+        return state, deep, attention._replace(hidden=state.hidden)
+
+    monkeypatch.setattr(Xu, "advance", with_the_later_state)
+    mean, _, truth = moments("learned-baseline", monkeypatch)
+    assert (mean - truth).abs().max() > 1e-4
+    with pytest.raises(CaptioningError, match="check of hidden"):
+        check(Xu)
+
+
+def test_the_learned_baseline_names_the_remedy_for_a_decoder_without_a_state():
+    config, decoder = small_model("hard", decoder=EXAMPLES[1], estimator="learned-baseline")
+    assert decoder(*small_batch()).hidden is None
+    with pytest.raises(CaptioningError, match=r"attention\._replace\(hidden"):
+        Objective(decoder, config)(batch_of(*small_batch()))
+
+
+def test_an_estimators_values_are_logged_as_they_were_given():
+    class Logging(Reinforce):
+        def forward(self, forcing):
+            estimate = super().forward(forcing)
+            per_token = torch.where(estimate.trace.mask, 2.0, 99.0)
+            logged = {"number": 0.25, "tensor": torch.tensor([1.0, 5.0]), "per_token": per_token}
+            return estimate._replace(logged=logged)
+
+    config, decoder = small_model("hard", estimator="reinforce", samples=3)
+    objective, batch = Objective(decoder, config), batch_of(*small_batch())
+    objective.estimator = Logging(config)
+    sums = objective(batch).sums
+    found = [sums[name].item() / batch.token_count for name in ("number", "tensor", "per_token")]
+    assert found == pytest.approx([0.25, 3, 2])

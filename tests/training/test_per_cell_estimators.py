@@ -75,7 +75,7 @@ def test_vimcos_mean_gradient_is_that_of_its_bound(count, shared, monkeypatch):
     for cells in itertools.product(range(CELLS), repeat=count):
         name = "draw_shared" if shared else "draw"
         monkeypatch.setattr(votes, name, lambda *_, c=cells: torch.tensor(c).expand(1, 3, -1))
-        trace, choice, _ = objective.estimator(forcing)
+        trace, choice, *_ = objective.estimator(forcing)
         odds = alpha[:, cells].prod(-1).detach()  # each word's draws are its own
         (-(odds * (trace.log_prob + choice)).sum()).backward()
     assert_same_gradients(objective, plain)
@@ -143,7 +143,7 @@ def test_shared_draws_leave_the_gradient_unbiased():
     plain = plain_copy(objective.decoder, objective.settings)
     (truth,) = torch.autograd.grad(-bound(*by_the_equations(plain, features), 2), plain.w.weight)
     forcing = Forcing(objective.decoder, features.expand(4000, -1, -1), TOKENS.expand(4000, 1, 3))
-    trace, choice, _ = objective.estimator(forcing)
+    trace, choice, *_ = objective.estimator(forcing)
     loss = -(trace.log_prob + choice).sum() / 4000
     (found,) = torch.autograd.grad(loss, objective.decoder.score.w.weight)
     assert (found - truth).norm() < 0.1 * truth.norm()

@@ -16,7 +16,7 @@ from captioning.model.attention.scores import SCORES
 from captioning.model.attention.windows import WINDOWS
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import final_evaluation, loop, planning
+from captioning.training import final_evaluation, loop, planning, preparation
 from tests.support import picture, rows, snapshot
 
 
@@ -100,7 +100,7 @@ def test_early_stopping_keeps_the_best_model(tiny, tmp_path, monkeypatch):
         kept.append(tmp_path.joinpath("model.safetensors").read_bytes() if kept else None)
         return {"cider": next(ciders), "bleu4": 0}
 
-    monkeypatch.setattr(loop, "summarise", scripted)
+    monkeypatch.setattr(preparation, "summarise", scripted)
     summary = captioning.train(
         Config(**tiny | {"epochs": 9}, patience=2, train_images=4, out=str(tmp_path))
     )
@@ -304,7 +304,7 @@ def test_a_long_report_is_learnt_whole_with_its_stops(tiny, tmp_path):
 
 def test_patience_counts_from_the_end_of_the_annealing(tiny, tmp_path, monkeypatch):
     scores = iter(range(90, 0, -10))  # each epoch is worse than the last
-    monkeypatch.setattr(loop, "summarise", lambda _: {"cider": next(scores), "bleu4": 0})
+    monkeypatch.setattr(preparation, "summarise", lambda _: {"cider": next(scores), "bleu4": 0})
     settings = tiny | {"epochs": 8, "patience": 1, "train_images": 4}
     summary = captioning.train(captioning.Config("hard", **settings, anneal=0.5, out=tmp_path))
     assert (summary["best_epoch"], summary["epochs"]) == (4, 5)

@@ -17,7 +17,7 @@ from captioning.model.attention.readouts import Expected, Pick, Readout, Sample
 from captioning.model.teacher_forcing import pad
 from captioning.runs.folder import Run
 from captioning.runs.formats import read_tensors
-from captioning.training import final_evaluation, loop, self_critical
+from captioning.training import final_evaluation, loop, preparation, self_critical
 from captioning.training.batches import Batch
 from captioning.training.estimators import Forcing
 from captioning.training.objective import Objective
@@ -161,11 +161,11 @@ def test_with_init_it_is_the_only_stage_and_the_better_is_kept(
     cli, tiny, runs, tmp_path, monkeypatch, ciders, stage
 ):
     scripted = iter(ciders)
-    monkeypatch.setattr(loop, "summarise", lambda _: {"cider": next(scripted), "bleu4": 0})
+    monkeypatch.setattr(preparation, "summarise", lambda _: {"cider": next(scripted), "bleu4": 0})
     settings = {"init": runs / "soft", "reward": "cider", "reward_epochs": 2, "train_images": 8}
     outcome = cli("train", "soft", **tiny | settings, out=tmp_path)
     assert "--epochs does nothing" in outcome.err and Run(tmp_path).summary()["stage"] == stage
-    assert ("Kept the self-critical" if stage == "reward" else "Kept the likelihood") in outcome.out
+    assert ("Kept the self-critical" if stage == "reward" else "Kept the model from") in outcome.out
     assert all(math.isfinite(row["reward"]) for row in rows(tmp_path) if "loss" in row)
     start, kept = (captioning.load(run).decoder.output.weight for run in (runs / "soft", tmp_path))
     assert torch.equal(start, kept) == (stage == "likelihood")

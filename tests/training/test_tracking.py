@@ -9,7 +9,7 @@ import pytest
 import wandb
 
 from captioning.data import scenes
-from captioning.training import loop, tracking
+from captioning.training import loop, preparation, tracking
 from tests.support import rows
 
 
@@ -47,7 +47,12 @@ def test_an_offline_run_reads_back(cli, tiny, tmp_path, monkeypatch):
         *("train/loss", "train/reinforce", "train/baseline", "train/advantage_std"),
         *("train/grad_variance", "attention/entropy", "val/loss", "val/cider", "test/cider"),
     }
-    assert max(map(len, keys)) < 40
+    assert max(map(len, keys)) < 40 and run["config"]["update"]["arm"].startswith("hard-")
+    shares = [logged["attention/soft_share"] for logged in history if "train/loss" in logged]
+    assert shares == pytest.approx([1 - 8 / 9, 0, 0])  # at the 9th, 10th and 18th of 18 steps
+    table = json.loads(max(folder.glob("files/media/table/val/captions*.json")).read_text())
+    assert table["columns"] == ["image", "caption", "references"] and len(table["data"]) == 6
+    assert table["data"][0][0] == "0033.png" and len(table["data"][0][2].splitlines()) == 5
     assert len([logged for logged in history if "attention/overlays.filenames" in logged]) == 2
     assert list(folder.glob("files/media/images/attention/overlays*.jpg"))
 
@@ -59,6 +64,8 @@ def test_only_public_photographs_are_sent_unasked(cli, tiny, tmp_path, monkeypat
     outcome = cli("train", *["--more-data", tiny["data"]] * more, **line, out=tmp_path / "run")
     assert ("and no photographs" in outcome.err) == more
     assert bool(list(tmp_path.glob("run/wandb/**/*.jpg"))) != more
+    logged = b"".join(x.read_bytes() for x in tmp_path.glob("run/wandb/**/*") if x.is_file())
+    assert (b"to the left of" in logged) != more
     assert any("val/cider" in row for row in history(*tmp_path.glob("run/wandb/offline-run-*")))
 
 
@@ -170,3 +177,34 @@ def test_finishing_gives_up_on_a_server_that_takes_no_data(tmp_path, monkeypatch
         run.close()
         server.shutdown()
     assert "upload took too long. To end it: wandb sync" in caplog.text
+
+
+def test_the_project_follows_wandbs_settings_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb" / "settings").write_text("[default]\nproject = from-the-file")
+    tracking.WandbRun("offline", tmp_path).close()
+    (run,) = (x["run"] for x in read_back(*tmp_path.glob("wandb/offline-run-*")) if "run" in x)
+    assert run["project"] == "from-the-file"
+
+
+def test_a_logged_in_user_without_a_network_gets_an_offline_log(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setattr(tracking, "INIT_SECONDS", 2)
+    run = tracking.WandbRun("auto", tmp_path, id="abc")
+    run.log({"step": 7}, 0)
+    run.close()
+    assert "so this run is logged offline" in caplog.text
+    assert [row["step"] for row in history(*tmp_path.glob("wandb/offline-run-*"))] == [7]
+
+
+def test_a_sweep_ranks_a_run_by_the_epoch_that_it_kept(cli, tiny, tmp_path, monkeypatch):
+    ciders = iter([10, 30, 20])
+    monkeypatch.setattr(preparation, "summarise", lambda _: {"cider": next(ciders), "bleu4": 0})
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "agent123")
+    with wandb.init(mode="offline", dir=tmp_path) as agents:
+        line = tiny | {"wandb": "offline", "epochs": 3, "train_images": 4}
+        assert cli("train", "soft", **line, out=tmp_path / "run").code == 0
+        assert (agents.summary["val/cider"], agents.summary["best_epoch"]) == (30, 2)

@@ -1,4 +1,8 @@
-"""What is taken from an attention distribution. The caller chooses; there are no parameters."""
+"""Read-outs: how the cells are read, given the attention distribution.
+
+A read-out has no parameters, so the caller can choose one for each pass. Soft and hard attention
+are the same model under different read-outs.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +15,8 @@ from captioning.system import plugins
 
 @dataclass(frozen=True)
 class Pick:
+    """What a read-out chose: a weighted mean of the cells, or one cell."""
+
     weights: Tensor  # (B, N, L)
     log_prob: Tensor  # (B, N), of the cell that was picked; zero for a mixture
     cell: Tensor | None = None  # (B, N), where the weights are one-hot
@@ -22,7 +28,7 @@ class Pick:
 
     @classmethod
     def one_cell(cls, cell: Tensor, log_alpha: Tensor) -> "Pick":
-        """The cell (B, N), out of the distribution `log_alpha`."""
+        """The single `cell` (B, N), which was picked from the distribution `log_alpha`."""
         weights = torch.zeros_like(log_alpha).scatter_(-1, cell[..., None], 1.0)
         return cls(weights, log_alpha.gather(-1, cell[..., None])[..., 0], cell)
 
@@ -36,7 +42,8 @@ class Pick:
 class Readout:
     """Maps log-probabilities (B, N, L), and each word's position (B, N), to a `Pick`."""
 
-    mixes_words = False  # whether the weights mix the cells' p(word | cell), and not the cells
+    # If true, the weights average the cells' predictions p(word | cell), and not their features.
+    mixes_words = False
 
     def __call__(self, log_alpha: Tensor, position: Tensor) -> Pick:
         raise NotImplementedError
@@ -71,7 +78,7 @@ class Sample(Readout):
 
 @dataclass(frozen=True)
 class StraightThrough(Readout):
-    """A sampled cell going forward, and a relaxed sample's gradient (Jang et al. 2017)."""
+    """Reads one sampled cell, but has the gradient of a relaxed sample (Jang et al. 2017)."""
 
     temperature: float
 
@@ -81,9 +88,9 @@ class StraightThrough(Readout):
 
 
 class GivenMaps(Readout):
-    """Given weights for the first T words, whatever the attention says. `otherwise` reads the rest.
+    """Reads the given weights for the first T words, and uses `otherwise` for any later ones.
 
-    A sentinel gets what the cells' weights leave of 1, unless they include its own.
+    If the model has a sentinel and the weights have no entry for it, it gets 1 less their sum.
     """
 
     def __init__(self, weights: Tensor, otherwise: Readout) -> None:
@@ -111,8 +118,8 @@ def draw(log_alpha: Tensor, count: int) -> Tensor:
 def draw_shared(log_alpha: Tensor, count: int) -> Tensor:
     """(B, M, L) -> (B, M, count), by the Gumbel-max trick, with one noise for each image.
 
-    A row's cells are still independent draws from its distribution. Rows that are alike draw the
-    same cells, which lowers the variance of the gradient.
+    Each word's cells are still independent draws from its own distribution. Words with similar
+    distributions tend to draw the same cells, which lowers the variance of the gradient.
     """
     noise = -log_alpha.new_empty(len(log_alpha), 1, count, log_alpha.shape[-1]).exponential_().log()
     return (log_alpha.detach()[:, :, None] + noise).argmax(-1)

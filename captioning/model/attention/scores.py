@@ -26,7 +26,7 @@ class Score(nn.Module):
 
     uses: tuple[str, ...] = ("attention_size",)  # the settings that make a difference to it
     same_width = False  # whether it needs cells as wide as the query
-    cell_gain = 1.0  # the size that the projected cells' features start at
+    cell_gain = 1.0  # the initial scale of the projected cells' features
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class ScaledDot(Score):
 
 
 class General(Score):
-    """``h . W a`` (Luong et al. 2015): dot, on keys of its own.
+    """``h . W a`` (Luong et al. 2015): the dot score, on projected keys.
 
     The parameter is ``H W``. Adam moves every entry by about the learning rate, and on ``W``
     itself a few such steps saturate the softmax.
@@ -127,7 +127,7 @@ class Location(Score):
 
 
 class Uniform(Score):
-    """No preference. Its mean is the no-attention control, and its sample the random-cell one."""
+    """Equal attention to all cells. The control `none` reads its mean, and `random` a sample."""
 
     def forward(self, query: Tensor, keys: Tensor) -> Tensor:
         return query.new_zeros(*query.shape[:2], keys.shape[1])

@@ -1,11 +1,11 @@
-"""The choice to look nowhere (Lu et al. 2017)."""
+"""The sentinel, which lets a model write a word without looking at any cell (Lu et al. 2017)."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Sentinel(nn.Module):
-    """One more logit beside the cells', and a learnt cell to read."""
+    """Adds one attention logit to those of the cells, and a learnt vector to read instead."""
 
     def __init__(self, query_size: int, inner: int, width: int) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Which cells may be looked at (Luong et al. 2015), on a grid.
 
-A window is a logarithm that is added to the scores. Luong et al. multiply after the softmax,
-which leaves no distribution for hard attention to sample from.
+A window is a log-weight that is added to the scores before the softmax. Luong et al. multiply after
+the softmax, which leaves no distribution for hard attention to sample from.
 """
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from captioning.system import plugins
 
-OUTSIDE = -1e4  # as good as -inf after a softmax, and zero when multiplied by zero
+OUTSIDE = -1e4  # acts as -inf in a softmax, but gives no NaN when multiplied by zero
 
 
 class Window(nn.Module):
