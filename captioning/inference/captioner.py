@@ -36,7 +36,6 @@ from captioning.inference.request import Request, checked_maps, checked_region, 
 from captioning.model import build_decoder, has_marginal
 from captioning.model.attention.readouts import find_readout
 from captioning.model.generate import Hypotheses, beam_search, penalised_log_prob
-from captioning.model.votes import Votes
 from captioning.runs import formats, models
 from captioning.runs.models import read_model
 from captioning.system import devices, plugins
@@ -200,8 +199,10 @@ class Captioner:
         readout = readout or self.settings.readout
         if find_readout(readout).mixes_words and not has_marginal(self.settings):
             raise CaptioningError(
-                f"--readout {readout} is for hard attention under the votes decoder, and this "
-                f"model is {self.settings.attention} under {self.settings.decoder}. Leave it out."
+                f"--readout {readout} is for hard attention with a decoder that gives "
+                "p(word | cell) for every cell, such as votes without a step of your own. This "
+                f"model has {self.settings.attention} attention and the decoder "
+                f"{self.settings.decoder}. Choose another --readout."
             )
         return beam, readout
 
@@ -279,7 +280,7 @@ class Captioner:
 
         It takes a few images at a time, because each needs a row of logits for every cell.
         """
-        if not isinstance(self.decoder, Votes) or self.decoder.has_own_step():
+        if not self.decoder.gives_cell_log_probs():
             return None
         parts = zip(cells.split(8), tokens.split(8), strict=True)
         found = [self.decoder.cell_log_probs(*part, 0, visible).posterior for part in parts]
