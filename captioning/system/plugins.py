@@ -138,7 +138,7 @@ def _with_arguments(flag: str, plugin: Plugin, found: Any) -> Any:
     """A class stays a class, so that its attributes can be read before it is built."""
     if not plugin.arguments:
         return found
-    call = found.__init__ if isinstance(found, type) else found
+    call = found.__init__ if isinstance(found, type) else found  # type: ignore[misc]
 
     def bound(*positional: Any) -> Any:
         try:
