@@ -140,7 +140,7 @@ class Votes(Decoder):
             attention.log_pick,
             attention.gate,
         )
-        return Trace(*words.spread(*columns), hidden=words.masked(sentence.hidden))
+        return Trace._make([*words.spread(*columns), words.masked(sentence.hidden)])
 
     def cell_log_probs(
         self,
@@ -158,7 +158,7 @@ class Votes(Decoder):
         g = self.output(words.take(sentence.suggested))  # (B, M, V)
         u = F.linear(memory.values, self.output.weight)  # (B, L, V)
         columns = *pair_log_probs(g, u, words.targets), log_alpha, drawn
-        return CellLogProbs(*words.spread(*columns), hidden=words.masked(sentence.hidden))
+        return CellLogProbs._make([*words.spread(*columns), words.masked(sentence.hidden)])
 
 
 class Words:

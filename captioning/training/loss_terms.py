@@ -84,7 +84,7 @@ def find_term(name: str) -> type[LossTerm]:
 def build_terms(settings: Settings) -> nn.ModuleDict:
     """The terms that the settings ask for, by name. A second term of one class is `Name-2`."""
     hard = settings.attention == "hard"
-    weights = {
+    weights: dict[type[LossTerm], float] = {
         DoublyStochastic: settings.doubly_stochastic,
         Focus: 0 if hard else settings.focus,
         EntropyReward: settings.entropy_weight if hard else 0,
