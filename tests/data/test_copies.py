@@ -134,7 +134,7 @@ def test_a_copy_of_a_held_out_photograph_is_not_trained_on(toy, tiny, cli, tmp_p
     outcome = cli("train", "--more-data", more, **tiny | {"epochs": 1}, out=tmp_path / "run")
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["train_images"], summary["copies_left_out"]) == (33, 2)
-    assert "as copies of held-out images: 2" in outcome.out
+    assert "of held-out images: 2" in outcome.out
 
 
 def test_what_a_model_has_learnt_is_left_out_of_its_scores(toy, runs, cli, tmp_path):
