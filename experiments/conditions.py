@@ -17,15 +17,15 @@ import torch
 from captioning import CaptioningError, Config
 from captioning.config.settings import OPERATIONAL, TABLE, Settings, Source, flag
 from captioning.data import coco
+from captioning.data.dataset import Dataset
 from captioning.data.screening import usable_photos
 from captioning.data.sources import load_dataset
 from captioning.runs import migrations
 from captioning.runs.folder import Run, provenance
-from captioning.training import planning
+from captioning.system.console import log
+from captioning.training import preparation
 from captioning.training.conflicts import unused_settings
-from captioning.training.recipe import DataStats
 
-SPLITS = ("train", "val", "test")
 READING = tuple(vars(Source()))  # the data's hash stands for these settings
 
 
@@ -45,19 +45,19 @@ def of_configs(configs: Iterable[Config]) -> list[Conditions]:
     read = functools.cache(_read_data)
     found = []
     for config in configs:
+        log.info("Checking a stored result against the present data and defaults.")
         source = Source(**{name: x for name, x in config.typed.items() if name in READING})
-        digest, statistics = read(source, config.train_images)
-        found.append(_conditions(digest, planning.resolve(config, statistics)))
+        dataset, digest = read(source, config.train_images)
+        found.append(_conditions(digest, preparation.choose_settings(config, dataset, config.init)))
     return found
 
 
-def _read_data(source: Source, train_images: int | None) -> tuple[str, DataStats]:
-    """Returns the hash that a run would record of this data, and what the recipe is chosen from."""
+def _read_data(source: Source, train_images: int | None) -> tuple[Dataset, str]:
+    """Returns the data set, and the hash that a run would record of it."""
     dataset = load_dataset(source, train_images)
-    photos = usable_photos(dataset, SPLITS, source)
+    photos = usable_photos(dataset, preparation.SPLITS, source)
     records = ([p.example.id, p.example.split, p.example.captions, p.key] for p in photos)
-    digest = provenance(records, "", torch.device("cpu"))["data"]
-    return digest, DataStats.of(dataset, None, source.data == "scenes")
+    return dataset, provenance(records, "", torch.device("cpu"))["data"]
 
 
 def _conditions(data: str, settings: Settings) -> Conditions:
@@ -90,8 +90,7 @@ def changes(pairs: Iterable[tuple[Conditions, Conditions]]) -> list[str]:
         if stored["data"] != present["data"]:
             found.append("other photographs or captions")
         then, now = _settings(stored), _settings(present)
-        # A precision of auto has yet to be chosen, and the scripts then ask for the stored one.
-        ignored = {"seed", *unused_settings(now), *["precision"] * (now.precision == "auto")}
+        ignored = {"seed", *unused_settings(now)}
         for name, (old, new) in then.differences(now).items():
             if name not in ignored:
                 found.append(f"{flag(name)} {old}, which is now {new}")
@@ -115,7 +114,7 @@ def require_coco_wide(data: str, remedy: str) -> None:
     if data == "coco-wide":
         return
     dataset, listed = load_dataset(Source(data=data)), coco.wide_list()
-    for split in reversed(SPLITS):
+    for split in reversed(preparation.SPLITS):
         ids = {str(example.id) for example in dataset.split(split)}
         if ids != {row["id"] for row in listed if row["split"] == split}:
             raise CaptioningError(

@@ -16,17 +16,15 @@ import torch
 import tyro
 from torch import Tensor
 
-from captioning import Config, load, train
+from captioning import Config, load, prepare, train
 from captioning.cli import guarded
-from captioning.evaluation.splits import open_split
-from captioning.model.teacher_forcing import Trace
+from captioning.extend import Trace
 from captioning.runs.folder import Run
 from captioning.system import files
-from captioning.training import diagnostics, planning
+from captioning.training import diagnostics
 from captioning.training.batches import Batches
 from captioning.training.estimators import MovingAverage
 from captioning.training.loop import backpropagate
-from captioning.training.objective import Objective
 from captioning.viz import plots
 from experiments import conditions, trials
 from experiments.trials import RESULTS, Row
@@ -89,10 +87,10 @@ def measure(decoder: str, stored: Row, flags: Flags) -> Row:
     earlier = [{**stored[name], "settings": _probe_settings(name)} for name in stored]
     earlier += trials.read("estimators", flags.results)
     shared = trials.shared_settings(flags.results / "estimators.json", earlier, flags)
-    folder = flags.out / decoder
-    train(Config(**_probe_settings(decoder), **shared, out=folder, device="cpu"))
-    rungs = variance_and_cost(decoder, folder, shared["data"])
-    return {"rungs": rungs, "conditions": conditions.of_run(Run(folder))}
+    probe = Config(**_probe_settings(decoder) | shared, out=flags.out / decoder, device="cpu")
+    train(probe)
+    rungs = variance_and_cost(probe)
+    return {"rungs": rungs, "conditions": conditions.of_run(Run(Path(probe.out)))}
 
 
 def _probe_settings(decoder: str) -> Row:
@@ -106,23 +104,25 @@ def _probe_settings(decoder: str) -> Row:
     }
 
 
-def variance_and_cost(decoder: str, folder: Path, data: str) -> dict[str, Row]:
-    """Measures each rung on the model in `folder`. A step is timed on one CPU thread."""
-    model = load(folder, device="cpu")
-    val = open_split(model, folder, "val")
-    batches = Batches(val.photos, val.cache, model.vocabulary, model.settings, torch.device("cpu"))
-    batch, found = batches.first(model.settings.batch_size), {}
+def variance_and_cost(probe: Config) -> dict[str, Row]:
+    """Measures each rung on the model that `probe` trained. A step is timed on one CPU thread."""
+    weights, found = load(probe.out, device="cpu").decoder.state_dict(), {}
     torch.set_num_threads(1)
-    for name, rung in ladder(decoder).items():
-        settings = planning.resolve(Config(**rung, data=data, precision=model.settings.precision))
-        objective, seconds = Objective(model.decoder, settings).train(), []
+    for name, rung in ladder(probe.decoder).items():
+        setup = prepare(probe.replace(**rung))
+        setup.model.decoder.load_state_dict(weights)
+        objective, settings, seconds = setup.objective, setup.settings, []
+        val = Batches(
+            setup.splits["val"], setup.cache, setup.model.vocabulary, settings, torch.device("cpu")
+        )
+        batch = val.first(settings.batch_size)
         with torch.no_grad():
             for _ in range(SETTLING if isinstance(objective.estimator, MovingAverage) else 0):
                 objective(batch)
         variance = diagnostics.gradient_variance(objective, batch, DRAWS)
         for _ in range(TIMED):  # timed last, as a process's first steps are slow
             start = time.perf_counter()
-            backpropagate(objective, batch, 1.0, settings.clip, settings.precision)
+            backpropagate(objective, batch, 1.0, settings.clip)
             seconds.append(time.perf_counter() - start)
         found[name] = {"variance": variance, "milliseconds": round(1000 * median(seconds))}
     return found

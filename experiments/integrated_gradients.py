@@ -15,7 +15,8 @@ import tyro
 
 import captioning
 from captioning.cli import guarded
-from captioning.model.attention.readouts import Expected, GivenMaps, Readout
+from captioning.extend import Expected, Readout
+from captioning.model.attention.readouts import GivenMaps
 from captioning.runs.models import DEMO_FOLDER, DEMOS
 from captioning.system import files
 from captioning.system.console import log

@@ -115,7 +115,7 @@ def shared_settings(file: Path, stored: Sequence[Row], flags: Flags) -> Row:
     shared: Row = {"data": held_out.write(flags.data, flags.out / "held-out"), "wandb": "off"}
     if stored:
         shared["precision"] = stored[0]["conditions"]["settings"]["precision"]
-    present = conditions.of_configs(Config(**row["settings"], **shared) for row in stored)
+    present = conditions.of_configs(Config(**row["settings"] | shared) for row in stored)
     pairs = zip((row["conditions"] for row in stored), present, strict=True)
     conditions.refuse_changes(file, conditions.changes(pairs), ELSEWHERE)
     return shared

@@ -117,7 +117,7 @@ def _tell_apart(results: Sequence[FinishedRun]) -> None:
             if weights_differ:
                 words.append(f"weights-{_encoder_weights(result)}")
             if edited:
-                hashes = result.run.provenance().get("plugins", {})
+                hashes = result.run.provenance()["plugins"]
                 words.append(f"code-{short_hash([hashes.get(module) for module in edited])}")
             result.arm = "-".join([result.arm, *words])
 
@@ -126,7 +126,7 @@ def _edited_plugins(results: Sequence[FinishedRun]) -> list[str]:
     """Returns the plug-in modules whose source was not the same in all these runs."""
     versions = defaultdict(set)
     for result in results:
-        for module, source_hash in result.run.provenance().get("plugins", {}).items():
+        for module, source_hash in result.run.provenance()["plugins"].items():
             versions[module].add(source_hash)
     return sorted(module for module, hashes in versions.items() if len(hashes) > 1)
 

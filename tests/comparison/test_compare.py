@@ -145,6 +145,42 @@ def test_plug_ins_keep_their_arguments_in_arms(plug_in, tiny, tmp_path):
     assert len(set(short_labels(job.arm for job in planned).values())) == len(written)
 
 
+TERM = """
+from captioning.extend import LossTerm
+
+
+class Peaked(LossTerm):
+    def __init__(self, settings, weight=0.1):
+        super().__init__(settings)
+        self.weight = weight
+
+    def forward(self, trace, batch):
+        return self.weight * (1 - trace.weights.amax(-1))[trace.mask].sum()
+"""
+
+
+def test_an_arm_is_trained_again_after_its_loss_term_is_edited(study, plug_in, tmp_path, capsys):
+    def runs_of_the_arm():
+        folders = [file.parent for file in tmp_path.glob("*/config.json")]
+        return {folder for folder in folders if Run(folder).provenance()["arm"] == "peaked"}
+
+    plug_in.write_text(TERM)
+    arm = "peaked=soft --loss 'sharp:Peaked(weight=0.3)'"
+    words = ["--train-images=4", "--jobs=1", "--arms", "soft", arm]
+    study(*words)
+    (first,) = runs_of_the_arm()
+    study(*words, "--dry-run")
+    assert "0 of 2 runs are left" in capsys.readouterr().out
+
+    plug_in.write_text(TERM.replace("(1 - ", "(2 - 2 * "))
+    study(*words, "--dry-run")
+    assert "1 of 2 runs are left" in capsys.readouterr().out
+    study(*words)
+    (second,) = runs_of_the_arm() - {first}
+    reported = {result.arm: result.run.folder for result in read_results([tmp_path], {})}
+    assert reported.keys() == {"soft", "peaked"} and reported["peaked"] == second
+
+
 def test_runs_of_two_versions_of_a_plug_in_are_not_pooled(runs, tmp_path):
     folders = [altered(runs / "soft", tmp_path / str(seed), seed=seed) for seed in range(3)]
     for folder, source_hash in zip(folders, ["before", "before", "after"], strict=True):

@@ -119,6 +119,21 @@ def test_trials_join_only_those_of_the_same_data_and_defaults(tiny, tmp_path, mo
     assert [row["settings"] for row in trials.read("mine", flags.results)] == [first, second]
 
 
+def test_the_ladder_is_measured_on_one_model_and_one_data_set(tiny, tmp_path, monkeypatch):
+    small = {name: x for name, x in tiny.items() if name not in ("data", "wandb", "device")}
+    probe, ladder = estimators._probe_settings, estimators.ladder
+    monkeypatch.setattr(estimators, "_probe_settings", lambda name: small | probe(name))
+    monkeypatch.setattr(estimators, "ladder", lambda x: dict([*ladder(x).items()][::6]))
+    monkeypatch.setattr(estimators, "IMAGES", 8)
+    flags = estimators.Flags(tiny["data"], out=tmp_path / "runs", results=tmp_path / "results")
+    votes = estimators.measure("votes", {}, flags)
+    variances = {name: rung["variance"] for name, rung in votes["rungs"].items()}
+    assert variances["REINFORCE"] > variances["exact sum"] == 0
+    monkeypatch.setitem(DEFAULTS, "clip", 7.0)
+    with pytest.raises(CaptioningError, match="--clip"):
+        estimators.measure("xu", {"votes": votes}, flags)
+
+
 def test_a_setting_that_is_new_or_unused_makes_no_other_recipe():
     soft = conditions_of(next(run for run in Results().runs if run["arm"] == "soft"))
     today = soft | {"format_version": FORMAT_VERSION, "settings": DEFAULTS | soft["settings"]}
