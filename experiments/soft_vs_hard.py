@@ -139,6 +139,11 @@ def changes_since(results: Results, flags: Flags) -> list[str]:
 
     Every stored arm is checked, even if it is not in --arms, as they all share the tables.
     """
+    if not all("format_version" in run for run in results.runs):
+        raise CaptioningError(
+            f"{results.runs_file} does not say which format its settings are in, so its runs "
+            "cannot be checked. Delete that file, and it is written again from the run folders."
+        )
     stored = [run for run in results.runs if run["arm"] in ARMS]
     configs = {arm: config_of(arm, flags, results) for arm in {run["arm"] for run in stored}}
     present = dict(zip(configs, conditions.of_configs(configs.values()), strict=True))

@@ -14,6 +14,7 @@ from captioning.config.settings import Source
 from captioning.data.sources import load_dataset
 from captioning.runs import naming
 from captioning.runs.folder import Run
+from captioning.system import plugin_sources
 from captioning.system.errors import CaptioningError
 from captioning.training import planning
 
@@ -60,6 +61,7 @@ def plan(
         )
     if not seeds or not arms:
         raise CaptioningError("There is nothing to train. Give --seeds 1 or more, and an arm.")
+    plugin_sources.forget_edited()  # in a notebook, an earlier version may still be imported
     arms = _normalised(arms)
     available = _training_images(arms, sizes)
     counts = [

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shutil
 import sys
@@ -12,6 +13,7 @@ from captioning.comparison.results import read_results
 from captioning.comparison.study import pool_runs, short_labels
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation, pipeline, planning
+from tests.extend.parts import Peaked
 from tests.support import altered, flags, snapshot
 
 
@@ -145,18 +147,7 @@ def test_plug_ins_keep_their_arguments_in_arms(plug_in, tiny, tmp_path):
     assert len(set(short_labels(job.arm for job in planned).values())) == len(written)
 
 
-TERM = """
-from captioning.extend import LossTerm
-
-
-class Peaked(LossTerm):
-    def __init__(self, settings, weight=0.1):
-        super().__init__(settings)
-        self.weight = weight
-
-    def forward(self, trace, batch):
-        return self.weight * (1 - trace.weights.amax(-1))[trace.mask].sum()
-"""
+TERM = f"from captioning.extend import LossTerm\n{inspect.getsource(Peaked)}"
 
 
 def test_an_arm_is_trained_again_after_its_loss_term_is_edited(study, plug_in, tmp_path, capsys):

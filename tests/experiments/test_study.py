@@ -92,6 +92,17 @@ def test_a_study_takes_no_run_of_other_training_data_or_other_defaults(
     assert snapshot(small_study.out) == before
 
 
+def test_results_that_cannot_be_checked_are_written_again_from_the_run_folders(small_study):
+    run_study(one_run := replace(small_study, arms=("soft",), seeds=1))
+    (run,), file = Results(small_study.out).runs, small_study.out / "runs.json"
+    file.write_text(json.dumps([{k: x for k, x in run.items() if k != "format_version"}]))
+    with pytest.raises(CaptioningError, match="Delete that file"):
+        run_study(one_run)
+    file.unlink()
+    run_study(one_run)
+    assert Results(small_study.out).runs == [run]  # with the same seconds, so it was not retrained
+
+
 def test_data_that_changes_while_a_study_runs_is_kept_out(small_study, tmp_path, monkeypatch):
     recaptioned = with_another_training_caption(small_study.data, tmp_path / "recaptioned")
 
