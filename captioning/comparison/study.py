@@ -165,8 +165,8 @@ def _difference(first: Arm, second: Arm) -> dict[str, Any]:
 def short_labels(arms: Iterable[str]) -> dict[str, str]:
     """Returns a short, distinct label for each arm's name.
 
-    A long name loses the words that all arms share. If it is still too long, it is cut and
-    numbered, and the report has a key to the labels.
+    A long name loses the words that all arms share. If it is still too long, it loses its middle
+    words, or else it is cut and numbered. The report has a key to the labels.
     """
     words = {arm: arm.split("-") for arm in arms}
     shared = set.intersection(*map(set, words.values())) - set(ORDER)
@@ -174,7 +174,16 @@ def short_labels(arms: Iterable[str]) -> dict[str, str]:
     for number, arm in enumerate(words, 1):
         label = arm if len(arm) <= LONGEST else "-".join(w for w in words[arm] if w not in shared)
         label = " ".join(printable(label).split())
+        if len(label) > LONGEST:
+            label = _without_middle(label)
         if not 0 < len(label) <= LONGEST or label in {*labels.values(), *(words.keys() - {arm})}:
             label = f"{(label or printable(arm))[: LONGEST - 6].rstrip(' -')}… ({number})"
         labels[arm] = label
     return labels
+
+
+def _without_middle(label: str) -> str:
+    """Keeps the first word, and as many of the last as fit, since a swept value comes last."""
+    first, *others = label.split("-")
+    shorter = (f"{first}…{'-'.join(others[start:])}" for start in range(1, len(others)))
+    return next((text for text in shorter if len(text) <= LONGEST), label)

@@ -71,6 +71,8 @@ def test_labels_are_short_and_distinct():
         "soft",
         "hard-dot",
     ]
+    swept = short_labels(["soft", "soft-mine-Peaked-weight-0.3", "soft-mine-Peaked-weight-0.4"])
+    assert list(swept.values()) == ["soft", "soft…Peaked-weight-0.3", "soft…Peaked-weight-0.4"]
     labels = short_labels(["x" * 50 + "a", "x" * 50 + "b", "soft"])
     assert len(set(labels.values())) == 3 and max(map(len, labels.values())) <= LONGEST
 
