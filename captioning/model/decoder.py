@@ -187,10 +187,6 @@ class Decoder(nn.Module):
         """Returns p(word | cell) for every word and cell, and samples `draws` cells a word."""
         raise NotImplementedError(f"{type(self).__name__} does not give p(word | cell)")
 
-    @classmethod
-    def has_own_step(cls) -> bool:
-        return not cls.gives_cell_log_probs()
-
     def embed(self, word: Tensor) -> Tensor:
         return self.dropout(self.embedding(word))
 
