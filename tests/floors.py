@@ -24,6 +24,7 @@ USUAL = [  # the readers, duplicates, downloads, the decoder, training, timm and
     "tests/model/test_decoder.py",
     "tests/system/test_devices.py",
     "tests/system/test_hub.py",
+    "tests/training/test_preparation.py",
     "tests/cli/test_sharing.py::test_export_and_the_hub",
 ]
 # Fails if a package is not at its floor, or if requests warns that it does not support chardet's.
