@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captioning.config.settings import whole_number
 from captioning.encoders.encoder import Encoder
@@ -87,7 +87,7 @@ class Probe:
             memory = decoder.prepare_for(self.readout, features, self.visible)
             origin = memory if first is None else decoder.prepare(first, self.visible)
             state = decoder.start(origin, 1)
-            trace = teacher_force(decoder.step, nn.Identity(), memory, state, tokens, self.readout)
+            trace = teacher_force(decoder.step, memory, state, tokens, self.readout)
         return Words(trace.log_prob[:, 0], trace.weights[:, 0], trace.log_alpha[:, 0].exp())
 
     @torch.no_grad()

@@ -9,8 +9,7 @@ look inside the state, which may be any nesting of tensors. Tensors are (B, N, .
 of each of B images, so that an image's captions can share its cells without copying them.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +19,17 @@ from torch.nn import functional as F
 from captioning.config.settings import DecoderSettings
 from captioning.encoders.encoder import Grid
 from captioning.model.attention.readouts import Expected, Readout
-from captioning.model.attention.scores import MASKED, IntraAttention, Sizes, Uniform, find_score
+from captioning.model.attention.scores import (
+    CPU_BLOCK,
+    MASKED,
+    IntraAttention,
+    Sizes,
+    Uniform,
+    find_score,
+)
 from captioning.model.attention.sentinel import Sentinel
 from captioning.model.attention.windows import find_window
+from captioning.model.dropout import Dropout, SharedDropout
 from captioning.model.teacher_forcing import Trace, teacher_force
 from captioning.system.devices import for_products
 from captioning.system.errors import CaptioningError
@@ -95,7 +102,7 @@ class Decoder(nn.Module):
         score = Uniform if control else find_score(settings.score)
         window = find_window("global" if control else settings.window)
 
-        self.cells: nn.Module = nn.Dropout(settings.cell_dropout)
+        self.cells: nn.Module = Dropout(settings.cell_dropout)
         if settings.project_cells:
             self.cells = Cells(grid, hidden, settings.cell_dropout, score.cell_gain)
         self.intra: IntraAttention | None = None
@@ -119,7 +126,10 @@ class Decoder(nn.Module):
 
         If `visible` is given, as (L,) or (B, L), the decoder can see only those cells.
         """
-        cells = self.cells(features.flatten(1, -2).to(self.initial.weight.dtype))
+        cells = features.flatten(1, -2)
+        if not isinstance(self.cells, Cells):  # which converts them a few images at a time
+            cells = cells.to(self.initial.weight.dtype)
+        cells = self.cells(cells)
         mask = None if visible is None else visible.to(cells.device).expand(cells.shape[:2])
         if self.intra:
             cells = self.intra(cells, mask)
@@ -159,13 +169,6 @@ class Decoder(nn.Module):
 
         `position` (B, N) counts words from 0. Every tensor in the state is (B, N, ...).
         """
-        state, deep_output, attention = self.advance(memory, state, word, position, readout)
-        return state, self.output(deep_output), attention
-
-    def advance(
-        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
-    ) -> tuple[Any, Tensor, AttentionOutput]:
-        """`step` without the output layer, which teacher forcing then runs once for all words."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
     @classmethod
@@ -236,9 +239,11 @@ class Decoder(nn.Module):
         memory = self.prepare_for(readout, features, visible)
         state = self.start(memory, tokens.shape[1])
         with self.dropout.shared(samples):
-            if type(self).step is Decoder.step:  # the output layer can then wait for all words
-                return teacher_force(self.advance, self.output, memory, state, tokens, readout)
-            return teacher_force(self.step, nn.Identity(), memory, state, tokens, readout)
+            return self.teacher_force(memory, state, tokens, readout)
+
+    def teacher_force(self, memory: Memory, state: Any, tokens: Tensor, readout: Readout) -> Trace:
+        """The loop over `step`. A subclass may compute the same trace in a faster way."""
+        return teacher_force(self.step, memory, state, tokens, readout)
 
 
 class Cells(nn.Module):
@@ -249,7 +254,7 @@ class Cells(nn.Module):
     def __init__(self, grid: Grid, width: int, dropout: float, gain: float) -> None:
         super().__init__()
         self.normalise = grid.normalise
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.project = nn.Linear(grid.depth, width)
         self.norm = nn.LayerNorm(width)
         self.place = nn.Linear(2, width, bias=False)
@@ -260,34 +265,15 @@ class Cells(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, L, D) -> (B, L, width)."""
-        x = self.dropout(self.normalise(features))
+        # The features are large, so a CPU takes a few images at a time, which fit in its cache.
+        images = 1 + CPU_BLOCK // (2 * features[0].numel()) if features.is_cpu else len(features)
+        x = self.project(torch.cat([self.standardise(block) for block in features.split(images)]))
+        return self.norm(x.type_as(self.norm.weight)) + self.place(self.places)
+
+    def standardise(self, features: Tensor) -> Tensor:
+        x = self.dropout(self.normalise(features.type_as(self.norm.weight)))
         # Without centring, the part that all cells share dominates the updates and slows learning.
-        x = self.project(x - x.mean(-1, keepdim=True))
-        return self.norm(x.type_as(features)) + self.place(self.places)
-
-
-class SharedDropout(nn.Dropout):
-    """Dropout that can use one mask for all the sampled runs of a caption.
-
-    Their rewards then differ only because they read different cells, which makes a better baseline.
-    """
-
-    samples = 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Takes (B, N, ...), where each group of `samples` entries along N is one caption."""
-        if self.samples == 1 or x.shape[1] % self.samples:
-            return super().forward(x)
-        mask = super().forward(torch.ones_like(x[:, :: self.samples]))
-        return x * mask.repeat_interleave(self.samples, dim=1)
-
-    @contextmanager
-    def shared(self, samples: int) -> Iterator[None]:
-        self.samples = samples
-        try:
-            yield
-        finally:
-            self.samples = 1
+        return for_products(x - x.mean(-1, keepdim=True))
 
 
 @torch.no_grad()

@@ -1,19 +1,22 @@
 """Teacher forcing: running any decoder on given captions, with the true previous word as input."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map, tree_map_only
 
 from captioning.data.vocabulary import PAD, START
 from captioning.model.attention.readouts import Readout
+from captioning.model.softmax import word_log_probs
 from captioning.system.transfers import to_device
 
-CPU_ROWS = 128  # of logits at a time, so that the softmax's tensors fit the processor's cache
+# A CPU compiles and keeps code for each shape of matrix product, so sizes are rounded up to these.
+ROWS, IMAGES = 64, 8
 
 
 class Trace(NamedTuple):
@@ -44,57 +47,86 @@ class Trace(NamedTuple):
 
 
 def teacher_force(
+    step: Callable[..., Any], memory: Any, state: Any, tokens: Tensor, readout: Readout
+) -> Trace:
+    """Calls a decoder's `step` for each word of `tokens` (B, N, T)."""
+    previous = previous_words(tokens, memory.mean.device)
+    logits, attention = unroll(step, memory, state, previous, tokens, readout)
+    return as_trace(nn.Identity(), logits, attention, tokens)
+
+
+def previous_words(tokens: Tensor, device: torch.device) -> Tensor:
+    """The decoder's input at each position: the start token, and then the caption's words."""
+    return to_device(F.pad(tokens, (1, -1), value=START), device)
+
+
+def unroll(
     step: Callable[..., Any],
-    output: Callable[[Tensor], Tensor],
     memory: Any,
     state: Any,
+    inputs: Tensor,
     tokens: Tensor,
     readout: Readout,
-) -> Trace:
-    """Calls `step` for each word of `tokens` (B, N, T), and then `output` once on its results.
+) -> tuple[Any, Any]:
+    """Loops over the positions of `tokens`, and returns `step`'s results and attention for each.
 
-    The last images and captions leave the loop as they end, so put the longest first.
+    `step` gets one position of `inputs` (B, N, T, ...) at a time, and what it returns is stacked to
+    (B, N, T, ...). On a CPU, the last images and captions leave the loop as they end, so put the
+    longest first. A GPU would spend more on the slicing than it saves.
     """
     real = (tokens != PAD).cpu()
-    tokens = to_device(tokens, memory.mean.device)
-    previous, steps = F.pad(tokens, (1, -1), value=START), []
-    for t in range(int(real.sum(-1).max())):
-        images, captions = (real[..., t].nonzero().amax(0) + 1).tolist()
-        memory, state = _leading(memory, images), _leading(state, images, captions)
-        word = previous[:images, :captions, t]
-        state, result, attention = step(memory, state, word, torch.full_like(word, t), readout)
-        steps.append((result, *attention[1:]))
+    b, n, length = tokens.shape
+    # At each position, the loop must hold the images and captions up to the last that has a word.
+    images = (real.any(1) * torch.arange(1, b + 1)[:, None]).amax(0).tolist()
+    captions = (real.any(0) * torch.arange(1, n + 1)[:, None]).amax(0).tolist()
+    positions = torch.arange(length, device=inputs.device).expand(b, n, length)
 
-    def padded(*column: Tensor) -> Tensor | None:
+    steps = []
+    for t, (word, position) in enumerate(zip(inputs.unbind(2), positions.unbind(2), strict=True)):
+        if not images[t]:
+            break
+        if inputs.is_cpu:
+            sizes = min(b, _rounded_up(images[t], IMAGES)), captions[t]
+            memory = _leading(memory, sizes[0])
+            state, word, position = _leading((state, word, position), *sizes)
+        state, result, attention = step(memory, state, word, position, readout)
+        steps.append((result, attention._replace(context=None)))
+
+    def stacked(*column: Tensor) -> Tensor | None:
         """T tensors of (at most B, at most N, ...) -> (B, N, T, ...)."""
         if column[0] is None:
             return None
-        b, n, length = tokens.shape
         inner = [0, 0] * (column[0].ndim - 2)
-        whole = [F.pad(x, (*inner, 0, n - x.shape[1], 0, b - len(x))) for x in column]
+        whole = [
+            x if x.shape[:2] == (b, n) else F.pad(x, (*inner, 0, n - x.shape[1], 0, b - len(x)))
+            for x in column
+        ]
         return torch.stack(whole + [torch.zeros_like(whole[0])] * (length - len(whole)), dim=2)
 
-    results, *details = tree_map(padded, *steps)
-    log_probs = word_log_probs(output, results, tokens, real)
-    return Trace(tokens, tokens != PAD, *log_probs, *details).masked()
+    return tree_map(stacked, *steps)
 
 
-def word_log_probs(
+def as_trace(
+    output: Callable[[Tensor], Tensor], results: Tensor, attention: Any, tokens: Tensor
+) -> Trace:
+    """Applies the `output` layer to what `unroll` returned, and scores `tokens`."""
+    on_device = to_device(tokens, results.device)
+    log_probs = score_words(output, results, on_device, (tokens != PAD).cpu())
+    return Trace(on_device, on_device != PAD, *log_probs, *attention[1:]).masked()
+
+
+def score_words(
     output: Callable[[Tensor], Tensor], results: Tensor, tokens: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns each token's log-probability, and the mean log-probability over the vocabulary.
+    """Returns `word_log_probs` of ``output(results)``, skipping nearly all the padding.
 
-    The output layer runs on real tokens only. `mask` is on the CPU, so finding them stalls no GPU.
+    `mask` is on the CPU, so that finding the real tokens stalls no GPU. Mask the results with it.
     """
-    real = tuple(to_device(mask.nonzero().T, tokens.device))
-    logits, rows = output(results[real]), []
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    size = CPU_ROWS if logits.is_cpu else len(logits)
-    for block, wanted in zip(logits.split(size), tokens[real].split(size), strict=True):
-        log_probs = block.log_softmax(-1, dtype=dtype)
-        mean = log_probs.sum(-1, keepdim=True) / log_probs.shape[-1]
-        rows.append(torch.cat([log_probs.gather(-1, wanted[:, None]), mean], dim=-1))
-    found = logits.new_zeros(*mask.shape, 2, dtype=dtype).index_put(real, torch.cat(rows))
+    real_first = mask.flatten().argsort(descending=True, stable=True)
+    rows = to_device(real_first[: _rounded_up(int(mask.sum()), ROWS)], tokens.device)
+    logits = output(results.flatten(0, -2).index_select(0, rows))
+    found = torch.stack(word_log_probs(logits, tokens.flatten()[rows]), dim=-1)
+    found = found.new_zeros(mask.numel(), 2).index_copy(0, rows, found).view(*mask.shape, 2)
     return found[..., 0], found[..., 1]
 
 
@@ -106,6 +138,10 @@ def pad(captions: Sequence[Sequence[Sequence[int] | np.ndarray]]) -> Tensor:
         for n, caption in enumerate(image):
             tokens[b, n, : len(caption)] = caption
     return torch.from_numpy(tokens)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return math.ceil(count / unit) * unit
 
 
 def _leading(tree: Any, *sizes: int) -> Any:

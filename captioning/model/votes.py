@@ -12,16 +12,16 @@ reads the cells before that layer, and applies it once to the sum.
 """
 
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from captioning.config.settings import DecoderSettings
-from captioning.data.vocabulary import PAD, START
+from captioning.data.vocabulary import PAD
 from captioning.encoders.encoder import Grid
-from captioning.model.attention.readouts import Expected, Readout, draw, draw_shared
+from captioning.model.attention.readouts import Readout, draw, draw_shared
 from captioning.model.decoder import (
     AttentionOutput,
     CellLogProbs,
@@ -30,19 +30,10 @@ from captioning.model.decoder import (
     Memory,
     initialise,
 )
-from captioning.model.teacher_forcing import Trace, word_log_probs
+from captioning.model.softmax import TINY, pair_log_probs
+from captioning.model.teacher_forcing import Trace, previous_words, score_words
 from captioning.system.devices import full_precision, has_bf16
 from captioning.system.transfers import to_device
-
-TINY = 1e-30  # the least probability, so that its log is finite
-
-
-class Sentence(NamedTuple):
-    """What the LSTM makes of the words so far, at each position."""
-
-    hidden: Tensor  # (B, N, T, H)
-    query: Tensor  # (B, N, T, H), h + W e
-    suggested: Tensor  # (B, N, T, E), g before L_o
 
 
 class Votes(Decoder):
@@ -70,18 +61,20 @@ class Votes(Decoder):
             return memory
         return memory._replace(votes=F.linear(memory.values, self.output.weight).softmax(-1))
 
-    def read_words(self, words: Tensor, state: LstmState) -> tuple[Sentence, LstmState]:
-        """Runs the LSTM over `words` (B, N, T). Returns its results, and its last state."""
+    def read_words(self, words: Tensor, state: LstmState) -> tuple[Tensor, Tensor, LstmState]:
+        """Runs the LSTM over `words` (B, N, T). Returns e and h for each, and the last state."""
         e = self.embed(words)
         first = tuple(x.flatten(0, 1)[None].contiguous() for x in state)
         self.lstm.train(self.training or torch.is_grad_enabled())  # cuDNN's backward needs it
         # Under autocast, cuDNN would take fp16, and oneDNN fails unless the processor has bf16.
         with nullcontext() if e.is_cpu and has_bf16(e.device) else full_precision(e):
             h, last = self.lstm(e.flatten(0, 1), first)
-        h = h.unflatten(0, words.shape[:2])
-        suggested = self.dropout((self.deep_word(e) + self.deep_state(h)).tanh())
         state = LstmState(*(x.view(state.hidden.shape).type_as(e) for x in last))
-        return Sentence(h.type_as(e), self.query(h, e), suggested), state
+        return e, h.unflatten(0, words.shape[:2]), state
+
+    def suggest(self, e: Tensor, h: Tensor) -> Tensor:
+        """What the sentence so far suggests: g before L_o."""
+        return self.dropout((self.deep_word(e) + self.deep_state(h)).tanh())
 
     def step(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
@@ -90,57 +83,33 @@ class Votes(Decoder):
 
         With g and u_i as distributions over the words, ``p(word | i) = g u_i / (g . u_i)``.
         """
+        e, h, state = self.read_words(word[..., None], state)
+        e, h = e[:, :, 0], h[:, :, 0]
+        attention = self.attend(memory, self.query(h, e), position, readout)
+        attention = attention._replace(hidden=state.hidden)
         if not readout.mixes_words:
-            return super().step(memory, state, word, position, readout)
-        state, suggested, attention = self._read_and_attend(memory, state, word, position, readout)
-        g, u = self.output(suggested).softmax(-1), memory.votes  # (B, N, V), (B, L, V)
+            return state, self.output(self.suggest(e, h) + attention.context), attention
+        g, u = self.output(self.suggest(e, h)).softmax(-1), memory.votes  # (B, N, V), (B, L, V)
         marginal = g * ((attention.weights / (g @ u.mT).clamp(min=TINY)) @ u)
         return state, marginal.type_as(memory.mean).clamp(min=TINY).log(), attention
-
-    def advance(
-        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
-    ) -> tuple[Any, Tensor, AttentionOutput]:
-        state, suggested, attention = self._read_and_attend(memory, state, word, position, readout)
-        return state, suggested + attention.context, attention
-
-    def _read_and_attend(
-        self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
-    ) -> tuple[LstmState, Tensor, AttentionOutput]:
-        """Returns the new state, g before L_o, and the attention, for one word."""
-        sentence, state = self.read_words(word[..., None], state)
-        attention = self.attend(memory, sentence.query[:, :, 0], position, readout)
-        return state, sentence.suggested[:, :, 0], attention._replace(hidden=state.hidden)
 
     @classmethod
     def gives_cell_log_probs(cls) -> bool:
         """False for a subclass that changes the step, as the equations above then do not hold."""
-        return cls.step is Votes.step and cls.advance is Votes.advance
+        return cls.step is Votes.step
 
-    def forward(
-        self,
-        features: Tensor,
-        tokens: Tensor,
-        readout: Readout | None = None,
-        samples: int = 1,
-        visible: Tensor | None = None,
-    ) -> Trace:
+    def teacher_force(self, memory: Memory, state: Any, tokens: Tensor, readout: Readout) -> Trace:
         """Gives the same result as the loop over `step`, but computes all words at once."""
-        readout = readout or Expected()
-        if not self.gives_cell_log_probs() or readout.mixes_words or samples > 1:
-            return super().forward(features, tokens, readout, samples, visible)
-        memory, words = self.prepare(features, visible), Words(tokens, features.device)
-        sentence, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
-        attention = self.attend(memory, words.take(sentence.query), words.position, readout)
-        deep = words.take(sentence.suggested) + attention.context  # (B, M, E)
-        log_probs = word_log_probs(self.output, deep, words.targets, words.mask)
-        columns = (
-            *log_probs,
-            attention.log_alpha,
-            attention.weights,
-            attention.log_pick,
-            attention.gate,
-        )
-        return Trace._make([*words.spread(*columns), words.masked(sentence.hidden)])
+        # Packing the words would hide which of them are runs of one caption, from dropout and from
+        # the read-out.
+        if not self.gives_cell_log_probs() or readout.mixes_words or self.dropout.samples > 1:
+            return super().teacher_force(memory, state, tokens, readout)
+        words, e, h, suggested = self._read_captions(state, tokens)
+        attention = self.attend(memory, self.query(h, e), words.position, readout)
+        deep = suggested + attention.context  # (B, M, E)
+        log_probs = score_words(self.output, deep, words.targets, words.mask)
+        looks = attention.log_alpha, attention.weights, attention.log_pick, attention.gate
+        return Trace(*words.spread(*log_probs, *looks, h.type_as(e)))
 
     def cell_log_probs(
         self,
@@ -150,15 +119,23 @@ class Votes(Decoder):
         visible: Tensor | None = None,
         shared_draws: bool = False,
     ) -> CellLogProbs:
-        memory, words = self.prepare(features, visible), Words(tokens, features.device)
-        sentence, _ = self.read_words(words.previous, self.start(memory, tokens.shape[1]))
-        query = words.take(sentence.query)
-        log_alpha = self.distribution(memory, query, words.position)  # (B, M, L)
+        memory = self.prepare(features, visible)
+        words, e, h, suggested = self._read_captions(self.start(memory, tokens.shape[1]), tokens)
+        log_alpha = self.distribution(memory, self.query(h, e), words.position)  # (B, M, L)
         drawn = (draw_shared if shared_draws else draw)(log_alpha, draws)
-        g = self.output(words.take(sentence.suggested))  # (B, M, V)
+        g = self.output(suggested)  # (B, M, V)
         u = F.linear(memory.values, self.output.weight)  # (B, L, V)
-        columns = *pair_log_probs(g, u, words.targets), log_alpha, drawn
-        return CellLogProbs._make([*words.spread(*columns), words.masked(sentence.hidden)])
+        log_probs = pair_log_probs(g, u, words.targets)
+        return CellLogProbs(*words.spread(*log_probs, log_alpha, drawn, h.type_as(e)))
+
+    def _read_captions(
+        self, state: LstmState, tokens: Tensor
+    ) -> tuple["Words", Tensor, Tensor, Tensor]:
+        """Runs the LSTM over whole captions. Returns e, h and `suggest`, packed as (B, M, ...)."""
+        words = Words(tokens, state.hidden.device)
+        e, h, _ = self.read_words(words.previous, state)
+        packed = words.take(e), words.take(h)
+        return words, *packed, self.suggest(*packed)
 
 
 class Words:
@@ -170,42 +147,28 @@ class Words:
     def __init__(self, tokens: Tensor, device: torch.device) -> None:
         real, order = (tokens != PAD).cpu().flatten(1).sort(dim=1, descending=True, stable=True)
         most = int(real.sum(1).max())
-        self.mask, self.order = real[:, :most], to_device(order[:, :most], device)
+        starts = order.shape[1] * torch.arange(len(order))[:, None]
+        self.mask = real[:, :most]  # on the CPU
+        self.places = to_device(starts + order[:, :most], device)  # (B, M), among all B N T tokens
         self.tokens = to_device(tokens, device)
-        self.images = torch.arange(len(tokens), device=device)[:, None]
-        self.previous = F.pad(self.tokens, (1, -1), value=START)
-        self.targets, self.position = self.take(self.tokens), self.order % tokens.shape[2]
+        self.previous = previous_words(tokens, device)
+        self.targets, self.position = self.take(self.tokens), self.places % tokens.shape[2]
 
     def take(self, x: Tensor) -> Tensor:
         """(B, N, T, ...) -> (B, M, ...)."""
-        return x.flatten(1, 2)[self.images, self.order]
-
-    def put(self, x: Tensor) -> Tensor:
-        """(B, M, ...) -> (B, N, T, ...), with zeros for the padding."""
-        real = (self.targets != PAD).view(*x.shape[:2], *[1] * (x.ndim - 2))
-        whole = x.new_zeros(len(x), self.tokens[0].numel(), *x.shape[2:])
-        whole[self.images, self.order] = x * real
-        return whole.unflatten(1, self.tokens.shape[1:])
+        rows = x.flatten(0, 2).index_select(0, self.places.flatten())
+        return rows.unflatten(0, self.places.shape)
 
     def spread(self, *columns: Tensor) -> tuple[Any, ...]:
-        """Returns the tokens, their mask, and each packed column as (B, N, T, ...)."""
-        return self.tokens, self.tokens != PAD, *map(self.put, columns)
+        """Returns the tokens, their mask, and each packed column as (B, N, T, ...).
 
-    def masked(self, x: Tensor) -> Tensor:
-        """Sets the padding of (B, N, T, H) to zero."""
-        return x * (self.tokens != PAD)[..., None]
+        The padding is zero.
+        """
+        real, places = self.targets != PAD, self.places.flatten()
 
+        def unpacked(x: Tensor) -> Tensor:
+            rows = (x * real.view(*real.shape, *[1] * (x.ndim - 2))).flatten(0, 1)
+            whole = x.new_zeros(self.tokens.numel(), *x.shape[2:]).index_copy_(0, places, rows)
+            return whole.unflatten(0, self.tokens.shape)
 
-def pair_log_probs(g: Tensor, u: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns what `word_log_probs` would for the logits ``g_m + u_l``, for every word and cell.
-
-    (..., M, V), (..., L, V), (..., M) -> (..., M, L). The (M, L, V) logits are never formed, as
-    their softmaxes' normalisers are the matrix product ``exp(g) @ exp(u).T``.
-    """
-    dtype = torch.promote_types(g.dtype, torch.float32)
-    g, u = (x - x.detach().amax(-1, keepdim=True) for x in (g, u))
-    log_z = (g.exp() @ u.exp().mT).to(dtype).clamp(min=TINY).log()
-    of_cells = u.take_along_dim(targets[..., None, :], dim=-1).mT
-    target = g.gather(-1, targets[..., None]).to(dtype) + of_cells
-    mean = (g.sum(-1)[..., None].to(dtype) + u.sum(-1)[..., None, :]) / g.shape[-1]
-    return target - log_z, mean - log_z
+        return self.tokens, self.tokens != PAD, *map(unpacked, columns)

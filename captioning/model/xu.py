@@ -19,6 +19,8 @@ from captioning.encoders.encoder import Grid
 from captioning.model.attention.readouts import Readout
 from captioning.model.attention.sentinel import Recall
 from captioning.model.decoder import AttentionOutput, Decoder, LstmState, Memory, initialise
+from captioning.model.teacher_forcing import Trace, as_trace, previous_words, unroll
+from captioning.system.devices import for_products
 
 
 class Xu(Decoder):
@@ -36,11 +38,18 @@ class Xu(Decoder):
         initialise(self, (embedding, self.width))
         nn.init.ones_(self.gate.bias)  # mostly open, so that the image counts from the first step
 
-    def advance(
+    def step(
         self, memory: Memory, state: Any, word: Tensor, position: Tensor, readout: Readout
     ) -> tuple[Any, Tensor, AttentionOutput]:
-        h, c = state  # (B, N, H)
         e = self.embed(word)  # (B, N, E)
+        state, read, attention = self.recur(memory, state, e, position, readout)
+        return state, self.output(self.deep_output(e, read)), attention
+
+    def recur(
+        self, memory: Memory, state: Any, e: Tensor, position: Tensor, readout: Readout
+    ) -> tuple[Any, Tensor, AttentionOutput]:
+        """Attends, and updates the LSTM. In place of logits it returns [h, z], for (7)."""
+        h, c = state  # (B, N, H)
 
         attention = self.attend(memory, self.query(h, e), position, readout)  # (4, 5, 6)
         z = attention.context  # (B, N, D)
@@ -48,10 +57,20 @@ class Xu(Decoder):
             z = z + self.recall(e, h, c, attention.weights)
         beta = self.gate(h).sigmoid().type_as(e)
         z = beta * z
+        attention = attention._replace(context=z, gate=beta[..., 0], hidden=h)
 
         rows = self.lstm(torch.cat([e, z], -1).flatten(0, 1), (h.flatten(0, 1), c.flatten(0, 1)))
-        h, c = (x.unflatten(0, word.shape).type_as(e) for x in rows)  # (1, 2, 3)
+        h, c = (x.view(h.shape).type_as(e) for x in rows)  # (1, 2, 3)
+        return LstmState(h, c), for_products(torch.cat([h, z], -1)), attention
 
-        deep = self.deep_word(e) + self.deep_state(torch.cat([h, z], -1))  # (7), before L_o
-        attention = attention._replace(context=z, gate=beta[..., 0], hidden=state[0])
-        return LstmState(h, c), self.dropout(deep.tanh()), attention
+    def deep_output(self, e: Tensor, read: Tensor) -> Tensor:
+        """Equation (7) before L_o, where `read` is [h, z]."""
+        return self.dropout((self.deep_word(e) + self.deep_state(read)).tanh())
+
+    def teacher_force(self, memory: Memory, state: Any, tokens: Tensor, readout: Readout) -> Trace:
+        """Loops over `recur` alone. What comes before and after it runs once for all words."""
+        if type(self).step is not Xu.step:
+            return super().teacher_force(memory, state, tokens, readout)
+        e = self.embed(previous_words(tokens, memory.mean.device))  # (B, N, T, E)
+        read, attention = unroll(self.recur, memory, state, e, tokens, readout)
+        return as_trace(self.output, self.deep_output(e, read), attention, tokens)

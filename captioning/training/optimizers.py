@@ -1,12 +1,14 @@
 """The optimisers, and the schedule of their learning rate."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from captioning.config.settings import OptimizerSettings
+from captioning.config.settings import OptimizerSettings, Settings
+from captioning.system.devices import has_bf16
 
 WARM_UP = 0.1  # the share of the steps in which the cosine schedule rises
 RISE, FALL = 0.03, 0.7  # the shares in which the linear one rises and falls; it is flat between
@@ -22,7 +24,7 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     return settings.lr * min(warming, (1 + math.cos(math.pi * cooling)) / 2)
 
 
-def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def build_optimizer(module: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     """Builds the optimiser. Weight decay applies to matrices, and not to biases or gains.
 
     RMSProp is built as AdamW without momentum, since torch's RMSprop has no decoupled decay.
@@ -37,7 +39,9 @@ def build_optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.opt
     ]
     if settings.optimizer == "muon":
         groups.append({"params": list(hidden), "weight_decay": settings.weight_decay})
-        return Muon(groups, settings.lr, fused=True)
+        muon = Muon(groups, settings.lr, fused=True)
+        muon.bf16 = settings.precision == "bf16" and all(has_bf16(p.device) for p in hidden)
+        return muon
     betas = (0.0, 0.99) if settings.optimizer == "rmsprop" else (0.9, 0.999)
     return torch.optim.AdamW(groups, settings.lr, betas, fused=True)
 
@@ -57,39 +61,67 @@ class Muon(torch.optim.AdamW):
     """Muon (Jordan et al. 2024) for the last group of parameters, and AdamW for the others.
 
     A matrix moves along its Nesterov momentum, with all singular values made about equal.
-    `torch.optim.Muon` does that in bf16, which most processors must emulate, many times slower.
+    `torch.optim.Muon` takes the matrices one by one and always in bf16, which most processors must
+    emulate, many times slower.
     """
 
     MOMENTUM = 0.95
     SIZE = 0.3  # an update's root mean square, over the learning rate; AdamW's is much the same
+    bf16 = False  # whether to orthogonalise in bf16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[-1]
-        for matrix in (p for p in group["params"] if p.grad is not None):
-            if "momentum" not in (state := self.state[matrix]):  # AdamW's loader wants a step
-                state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
-            momentum = state["momentum"].lerp_(matrix.grad, 1 - self.MOMENTUM)
-            update = orthogonalised(matrix.grad.lerp(momentum, self.MOMENTUM))
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(update, alpha=group["lr"] * self.SIZE * math.sqrt(max(matrix.shape)))
-            matrix.grad = None  # so that AdamW passes over it
+        by_shape = defaultdict(list)
+        for matrix in group["params"]:
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
+        for matrices in by_shape.values():
+            self._move(matrices, group["lr"], group["weight_decay"])
         return super().step(closure)
 
+    def _move(self, matrices: list[Any], rate: float, decay: float) -> None:
+        """Updates matrices of one shape together, so that a GPU has few kernels to launch."""
+        gradients, momenta = [], []
+        for matrix in matrices:
+            state = self.state[matrix]
+            if "momentum" not in state:  # AdamW's loader wants a step too
+                state |= {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
+            gradients.append(matrix.grad)
+            momenta.append(state["momentum"])
+            matrix.grad = None  # so that AdamW passes over it
+        torch._foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, self.MOMENTUM)  # Nesterov's look-ahead
+        stacked = torch.stack(gradients)
+        updates = orthogonalised(stacked, torch.bfloat16 if self.bf16 else stacked.dtype)
+        size = rate * self.SIZE * math.sqrt(max(matrices[0].shape))
+        torch._foreach_mul_(matrices, 1 - rate * decay)
+        torch._foreach_sub_(matrices, updates.unbind(), alpha=size)
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """About ``U V^T``, for ``matrix = U S V^T``, by five steps of Newton and Schulz's iteration.
 
-    A step is ``X <- (a + b R + c R^2) X``, with ``R = X X^T``. They are gathered on the small R.
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns about ``U V^T`` for each ``U S V^T`` of (K, rows, columns), computed in `dtype`.
+
+    It takes five steps of Newton and Schulz's iteration, ``X <- (a + b R + c R^2) X`` with
+    ``R = X X^T``. R is smaller than X, so several steps' factors are multiplied together before
+    they are applied to X. R is computed afresh once, or bf16's rounding errors would grow.
     """
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
     a, b, c = 3.4445, -4.775, 2.0315
-    x = matrix / (matrix.norm() + 1e-7)
-    gram, identity = x @ x.T, torch.eye(len(x), dtype=x.dtype, device=x.device)
-    factor = gathered = torch.addmm(a * identity + b * gram, gram, gram, alpha=c)
-    for _ in range(4):
-        gram = factor @ gram @ factor
-        factor = torch.addmm(a * identity + b * gram, gram, gram, alpha=c)
-        gathered = factor @ gathered
-    return gathered @ x
+    tall = matrices.shape[1] > matrices.shape[2]  # then all of this is done to X^T
+    x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)).to(dtype)
+
+    def factor_of(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        return factor
+
+    for steps in (3, 2):
+        wide = (x.mT if tall else x).squeeze(0)  # on a CPU, a batch of one would be copied
+        gram = (wide @ wide.mT).view(len(x), wide.shape[-2], -1)
+        factor = product = factor_of(gram)
+        for _ in range(steps - 1):
+            gram = factor @ gram @ factor
+            factor = factor_of(gram)
+            product = factor @ product
+        x = x @ product.mT if tall else product @ x
+    return x.to(matrices.dtype)

@@ -246,11 +246,13 @@ def test_sampled_captions_follow_the_model_and_replay():
 
 
 @pytest.mark.parametrize("sentinel", [False, True])
-def test_the_fast_path_equals_the_loop_over_step(sentinel):
+def test_the_fast_path_equals_the_loop_over_step(sentinel, monkeypatch):
+    monkeypatch.setattr(teacher_forcing, "IMAGES", 1)
+    monkeypatch.setattr(teacher_forcing, "ROWS", 3)
     _, decoder = small_model(sentinel=sentinel, window="local-m", side=3)
     features, tokens = small_batch(side=3)
     memory = decoder.prepare(features)
-    loop = decoder.step, torch.nn.Identity(), memory, decoder.start(memory, 3), tokens, expected
+    loop = decoder.step, memory, decoder.start(memory, 3), tokens, expected
     found, truth = decoder(features, tokens), teacher_forcing.teacher_force(*loop)
     assert_close(found, truth)
     assert_close(*(gradient(trace.log_prob.sum(), decoder) for trace in (found, truth)))

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captioning.model.decoder import SharedDropout
-from captioning.model.votes import pair_log_probs
+from captioning.model.dropout import SharedDropout
+from captioning.model.softmax import pair_log_probs, word_log_probs
 from tests.support import small_batch, small_model
 
 
@@ -34,3 +34,31 @@ def test_pair_log_probs_are_those_of_every_sum():
     every = (9 * g[:, :, None] + 9 * u[:, None]).log_softmax(-1)
     chosen = every.gather(-1, targets[..., None, None].expand(-1, -1, 5, 1))[..., 0]
     assert_close(pair_log_probs(9 * g, 9 * u, targets), (chosen, every.mean(-1)))
+
+
+@pytest.mark.parametrize("function", [word_log_probs, pair_log_probs])
+def test_the_written_gradients_are_the_slopes_and_can_be_differentiated_again(function):
+    (g, u), targets = doubles((2, 3, 7), (2, 5, 7)), torch.tensor([[0, 6, 2], [2, 3, 3]])
+    logits = (g,) if function is word_log_probs else (g, u)
+    assert torch.autograd.gradcheck(
+        lambda *x: function(*x, targets), logits, check_batched_grad=True
+    )
+    assert torch.autograd.gradgradcheck(lambda *x: function(*x, targets), logits)
+
+
+def test_word_log_probs_are_the_softmaxs_even_for_huge_logits():
+    logits, targets = 500 * torch.randn(4, 7), torch.tensor([0, 6, 2, 2])
+    every = logits.log_softmax(-1)
+    assert_close(word_log_probs(logits, targets), (every[range(4), targets], every.mean(-1)))
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.4, 0.95])
+def test_dropout_treats_all_places_alike_and_follows_the_seed(p):
+    """Eight places share each 64-bit random number, whose sign bit must be random too."""
+    dropout, ones = SharedDropout(p), torch.ones(100_000, 8)
+    torch.manual_seed(0)
+    dropped = dropout(ones)
+    assert_close((dropped == 0).float().mean(0), torch.full((8,), p), atol=0.008, rtol=0)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.02)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), dropped)

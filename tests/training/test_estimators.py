@@ -188,11 +188,11 @@ def test_entropy_is_rewarded(decay, weight):
 def test_a_baseline_that_has_seen_the_words_cell_would_be_biased(monkeypatch):
     """So the enumeration can tell whether `hidden` is taken before the cell is read."""
 
-    def with_the_later_state(self, *arguments, advance=Xu.advance):
-        state, deep, attention = advance(self, *arguments)
+    def with_the_later_state(self, *arguments, recur=Xu.recur):
+        state, deep, attention = recur(self, *arguments)
         return state, deep, attention._replace(hidden=state.hidden)
 
-    monkeypatch.setattr(Xu, "advance", with_the_later_state)
+    monkeypatch.setattr(Xu, "recur", with_the_later_state)
     mean, _, truth = moments("learned-baseline", monkeypatch)
     assert (mean - truth).abs().max() > 1e-4
     with pytest.raises(CaptioningError, match="check of hidden"):

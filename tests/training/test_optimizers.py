@@ -40,11 +40,24 @@ def test_only_matrices_decay(optimizer):
 def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape, smallest):
     u, _, vh = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
     values = smallest ** torch.linspace(0, 1, 24, dtype=torch.float64)
-    found = orthogonalised(((u * values) @ vh).float())
+    found = orthogonalised(((u * values) @ vh).float()[None], torch.float32)[0]
     values = values / values.norm()
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     torch.testing.assert_close(found, ((u * values) @ vh).float(), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 1, 2, 6])
+def test_orthogonalising_in_bf16_stays_bounded_and_treats_each_matrix_alone(power):
+    u, _, vh = torch.linalg.svd(torch.randn(3, 128, 256), full_matrices=False)
+    matrices = (
+        (u * torch.arange(1.0, 129) ** -power) @ vh * torch.tensor([1e-3, 1, 1e3]).view(3, 1, 1)
+    )
+    found, exact = (orthogonalised(matrices, x) for x in (torch.bfloat16, torch.float64))
+    assert torch.linalg.matrix_norm(found, 2).max() < 1.3  # the polynomial's own peak is 1.2
+    along, truth = ((u.mT @ x @ vh.mT).diagonal(dim1=1, dim2=2) for x in (found, exact))
+    assert (along - truth)[:, 1:].abs().mean() < 0.05
+    torch.testing.assert_close(orthogonalised(matrices[1:2], torch.float64), exact[1:2])
 
 
 def test_muon_moves_a_matrix_as_torchs_does_and_the_rest_as_adamw():
