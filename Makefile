@@ -21,7 +21,7 @@ NEW_ENOUGH = -c "import sys; sys.exit(sys.version_info < (3, 11))"
 CHECK_PYTHON = "$(PYTHON)" $(NEW_ENOUGH) || { \
   echo "$(PYTHON) is not Python 3.11 or later. Name one that is: make PYTHON=python3.12 ..."; exit 1; }
 
-.PHONY: help demo explore train-soft train-hard compare study test lint bench environment install install-dev
+.PHONY: help demo explore train-soft train-hard compare study test lint bench check-gpu environment install install-dev
 
 help:
 	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
@@ -32,7 +32,8 @@ help:
 	@echo "make study        train the runs that the README's study on coco-wide still lacks"
 	@echo "make test         run the tests"
 	@echo "make lint         run ruff, mypy and import-linter"
-	@echo "make bench        measure our speed against a plain implementation of the model"
+	@echo "make bench        time the default run's steps, and compare with a plain implementation"
+	@echo "make check-gpu    train briefly on the GPU, and check the results against the CPU's"
 	@echo "make install      only install; every target above does this first"
 	@echo ""
 	@echo "DATA=scenes       the data: scenes (built in), coco-1k, coco-5k, coco, a folder or a file"
@@ -71,6 +72,9 @@ lint: install-dev
 
 bench: install-dev
 	@exec $(RUN) -m benchmarks.bench $(ARGS)
+
+check-gpu: install
+	@exec $(RUN) -m tools.check_gpu $(ARGS)
 
 install: environment
 	@$(INSTALL) >&2

@@ -1,12 +1,11 @@
-"""`make bench`: the package against the plain form, and against the machine's limit."""
+"""`make bench`: the default run's speed, and then the package against a plain implementation."""
 
 import contextlib
 import importlib.util
 import io
+import itertools
 import json
 import multiprocessing
-import platform
-import re
 import resource
 import shutil
 import statistics
@@ -14,15 +13,15 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 import tyro
 
-from benchmarks import whole_job, workload
+import captioning
+from benchmarks import default_job, whole_job, workload
 from benchmarks.plain_weights import plain_copy
-from benchmarks.timing import Work, interleaved, matmul_rate, speed_up
+from benchmarks.timing import Work, interleaved, matmul_rate, processor, speed_up
 from benchmarks.workload import CAPTIONS, GRIDS, IMAGES, settings
 from captioning.cli import guarded
 from captioning.config.settings import PrecisionName, Settings
@@ -45,9 +44,9 @@ class Flags:
     device: str = "auto"
     """auto, cpu, cuda or mps."""
     precision: PrecisionName = "auto"
-    """Of our side. The plain form is always in fp32."""
+    """The precision of our side. The plain implementation is always in fp32."""
     profile: bool = False
-    """Only list where a 7x7 training step spends its time."""
+    """Only list where a training step of the default soft run spends its time."""
     json: bool = False
     """End with one line of ratios."""
 
@@ -89,7 +88,7 @@ def training(
     rate = statistics.median(rates[1:])
     tokens = statistics.median(batch.token_count for batch in batches[1:])
 
-    print(f"Training, {name}x{grid.depth}. The limit in {precision} is {rate / 1e9:.0f} GFLOP/s.")
+    print(f"Training with 512 units and AdamW, {name}x{grid.depth}; limit {rate / 1e9:.0f} GFLOP/s")
     ratios: dict[str, float] = {}
     for side, chosen in soft.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -177,22 +176,15 @@ def scoring(rounds: int, images: int = 1000) -> dict[str, float]:
 
 
 def profile(rounds: int, device: torch.device, precision: Precision) -> None:
-    step = workload.our_step(settings(precision=precision), GRIDS["7x7"], device)
-    first, *batches = (workload.batch(n, GRIDS["7x7"], device) for n in range(rounds + 1))
-    step(first)
-    with torch.profiler.profile() as profiler:
-        for batch in batches:
-            step(batch)
+    with default_job.made_up_data() as config:
+        setup = captioning.prepare(config.replace(device=str(device), precision=precision))
+        step, batches = workload.step_of(setup.objective), setup.batches(0)
+        step(next(batches))
+        with torch.profiler.profile() as profiler:
+            for batch in itertools.islice(batches, rounds):
+                step(batch)
     key = "self_cuda_time_total" if device.type == "cuda" else "self_cpu_time_total"
     print(profiler.key_averages().table(sort_by=key, row_limit=20))
-
-
-def processor() -> str:
-    about = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
-    return (
-        f"{found[1] if found else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
-    )
 
 
 def main() -> None:
@@ -204,14 +196,14 @@ def main() -> None:
     if flags.profile:
         profile(flags.rounds, device, precision)
         return
-    ratios: dict[str, float] = {}
+    ratios = default_job.training(min(flags.rounds, 4), device, precision)
     for name in GRIDS:
         ratios |= training(name, flags.rounds, device, precision)
     ratios |= search(flags.rounds, device, precision)
     ratios |= whole_job.encoding_and_start(flags.rounds, device, precision) | scoring(flags.rounds)
     if flags.json:
         rounded = {name: round(x, 3) for name, x in ratios.items()}
-        print(json.dumps({"precision": precision, "score": None} | rounded))
+        print(json.dumps({"precision": precision, "where": where, "score": None} | rounded))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
 """How long the explorer keeps its user waiting: from an action in Chromium to both captions."""
 
+import json
 import shutil
 import statistics
+import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import captioning
@@ -40,9 +44,15 @@ def main() -> None:
             timed("steering", tab.press, "[name=right]", "Enter")
             tab.fill("#text", "two people")
             timed("forcing", tab.press, "#text", "Enter")
+        with tempfile.TemporaryDirectory() as folder, Image.open(server.PHOTOS[0]) as small:
+            small.resize((4000, 3000)).save(Path(folder, "large.jpg"))
+            timed(
+                "a photograph of 12 megapixels", tab.set_input_files, "#file", f"{folder}/large.jpg"
+            )
         running.shutdown()
     for name, times in seconds.items():
         print(f"{name}: median {statistics.median(times):.2f} s, at most {max(times):.2f} s")
+    print(json.dumps({name: round(statistics.median(x), 2) for name, x in seconds.items()}))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,18 @@
 """How the benchmark times things, and finds the machine's limit."""
 
+import os
+import platform
 import random
+import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -49,3 +57,31 @@ def speed_up(took: Mapping[str, float], images: int) -> dict[str, float]:
     for side, taken in took.items():
         print(f"  {side:<9}{images / taken:8.1f} images/s, {baseline / taken:.2f}x")
     return {side: baseline / taken for side, taken in took.items()}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak of resident memory
+
+
+def command_cost(arguments: list[str], environment: Mapping[str, str]) -> Cost:
+    """Runs `captioning` in a new process, from start to exit. Unix only."""
+    command = [sys.executable, "-P", "-m", "captioning", *arguments]  # -P: not the working folder's
+    start = time.perf_counter()
+    with tempfile.TemporaryFile() as output:
+        child = subprocess.Popen(
+            command, stdout=output, stderr=output, env={**os.environ, **environment}
+        )
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        if child.returncode:
+            output.seek(0)
+            sys.exit(f"{' '.join(arguments)} failed:\n{output.read().decode()[-2000:]}")
+    kilobytes = usage.ru_maxrss / (1000 if sys.platform == "darwin" else 1)
+    return Cost(round(time.perf_counter() - start, 1), round(kilobytes / 1000))
+
+
+def processor() -> str:
+    about = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
+    name = found[1] if found else platform.processor()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

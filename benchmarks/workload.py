@@ -49,6 +49,11 @@ def lengths(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return rng.choice(list(LENGTHS), shape, p=counts / counts.sum())
 
 
+def mean_tokens() -> float:
+    """The mean length of a caption with its end token."""
+    return 1 + float(np.average(list(LENGTHS), weights=list(LENGTHS.values())))
+
+
 def word_ids(rng: np.random.Generator, count: int) -> np.ndarray:
     """Drawn by Zipf's law."""
     return (WORDS - len(SPECIALS)) ** rng.random(count) // 1 + len(SPECIALS) - 1
@@ -69,8 +74,12 @@ def batch(number: int, grid: Grid, device: torch.device) -> Batch:
 
 
 def our_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[Batch], None]:
-    """What the training loop does with a batch."""
-    objective = Objective(new_decoder(config, grid, device), config).to(device)
+    return step_of(Objective(new_decoder(config, grid, device), config).to(device))
+
+
+def step_of(objective: Objective) -> Callable[[Batch], None]:
+    """Returns a function that does with a batch what the training loop does."""
+    config = objective.settings
     optimizer = build_optimizer(objective, config)
 
     def step(batch: Batch) -> None:
@@ -96,8 +105,8 @@ def plain_step(config: Settings, grid: Grid, device: torch.device) -> Callable[[
     return step
 
 
-def necessary_flops(config: Settings, grid: Grid, tokens: float) -> float:
-    """The matrix products of one step, on real tokens alone and with nothing computed twice.
+def necessary_flops(config: Settings, grid: Grid, tokens: float, words: int = WORDS) -> float:
+    """The model's matrix products in one step, on real tokens alone. Muon's are not counted.
 
     A multiply-add is two operations. Going back costs twice as much as going forward, except in
     the first layer, whose input needs no gradient.
@@ -108,22 +117,26 @@ def necessary_flops(config: Settings, grid: Grid, tokens: float) -> float:
         per_token = (
             embedding * hidden + hidden * inner + cells * inner + cells * embedding
             + (embedding + hidden) * 4 * hidden  # the LSTM
-            + (embedding + hidden) * embedding + embedding * WORDS  # the output layer
+            + (embedding + hidden) * embedding + embedding * words  # the output layer
         )  # fmt: skip
         per_image = cells * hidden * (inner + embedding) + hidden * 2 * hidden
-        return _there_and_back(tokens * per_token + IMAGES * per_image, grid, hidden)
+        if config.attention == "hard":  # each cell's logits, and each pair's normaliser
+            per_image += cells * embedding * words
+            per_token += cells * (words - embedding)
+        return _there_and_back(tokens * per_token, per_image, grid, config)
     per_token = (
         embedding * hidden + hidden * inner + cells * inner  # the query and its scores
         + cells * hidden + hidden  # the context and its gate
         + (embedding + 2 * hidden) * 4 * hidden  # the LSTM
-        + (embedding + 2 * hidden) * embedding + embedding * WORDS  # the output layer
+        + (embedding + 2 * hidden) * embedding + embedding * words  # the output layer
     )  # fmt: skip
     per_image = cells * hidden * inner + hidden * 2 * hidden  # the keys and the first state
-    return _there_and_back(tokens * per_token + IMAGES * per_image, grid, hidden)
+    return _there_and_back(tokens * per_token, per_image, grid, config)
 
 
-def _there_and_back(forward: float, grid: Grid, hidden: int) -> float:
-    return 6 * forward + 4 * IMAGES * grid.rows * grid.columns * grid.depth * hidden
+def _there_and_back(of_tokens: float, per_image: float, grid: Grid, config: Settings) -> float:
+    projection = grid.rows * grid.columns * grid.depth * config.hidden_size
+    return 6 * of_tokens + config.batch_size * (6 * per_image + 4 * projection)
 
 
 @torch.no_grad()

@@ -8,18 +8,26 @@ the plain cpu and needs no driver, so autograd and autocast work. The kernels an
 are therefore the CPU's: this says nothing of cuDNN, NCCL, streams, memory or speed.
 """
 
+from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import captioning
+from captioning.training.objective import Objective
 
 aten = torch.ops.aten
 CPU, CUDA, STAND_IN = torch.device("cpu"), torch.device("cuda:0"), torch.device("cpu:0")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 FROM_DATA = torch.tensor, torch.as_tensor, torch.Tensor.new_tensor  # they move it unseen by a mode
+READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
+counts = Counter()  # "operations" that a GPU would launch, and "waits" of the processor for it
+_pinned = set()  # the addresses of tensors in pinned memory
 
 
 class CudaTensor(torch.Tensor):
@@ -50,6 +58,7 @@ class CudaTensor(torch.Tensor):
         return f"CudaTensor({self.held})"
 
     def tolist(self):
+        counts["waits"] += 1
         return self.held.tolist()
 
     def numpy(self):
@@ -69,6 +78,30 @@ def _refuse_mixed_devices(operation, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
 
 
+def _count(operation, args, kwargs, device):
+    """A real GPU is waited for when a value is read, and by any copy but a pinned one to it."""
+    packet = operation.overloadpacket
+    counts["operations"] += not (operation.is_view or "empty" in packet.__name__)
+    counts["waits"] += packet in READS
+    if packet in (aten._to_copy, aten.copy_):
+        source, to_gpu = (
+            (args[1], args[0].is_cuda) if packet is aten.copy_ else (args[0], device == STAND_IN)
+        )
+        if isinstance(source, torch.Tensor) and source.is_cuda != to_gpu:
+            queued = to_gpu and kwargs.get("non_blocking") and source.data_ptr() in _pinned
+            counts["waits"] += not queued
+            _pinned.discard(source.data_ptr() if to_gpu else None)
+    elif packet in INDEXING:  # a mask is counted first, and an index on the CPU is copied over
+        counts["waits"] += any(
+            x is not None and (x.is_cpu or x.dtype == torch.bool) for x in args[1]
+        )
+
+
+def _pin(tensor):
+    _pinned.add(tensor.data_ptr())
+    return tensor
+
+
 def _run(operation, args, kwargs):
     """Runs one of torch's operations on the held tensors, and puts the result on its device."""
     any_on_gpu = any(isinstance(x, CudaTensor) for x in tree_leaves((args, kwargs)))
@@ -76,6 +109,7 @@ def _run(operation, args, kwargs):
     if not any_on_gpu and device != STAND_IN:
         return operation(*args, **kwargs)
     _refuse_mixed_devices(operation, args, kwargs)
+    _count(operation, args, kwargs, device)
     held_args, held_kwargs = tree_map_only(CudaTensor, lambda x: x.held, (args, kwargs))
     if "device" in kwargs:
         held_kwargs["device"] = CPU
@@ -132,7 +166,7 @@ def fake_cuda(free_bytes=2**30):
         "torch.cuda.get_rng_state": lambda device: torch.get_rng_state(),
         "torch.cuda.set_rng_state": lambda state, device: torch.set_rng_state(state),
         "torch.Generator": lambda device, real=torch.Generator: real(),
-        "torch.Tensor.pin_memory": lambda tensor: tensor,
+        "torch.Tensor.pin_memory": _pin,
         "torch.backends.cudnn.is_acceptable": lambda tensor: False,
         "torch.autocast.__init__": _on_cpu(torch.autocast.__init__),
         "torch.is_autocast_enabled": _on_cpu(torch.is_autocast_enabled),
@@ -144,3 +178,20 @@ def fake_cuda(free_bytes=2**30):
         stack.enter_context(_Operations())
         stack.enter_context(_DeviceNames())
         yield
+
+
+def counts_per_step(config):
+    """Trains on the stand-in, and returns the operations and the waits of the second step.
+
+    The run needs three steps in its first epoch. Views do not count as operations.
+    """
+    at_each_step = []
+
+    def note(module, inputs):
+        if isinstance(module, Objective) and module.training:
+            at_each_step.append(counts.copy())
+
+    with fake_cuda(), register_module_forward_pre_hook(note):
+        captioning.train(config)
+    second = at_each_step[2] - at_each_step[1]
+    return second["operations"], second["waits"]

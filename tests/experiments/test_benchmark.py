@@ -8,11 +8,11 @@ from captioning.training.loop import backpropagate
 from captioning.training.objective import Objective
 
 
-@pytest.mark.parametrize("decoder", ["votes", "xu"])
-def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(decoder, monkeypatch):
+@pytest.mark.parametrize("own", [{}, {"decoder": "xu"}, {"attention": "hard"}], ids=str)
+def test_the_benchmarks_necessary_work_is_what_torch_counts_without_padding(own, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     config, grid, cpu = (
-        workload.settings(decoder=decoder),
+        workload.settings(**own),
         workload.GRIDS["7x7"],
         torch.device("cpu"),
     )

@@ -6,10 +6,11 @@ from torch import nn
 
 import captioning
 from captioning.model.votes import Words
-from captioning.system import devices
+from captioning.system import devices, transfers
 from captioning.training import final_evaluation, loop
-from tests.fake_cuda import CUDA, fake_cuda
+from tests.fake_cuda import CUDA, counts_per_step, fake_cuda
 from tests.support import picture, rows
+from tools import check_gpu
 
 
 def patches():
@@ -130,3 +131,30 @@ def test_the_stand_in_finds_a_missing_move_to_the_cpu(hard_run, photo, monkeypat
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
     with fake_cuda(), pytest.raises(TypeError, match="to numpy"):
         captioning.load(hard_run, trust=True).caption(photo)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [{}, {"attention": "hard"}, {"attention": "hard", "decoder": "xu", "entropy_weight": 0.1}],
+    ids=str,
+)
+def test_a_step_waits_for_the_gpu_once(small, tmp_path, own):
+    line = small | own | {"train_images": 12, "anneal": 0, "out": tmp_path}
+    assert counts_per_step(captioning.Config(**line))[1] == 1
+
+
+def test_the_stand_in_counts_a_copy_from_unpinned_memory_as_a_wait(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(transfers, "pinned", lambda x, device: x.clone())
+    assert counts_per_step(captioning.Config(**small | {"train_images": 12}, out=tmp_path))[1] > 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [False, True])
+def test_check_gpu_tells_a_sound_gpu_from_a_faulty_one(small, monkeypatch, capsys, faulty):
+    def forward(self, x, sound=nn.Linear.forward):
+        return sound(self, x) * (3 if faulty and x.is_cuda else 1)
+
+    monkeypatch.setattr(nn.Linear, "forward", forward)
+    with fake_cuda():
+        passed = check_gpu.check_all(captioning.Config(**small, lr=0.02), "cuda")
+    assert passed != faulty and ("FAILED" in capsys.readouterr().out) == faulty
