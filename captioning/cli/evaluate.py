@@ -54,7 +54,9 @@ class FaithfulnessFlags(SplitFlags):
     """Test whether a model's words depend on the places that its attention maps show."""
 
     limit: int | None = None
-    """How many images to test. Default: 300 on a GPU; on a CPU, a few minutes' worth."""
+    """How many images to test. Default: 300 on a GPU; on a CPU, a minute or two's worth."""
+    integrated_every: int = 32
+    """Compute integrated gradients, which are slow, for one image in this many."""
 
 
 def run_faithfulness(arguments: Sequence[str]) -> None:

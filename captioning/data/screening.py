@@ -16,7 +16,7 @@ from captioning.data.images import UnreadableImage
 from captioning.system import distributed, files
 from captioning.system.console import log, progress
 from captioning.system.errors import CaptioningError
-from captioning.system.process import prefetch
+from captioning.system.process import prefetch, reading_threads
 
 MAX_BAD_SHARE = 0.25  # if more photographs than this are lost, the data as a whole is at fault
 FEW_DUPLICATES = 4  # losing this many never stops a run, however small the split is
@@ -67,7 +67,8 @@ def inspect(examples: Sequence[Example], source: Source) -> list[Photo | Skip]:
         return Photo(example, example.path, key, fingerprint, sketch)
 
     found = [example for example in examples if example.path]
-    bar = progress(prefetch(one, found, 4), "Checking photographs", "image", total=len(found))
+    checked = prefetch(one, found, reading_threads())
+    bar = progress(checked, "Checking photographs", "image", total=len(found))
     results = list(bar)
     if new:
         with contextlib.suppress(OSError):  # they can be made again

@@ -26,7 +26,7 @@ from captioning.encoders.encoder import Encoder
 from captioning.system import distributed, files
 from captioning.system.console import log, progress
 from captioning.system.errors import CaptioningError
-from captioning.system.process import in_chunks, prefetch
+from captioning.system.process import in_chunks, prefetch, reading_threads
 
 PREPROCESSING = 1  # raise this whenever `load_pixels` starts to give other pixels
 SHARD_IMAGES = 256
@@ -128,7 +128,8 @@ class FeatureCache:
         saved = time.monotonic()
         try:
             with progress(pictures, "Encoding", "image") as bar:
-                for keys, pixels in zip(batches, prefetch(decode, batches, 4), strict=True):
+                decoded = prefetch(decode, batches, reading_threads())
+                for keys, pixels in zip(batches, decoded, strict=True):
                     grids = self.encoder.encode(pixels)
                     if self.encoder.arithmetic != self._arithmetic:
                         break  # these belong in another folder

@@ -142,7 +142,7 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
         if file and not weights:  # timm would download its own
             raise ValueError("it has none of its weights")
         # Told of another number of classes, timm lets the file have any classifier or none.
-        overlay = {"state_dict": dict(weights), "custom_load": False, "num_classes": 1}
+        overlay = {"state_dict": _Uncopied(weights), "custom_load": False, "num_classes": 1}
         network = _create(
             architecture,
             **options,
@@ -177,6 +177,13 @@ def _from_timm(name: str, size: int, file: Path | None) -> tuple[Backbone, list[
     backbone = Timm(network)
     backbone.resizes_positions = True
     return backbone, _spare(network, weights)
+
+
+class _Uncopied(dict[str, Tensor]):
+    """Weights that survive timm's deep copies of a network's configuration without being copied."""
+
+    def __deepcopy__(self, memo: object) -> "_Uncopied":
+        return _Uncopied(self)
 
 
 def _create(architecture: str, **options: Any) -> Any:

@@ -30,7 +30,9 @@ from captioning.system.errors import CaptioningError
 from captioning.system.files import content_hash
 
 WORDS_PER_IMAGE = {"object": 2, "other": 1}  # the most words of each kind that are tested
-AGREEMENT_EVERY = 8  # occlusion and integrated gradients are slow, so only every 8th image has them
+# Occlusion costs about as much as all of an image's other tests, and integrated gradients ten times
+# as much. So only every so many images have them.
+OCCLUSION_EVERY, INTEGRATED_EVERY = 8, 32
 GPU_IMAGES = 300
 CPU_FLOPS = 3e11  # the budget for encoding a CPU's sample once; its tests then take minutes
 ROUNDING = 0.005  # a change of fewer nats than this counts as none
@@ -45,6 +47,7 @@ def faithfulness(
     *,
     data: str | Path | None = None,
     limit: int | None = None,
+    integrated_every: int = INTEGRATED_EVERY,
     beam: int | None = None,
     readout: str | None = None,
     device: str = "auto",
@@ -62,6 +65,7 @@ def faithfulness(
     """
     Source.reading("faithfulness", **reading)
     limit = None if limit is None else whole_number("limit", limit)
+    integrated_every = whole_number("integrated_every", integrated_every)
     model, name = open_model(model, device, encoder_weights, precision, trust)
     limit = limit or _default_limit(model.encoder)
     test = open_split(model, name, split, data, beam, readout, precision, out, limit + 1, **reading)
@@ -80,8 +84,8 @@ def faithfulness(
             pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
             features, words = model.encoder(images), list(kinds)
-            agreement = n % AGREEMENT_EVERY == 0
-            measures = on_pixels(probe, images[:1], features[:1], words, random, agreement)
+            slow = n % OCCLUSION_EVERY == 0, n % integrated_every == 0
+            measures = on_pixels(probe, images[:1], features[:1], words, random, *slow)
             found.append((kinds, measures | in_the_decoder(probe, features, words, random)))
     by_kind = _by_kind_of_word(found)
     objects = by_kind.get("object")

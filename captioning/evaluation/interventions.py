@@ -27,9 +27,13 @@ def on_pixels(
     features: Tensor,
     words: list[int],
     random: np.random.Generator,
-    agreement: bool,
+    occlusion: bool,
+    integrated_gradients: bool,
 ) -> Measures:
-    """Runs the tests that change `image` and encode it again. `features` are of the original."""
+    """Runs the tests that change `image` and encode it again. `features` are of the original.
+
+    The last two arguments say whether to compare the attention with those slow attributions too.
+    """
     encoder, own = probe.encoder, probe.on_features(features)
     free, held = probe.steadied(own)
     boxes, cells = BoxMasks(encoder.boxes, image), encoder.shape[0] * encoder.shape[1]
@@ -43,8 +47,9 @@ def on_pixels(
         "random": boxes.spread(jittered[:1, random.permutation(cells).tolist()]),
     }
     attributions = {"gradient": boxes.sums(saliency) / boxes.areas}
-    if agreement:
+    if occlusion:
         attributions["occlusion"] = free.occlusion(image, boxes)[words]
+    if integrated_gradients:
         attributions["integrated-gradients"] = held.integrated_gradients(image, words, boxes)
     return {
         **_curves(free, image, words, scores),

@@ -41,7 +41,7 @@ from captioning.runs.models import read_model
 from captioning.system import devices, plugins
 from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
-from captioning.system.process import prefetch
+from captioning.system.process import prefetch, reading_threads
 
 SEARCH_ROWS = 384  # hypotheses in one batch of beam search
 ALTERNATIVES = 5  # the likeliest words that are reported at each position
@@ -243,7 +243,7 @@ class Captioner:
 
         # Open files are read here and not on the threads, as the caller may close each in turn.
         sources = (_or_error(as_source, photo) for photo in photos)
-        loaded = prefetch(lambda source: _or_error(read, source), sources, threads=2)
+        loaded = prefetch(lambda source: _or_error(read, source), sources, reading_threads())
         size = min(64, max(1, SEARCH_ROWS // request.beam))
         while batch := list(itertools.islice(loaded, size)):
             good = [item for item in batch if isinstance(item, tuple)]

@@ -7,6 +7,7 @@ import atexit
 import ctypes
 import gc
 import multiprocessing
+import os
 import pickle
 import platform
 import signal
@@ -30,7 +31,14 @@ def terminate(number: int, frame: FrameType | None) -> None:
 
 
 def tune() -> None:
-    """Makes this process spend less time on garbage collection and on allocating memory."""
+    """Makes this process waste less time on waiting threads, garbage and allocating memory.
+
+    Call it before torch is imported, since OpenMP reads its settings as it is loaded.
+    """
+    # Between operations, OpenMP's idle threads spin for milliseconds. If other programs share the
+    # cores, that keeps out the very thread that they are waiting for. So let them sleep instead.
+    if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none is garbage
     atexit.register(gc.freeze)  # skip the collection of those objects at exit too
     # By default, glibc returns each large tensor's memory to the system when it is freed, and the
@@ -106,6 +114,16 @@ def _serve(work: bytes, pipe: Any) -> None:
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def reading_threads() -> int:
+    """How many threads should decode pictures: one for each core that this process may use.
+
+    A cluster or a container may allow fewer cores than the machine has, and torchrun's processes
+    share them. The limit bounds the decoded pictures that wait in memory.
+    """
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 2), 32)
 
 
 def in_chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:

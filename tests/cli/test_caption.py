@@ -56,7 +56,7 @@ def test_either_map_can_be_drawn_and_is_named(cli, runs, toy, tiny, tmp_path):
     assert cli("train", "soft", **tiny, decoder="xu", train_images=4, out=tmp_path / "xu").code == 0
     assert captioning.load(tmp_path / "xu").caption(photo).posterior is None
     refused = cli("caption", tmp_path / "xu", photo, overlay=tmp_path, map="posterior")
-    assert refused.code == 1 and "no map after the word" in refused.err
+    assert refused.code == 1 and "gives no posterior over cells" in refused.err
 
 
 def test_top_says_that_it_widens_and_prints_what_it_sorts_by(cli, runs, toy):

@@ -1,5 +1,6 @@
 """The help, the public names, and what importing the package does."""
 
+import os
 import re
 import subprocess
 import sys
@@ -24,6 +25,23 @@ assert "torch" not in sys.modules
     assert "--batch-size" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
+@pytest.mark.parametrize(
+    ("own", "policy"),
+    [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE"), ({"GOMP_SPINCOUNT": "9"}, "None")],
+)
+def test_idle_threads_sleep_unless_the_user_has_chosen(toy, own, policy):
+    """OpenMP reads the setting when torch is imported, which `data` does not even need to do."""
+    script = f"""
+import os, sys
+from captioning.cli import main
+assert main(["data", {str(toy)!r}]) == 0 and "torch" not in sys.modules
+print(os.environ.get("OMP_WAIT_POLICY"))
+"""
+    environment = {k: x for k, x in os.environ.items() if k != "OMP_WAIT_POLICY"} | own
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
+    assert printed.splitlines()[-1] == policy
+
+
 def test_the_help_of_train_fits_a_screen_and_leads_to_every_flag(cli):
     short, whole = cli("train", "--help").out, cli("train", "--help-all").out
     assert len(short.splitlines()) <= 50 and max(map(len, short.splitlines())) <= 100
@@ -35,7 +53,7 @@ def test_the_help_of_train_fits_a_screen_and_leads_to_every_flag(cli):
 
 def test_the_public_names():
     released = "Caption Captioner CaptioningError Config evaluate load report resume score train"
-    names = sorted(f"{released} faithfulness".split())
+    names = sorted(f"{released} faithfulness prepare Setup".split())
     assert [getattr(captioning, name).__name__ for name in captioning.__all__] == names
 
 

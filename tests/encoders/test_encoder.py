@@ -79,7 +79,7 @@ def test_wrong_weights_are_refused(weights, tmp_path):
 def test_a_deeper_networks_weights_are_refused(cli, tiny, tmp_path):
     torch.save(torchvision.models.resnet34().state_dict(), file := tmp_path / "34.pth")
     outcome = cli("train", "soft", **tiny | {"encoder_weights": file}, out=tmp_path / "run")
-    assert outcome.code == 1 and "34.pth is of a larger network than resnet18" in outcome.err
+    assert outcome.code == 1 and "34.pth holds a larger network than resnet18" in outcome.err
     assert Encoder("resnet34", 64, str(file), CPU).shape == (2, 2, 512)  # as the message advises
     assert not Encoder("resnet34", 64, str(file), CPU).spare_weights
     assert "layer1.2.conv1.weight" in Encoder("resnet18.a1_in1k", 64, str(file), CPU).spare_weights

@@ -1,5 +1,6 @@
 """A stopped run ends, when resumed, exactly where an unbroken one does."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -25,20 +26,20 @@ class Crash(BaseException):
 def test_a_crash_at_any_write_loses_nothing(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     settings = tiny | {"estimator": "paper", "train_images": 8, "checkpoint_seconds": 0}
-    rename, written, fatal = Path.replace, [], None
+    rename, written, fatal = os.replace, [], None
 
     def train(name):
         written.clear()
         captioning.train(captioning.Config("hard", **settings, out=str(tmp_path / name)))
 
-    def counted(self, target):
-        if tmp_path in target.parents:
+    def counted(source, target):
+        if tmp_path in Path(target).parents:
             if len(written) == fatal:
                 raise Crash
             written.append(target)
-        return rename(self, target)
+        return rename(source, target)
 
-    monkeypatch.setattr(Path, "replace", counted)
+    monkeypatch.setattr(os, "replace", counted)
     train("unbroken")
     writes = len(written)
     assert writes > 12
