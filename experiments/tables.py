@@ -10,7 +10,7 @@ from statistics import fmean
 from captioning.evaluation.statistics import interval
 from captioning.system import files
 from captioning.viz.tables import Table, figure_text
-from experiments import estimators, paper_search, recipe, trials
+from experiments import estimators, paper_search, recipe, speed_tables, trials
 from experiments.study_results import Results
 
 ROOT = Path(__file__).parents[1]
@@ -39,16 +39,6 @@ PAIRS = [  # each is a soft arm, and the arm whose score is subtracted from it
     ("soft", "paper-soft"),
     ("soft", "none"),
 ]
-RATIOS = {  # the benchmark's keys
-    "train_7x7": "Training speed over plain, votes, 7x7x2048",
-    "train_14x14": "The same at 14x14x512",
-    "train_xu_7x7": "Training speed over plain, xu, 7x7x2048",
-    "train_xu_14x14": "The same at 14x14x512",
-    "beam": "Beam search's speed over plain, votes",
-    "beam_xu": "The same under xu",
-    "default_hard_cost": "Time of a hard step over a soft one",
-    "marginal_cost": "Time of beam search by the marginal over one cell",
-}
 
 
 def of_study(results: Results) -> dict[str, str]:
@@ -119,17 +109,9 @@ def _recipe() -> Table:
     return Table(["training images", "seeds", "soft", *hard_columns], rows)
 
 
-def _benchmark() -> Table:
-    found = {x.stem: files.read_json(x) for x in sorted((trials.RESULTS / "bench").glob("*.json"))}
-    rows = [
-        [name, *(figure_text(x[key], 2) for x in found.values())] for key, name in RATIOS.items()
-    ]
-    return Table(["ratio", *(f"{name}, {x['precision']}" for name, x in found.items())], rows)
-
-
 def published(mark: str) -> str:
     """Returns the table named `mark` as Markdown, from the committed results."""
-    others = {"search": _search, "ladder": _ladder, "recipe": _recipe, "benchmark": _benchmark}
+    others = {"search": _search, "ladder": _ladder, "recipe": _recipe} | speed_tables.TABLES
     return others[mark]().markdown() if mark in others else of_study(Results())[mark]
 
 
