@@ -39,7 +39,8 @@ def upgrade(record: Record, tensors: Tensors, path: Path) -> None:
 
 def _from_1(record: Record, tensors: Tensors, path: Path) -> None:
     """Format 1 had the xu decoder alone, in fp32, and no label for a run's arm."""
-    if config := record.get("config"):
+    config = record.get("config")
+    if config:
         readout = {"hard": "argmax", "random": "sample"}.get(config["attention"], "expected")
         config |= {"decoder": "xu", "grid": None, "precision": "fp32", "readout": readout}
         config |= {"tokenizer": "v1", "reward": None, "reward_epochs": 3, "reward_lr": 3e-4}
@@ -53,7 +54,8 @@ def _from_1(record: Record, tensors: Tensors, path: Path) -> None:
 
 def _from_2(record: Record, tensors: Tensors, path: Path) -> None:
     """Format 2 had an LSTM made of linear layers, and no place for a model's credit or origin."""
-    if config := record.get("config"):
+    config = record.get("config")
+    if config:
         config |= dict.fromkeys(("val_images", "test_images", "split_column", "caption_separator"))
         config |= dict.fromkeys(("sentinel", "blind_start", "shared_draws"), False)
         config |= {"more_data": [], "tiles": [], "no_repeat": 0}
@@ -75,7 +77,8 @@ def _from_2(record: Record, tensors: Tensors, path: Path) -> None:
 
 def _from_5(record: Record, tensors: Tensors, path: Path) -> None:
     """Format 5 knew nothing of copies, and had other names for two tokenizers and two layers."""
-    if config := record.get("config"):
+    config = record.get("config")
+    if config:
         names = {"v1": "characters", "spaces": "segmented"}
         config["tokenizer"] = names.get(config["tokenizer"], config["tokenizer"])
         config |= {"keep_copies": True, "wandb_images": False}
@@ -85,8 +88,9 @@ def _from_5(record: Record, tensors: Tensors, path: Path) -> None:
             record.get("provenance", record)["encoder"] = None
     if record.get("kind") == "model":
         tensors["fingerprints"] = torch.zeros(0, dtype=torch.uint8)
-    if (baseline := tensors.get("objective.estimator.baseline")) is not None and not baseline.ndim:
-        baseline /= 12  # it was a whole caption's, and is now a word's; it soon settles again
+    baseline = tensors.get("objective.estimator.baseline")
+    if baseline is not None and not baseline.ndim:
+        baseline /= 12  # from a caption's log-likelihood to a word's; the average soon settles
     _rename(tensors, "decoder.sentinel_gate.", "decoder.recall.gate.")
     _rename(tensors, "decoder.sentinel_value.", "decoder.recall.value.")
 
@@ -122,7 +126,8 @@ def _starting_words(run: Path, init: str | None) -> list[str]:
     """Format 2 kept no copy of the starting model, and its demo models have since been replaced."""
     if not init:
         return []
-    if not (file := run / "start.safetensors").exists():
+    file = run / "start.safetensors"
+    if not file.exists():
         if init in ("demo-soft", "demo-hard"):
             return _demo_words()
         file = hub.fetch_file(init, "model.safetensors") if hub.is_address(init) else Path(init)

@@ -123,7 +123,8 @@ def _from_parent(config: Config) -> dict[str, Any]:
 
 def unused_in(config: Config) -> dict[str, str]:
     """The settings that were typed and would do nothing, each with the reason."""
-    refuse_conflicts(settings := resolve(config))
+    settings = resolve(config)
+    refuse_conflicts(settings)
     return {name: why for name, why in unused_settings(settings).items() if name in config.typed}
 
 

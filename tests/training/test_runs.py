@@ -65,6 +65,12 @@ def test_score_agrees_with_the_runs_own_scores(runs, toy):
     ids=str,
 )
 def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_path, monkeypatch):
+    def overlay(caption, real=captioning.Caption.overlay):
+        shown.append(caption)
+        return real(caption)
+
+    shown = []
+    monkeypatch.setattr(captioning.Caption, "overlay", overlay)
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 1)
     captioning.train(
         Config(kind, **tiny | {"epochs": 1} | settings, train_images=8, out=str(tmp_path))
@@ -77,6 +83,9 @@ def test_every_kind_trains_saves_loads_and_draws(kind, settings, tiny, toy, tmp_
         == json.loads((tmp_path / "eval" / "test-predictions.json").read_text())[0]["caption"]
     )
     (drawn,) = tmp_path.glob("figures/overlays/*.png")
+    # So short a run has much the same map for every word, which the pixels could not tell apart.
+    close = 1e-2 if "precision" in settings else 1e-5
+    np.testing.assert_allclose(shown[0].attention, result.attention, atol=close)
     # The maps' last bits depend on the size of the batch, which can move a pixel slightly.
     np.testing.assert_allclose(np.array(Image.open(drawn), int), result.overlay(), atol=6)
 
