@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from captioning.system.devices import Precision
+from captioning.system.process import OPENMP_WAITING
 
 Work = Callable[[int], object]  # takes the round's number
 
@@ -65,12 +66,13 @@ class Cost(NamedTuple):
 
 
 def command_cost(arguments: list[str], environment: Mapping[str, str]) -> Cost:
-    """Runs `captioning` in a new process, from start to exit. Unix only."""
+    """Runs `captioning` in a new process, from start to exit, with its own OpenMP policy."""
     command = [sys.executable, "-P", "-m", "captioning", *arguments]  # -P: not the working folder's
+    inherited = {name: x for name, x in os.environ.items() if name not in OPENMP_WAITING}
     start = time.perf_counter()
     with tempfile.TemporaryFile() as output:
         child = subprocess.Popen(
-            command, stdout=output, stderr=output, env={**os.environ, **environment}
+            command, stdout=output, stderr=output, env={**inherited, **environment}
         )
         _, child.returncode, usage = os.wait4(child.pid, 0)
         if child.returncode:

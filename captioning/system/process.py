@@ -21,6 +21,8 @@ from multiprocessing.connection import wait
 from types import FrameType
 from typing import Any, TypeVar
 
+OPENMP_WAITING = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}
+
 
 class Terminated(KeyboardInterrupt):
     """Raised on SIGTERM, so that it is handled in the same way as Ctrl-C."""
@@ -30,15 +32,22 @@ def terminate(number: int, frame: FrameType | None) -> None:
     raise Terminated
 
 
-def tune() -> None:
-    """Makes this process waste less time on waiting threads, garbage and allocating memory.
+def shorten_spinning() -> None:
+    """Makes OpenMP's idle threads sleep soon, unless the user has chosen how they should wait.
 
-    Call it before torch is imported, since OpenMP reads its settings as it is loaded.
+    By default they spin for milliseconds between operations. If other programs share the cores,
+    that keeps out the very thread that they are waiting for, and a step takes many times as long.
+    Call this before torch is imported, since OpenMP reads its settings as it is loaded.
     """
-    # Between operations, OpenMP's idle threads spin for milliseconds. If other programs share the
-    # cores, that keeps out the very thread that they are waiting for. So let them sleep instead.
-    if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
-        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    if not os.environ.keys() & OPENMP_WAITING:
+        # Linux's runtime can still spin for some microseconds, which bridges most gaps between
+        # operations. Waking a thread for each would lose nearly all the gain of a second core.
+        os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "500"}
+
+
+def tune() -> None:
+    """Makes this process waste less time on idle threads, garbage and allocating memory."""
+    shorten_spinning()
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none is garbage
     atexit.register(gc.freeze)  # skip the collection of those objects at exit too
     # By default, glibc returns each large tensor's memory to the system when it is freed, and the

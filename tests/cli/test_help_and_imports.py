@@ -10,6 +10,7 @@ import pytest
 import captioning
 from captioning.cli import COMMANDS
 from captioning.config.settings import TABLE, flag
+from captioning.system.process import OPENMP_WAITING
 
 
 def test_help_never_imports_torch():
@@ -37,7 +38,7 @@ from captioning.cli import main
 assert main(["data", {str(toy)!r}]) == 0 and "torch" not in sys.modules
 print(os.environ.get("OMP_WAIT_POLICY"))
 """
-    environment = {k: x for k, x in os.environ.items() if k != "OMP_WAIT_POLICY"} | own
+    environment = {k: x for k, x in os.environ.items() if k not in OPENMP_WAITING} | own
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
     assert printed.splitlines()[-1] == policy
 
