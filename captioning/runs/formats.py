@@ -57,7 +57,9 @@ def parse_settings(record: Mapping[str, Any], path: Path) -> Settings:
     """Reads the settings in a config.json or a model file's header. A missing one is an error."""
     try:
         return Settings(**{name: record["config"][name] for name in TABLE})
-    except (KeyError, TypeError, CaptioningError) as error:
+    except KeyError as error:
+        raise CaptioningError(f"The settings in {path} lack {error}. Restore the file.") from error
+    except (TypeError, CaptioningError) as error:
         raise CaptioningError(
             f"The settings in {path} are damaged ({error}). Restore the file."
         ) from error

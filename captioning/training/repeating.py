@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from captioning.config.options import Config
-from captioning.config.settings import OPERATIONAL, Settings, Source
+from captioning.config.settings import DEFAULTS, OPERATIONAL, Settings, Source
 from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.runs.formats import parse_settings, read_record
@@ -37,7 +37,11 @@ def read_original(config: Config) -> Original:
     record = read_record(file)
     if "provenance" not in record:
         raise CaptioningError(f"{file} is not a run's config.json. Give RUN/config.json.")
-    return Original(parse_settings(record, file), record["provenance"], Run(file.parent))
+    settings = parse_settings(record, file)
+    for name, default in DEFAULTS.items():  # the file may have been edited by hand
+        if default is not None and getattr(settings, name) is None:
+            raise CaptioningError(f"{file} has null for {name}. Give it a value there.")
+    return Original(settings, record["provenance"], Run(file.parent))
 
 
 def changed_settings(config: Config, original: Settings) -> set[str]:

@@ -193,3 +193,14 @@ def test_a_file_that_is_no_config_is_named(cli, runs, tmp_path):
     for name in ("summary.json", "missing.json", "eval"):
         outcome = cli("train", config=runs / "soft" / name, out=tmp_path / "run")
         assert outcome.code == 1 and name in outcome.err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [('"lr": 0.02', '"lr": null', "has null for lr"), ('"lr":', '"rate":', "lack 'lr'")],
+)
+def test_a_slip_in_an_edited_config_is_named(cli, runs, tmp_path, old, new, cause):
+    text = (runs / "soft" / "config.json").read_text()
+    (tmp_path / "edited.json").write_text(text.replace(old, new))
+    outcome = cli("train", config=tmp_path / "edited.json", out=tmp_path / "run")
+    assert outcome.code == 1 and "edited.json" in outcome.err and cause in outcome.err
