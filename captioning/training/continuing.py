@@ -66,6 +66,13 @@ def opened(
         yield
 
 
+def resume_command(run: Run, settings: Settings, epochs: int | None = None) -> str:
+    """The command that continues the run, to a new total of `epochs` if one is given."""
+    length = "" if epochs is None else f" --epochs {epochs}"
+    trust = " --trust" if any(map(plugins.is_plugin, settings.training_parts)) else ""
+    return f"captioning resume {quoted(run.folder)}{length}{trust}"
+
+
 def refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None:
     """Raises if `settings` would not give the run that was begun, and says how to go on."""
     unused = unused_settings(settings)
@@ -73,12 +80,10 @@ def refuse_other_settings(run: Run, begun: Settings, settings: Settings) -> None
     if not changes:
         return
     lines = [f"  {flag(name)}: {old} there, {new} now" for name, (new, old) in changes.items()]
-    command = f"captioning resume {quoted(run.folder)}"
-    trust = " --trust" if any(map(plugins.is_plugin, begun.training_parts)) else ""
     if settings.epochs > begun.epochs:
-        remedy = f"train that run further: {command} --epochs {settings.epochs}{trust}"
+        remedy = f"train that run further: {resume_command(run, begun, settings.epochs)}"
     else:
-        remedy = f"continue that run: {command}{trust}"
+        remedy = f"continue that run: {resume_command(run, begun)}"
     raise CaptioningError(
         f"{run.folder} holds a run with other settings, and nothing was changed:\n"
         + "\n".join(lines)

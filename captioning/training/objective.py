@@ -26,9 +26,7 @@ class Targets(NamedTuple):
     """The captions that one step learns from."""
 
     tokens: Tensor  # (B, N, T), on the CPU
-    weights: (
-        Tensor  # (B, N), each caption's weight in the loss; a negative one makes it less likely
-    )
+    weights: Tensor  # (B, N), in the loss; a negative weight makes its caption less likely
     sums: Mapping[str, Tensor] = MappingProxyType({})  # to log
     trace: Trace | None = None  # the pass that sampled the captions, if it also sampled their cells
 

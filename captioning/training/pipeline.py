@@ -98,8 +98,7 @@ def _run_stages(
                 trainer.fit()
                 return evaluate_best(setup, run, trainer.state, trainer.tracker.log)
         except KeyboardInterrupt:
-            trust = " --trust" if any(map(plugins.is_plugin, setup.settings.training_parts)) else ""
-            log.info("Stopped. To go on: captioning resume %s%s", quoted(run.folder), trust)
+            log.info("Stopped. To go on: %s", continuing.resume_command(run, setup.settings))
             raise
 
 
