@@ -7,8 +7,9 @@ If they differ, then the data or a default has changed, and new results must go 
 """
 
 import functools
-from collections.abc import Iterable
-from dataclasses import asdict
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,7 +20,7 @@ from captioning.config.settings import OPERATIONAL, TABLE, Settings, Source, fla
 from captioning.data import coco
 from captioning.data.dataset import Dataset
 from captioning.data.screening import usable_photos
-from captioning.data.sources import load_dataset
+from captioning.data.sources import is_built_in, load_dataset
 from captioning.runs import migrations
 from captioning.runs.folder import Run, provenance
 from captioning.system.console import log
@@ -47,8 +48,8 @@ def of_configs(configs: Iterable[Config]) -> list[Conditions]:
     for config in configs:
         log.info("Checking a stored result against the present data and defaults.")
         source = Source(**{name: x for name, x in config.typed.items() if name in READING})
-        dataset, digest = read(source, config.train_images)
-        found.append(_conditions(digest, preparation.choose_settings(config, dataset, config.init)))
+        dataset, data = read(source, config.train_images)
+        found.append(_conditions(data, preparation.choose_settings(config, dataset, config.init)))
     return found
 
 
@@ -90,7 +91,8 @@ def changes(pairs: Iterable[tuple[Conditions, Conditions]]) -> list[str]:
         if stored["data"] != present["data"]:
             found.append("other photographs or captions")
         then, now = _settings(stored), _settings(present)
-        ignored = {"seed", *unused_settings(now)}
+        # Each machine chooses its own precision, which changes the rounding and not the recipe.
+        ignored = {"seed", "precision", *unused_settings(now)}
         for name, (old, new) in then.differences(now).items():
             if name not in ignored:
                 found.append(f"{flag(name)} {old}, which is now {new}")
@@ -106,18 +108,37 @@ def refuse_changes(place: Path, found: list[str], remedy: str) -> None:
         )
 
 
-def require_coco_wide(data: str, remedy: str) -> None:
-    """Raises unless `data` has the images of coco-wide, each in its own split.
+@dataclass(frozen=True)
+class PublishedData:
+    """A data set whose name stands beside committed results, known by the images of its splits."""
 
-    The committed results are published as coco-wide's, so even the first result in a file must be.
-    """
-    if data == "coco-wide":
-        return
-    dataset, listed = load_dataset(Source(data=data)), coco.wide_list()
-    for split in reversed(preparation.SPLITS):
-        ids = {str(example.id) for example in dataset.split(split)}
-        if ids != {row["id"] for row in listed if row["split"] == split}:
-            raise CaptioningError(
-                f"{data} has other {split} images than coco-wide, so its scores cannot join the "
-                f"committed results. {remedy}"
-            )
+    name: str
+    digests: Callable[[], dict[str, str]]  # for each split, the `digest` of its images' ids
+
+    def require(self, data: str, remedy: str) -> None:
+        """Raises unless `data` has this set's images, each in its own split."""
+        if data == self.name and is_built_in(data):
+            return
+        dataset, expected = load_dataset(Source(data=data)), self.digests()
+        for split in reversed(preparation.SPLITS):
+            if digest(example.id for example in dataset.split(split)) != expected[split]:
+                raise CaptioningError(
+                    f"{data} has other {split} images than {self.name}, so its scores cannot join "
+                    f"the committed results. {remedy}"
+                )
+
+
+def digest(ids: Iterable[object]) -> str:
+    """Returns a hash of some images' ids that does not depend on their order."""
+    return hashlib.sha256("\n".join(sorted(set(map(str, ids)))).encode()).hexdigest()[:16]
+
+
+def _coco_wide_digests() -> dict[str, str]:
+    listed = coco.wide_list()
+    return {
+        split: digest(row["id"] for row in listed if row["split"] == split)
+        for split in preparation.SPLITS
+    }
+
+
+COCO_WIDE = PublishedData("coco-wide", _coco_wide_digests)

@@ -22,9 +22,10 @@ from captioning.extend import Trace
 from captioning.runs.folder import Run
 from captioning.system import files
 from captioning.training import diagnostics
-from captioning.training.batches import Batches
-from captioning.training.estimators import MovingAverage
+from captioning.training.batches import Batch, Batches
+from captioning.training.estimators import LearnedBaseline, MovingAverage
 from captioning.training.loop import backpropagate
+from captioning.training.preparation import Setup
 from captioning.viz import plots
 from experiments import conditions, trials
 from experiments.trials import RESULTS, Row
@@ -32,6 +33,7 @@ from experiments.trials import RESULTS, Row
 IMAGES = 2000  # to train on
 DRAWS = 20  # gradients, from which the variance is estimated
 SETTLING = 40  # passes in which a moving-average baseline settles, before it is measured
+BASELINE_LR = 0.01  # at which a learned baseline is fitted for an epoch, before it is measured
 TIMED = 5  # steps, whose median time is reported
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "estimators.png"
 DecoderName = Literal["votes", "xu"]
@@ -68,6 +70,7 @@ def ladder(decoder: str) -> dict[str, Row]:
         "REINFORCE": {"estimator": "reinforce"},
         "+ moving average": {"estimator": "paper"} | unweighted,
         "+ reward to go": {"estimator": f"{__spec__.name}:MovingAverageToGo"} | unweighted | to_go,
+        "+ learned baseline": {"estimator": "learned-baseline"} | to_go,
         "+ leave-one-out, 2 samples": {"estimator": "leave-one-out"} | to_go,
         "+ 4 samples": {"estimator": "leave-one-out", "samples": 4} | to_go,
     }
@@ -116,9 +119,7 @@ def variance_and_cost(probe: Config) -> dict[str, Row]:
             setup.splits["val"], setup.cache, setup.model.vocabulary, settings, torch.device("cpu")
         )
         batch = val.first(settings.batch_size)
-        with torch.no_grad():
-            for _ in range(SETTLING if isinstance(objective.estimator, MovingAverage) else 0):
-                objective(batch)
+        _settle_baseline(setup, batch)
         variance = diagnostics.gradient_variance(objective, batch, DRAWS)
         for _ in range(TIMED):  # timed last, as a process's first steps are slow
             start = time.perf_counter()
@@ -126,6 +127,25 @@ def variance_and_cost(probe: Config) -> dict[str, Row]:
             seconds.append(time.perf_counter() - start)
         found[name] = {"variance": variance, "milliseconds": round(1000 * median(seconds))}
     return found
+
+
+def _settle_baseline(setup: Setup, batch: Batch) -> None:
+    """Lets a baseline that has a state of its own adapt to the model, which is left as it is.
+
+    A learned baseline is fitted on the training batches, and never sees the measured `batch`.
+    """
+    objective = setup.objective
+    if isinstance(objective.estimator, MovingAverage):
+        with torch.no_grad():
+            for _ in range(SETTLING):
+                objective(batch)
+    if isinstance(objective.estimator, LearnedBaseline):
+        optimizer = torch.optim.Adam(objective.estimator.parameters(), BASELINE_LR)
+        for training_batch in setup.batches(0):
+            objective.zero_grad()
+            backpropagate(objective, training_batch, 1.0, setup.settings.clip)
+            optimizer.step()
+        objective.zero_grad()
 
 
 def measured(results: Path = RESULTS) -> dict[str, dict[str, Row]]:
@@ -175,7 +195,7 @@ def main() -> None:
     trials.run("estimators", runs(flags), flags)
     found = files.read_json(file) if file.exists() else {}
     for decoder in flags.decoders:
-        if decoder not in found:
+        if decoder not in found or found[decoder]["rungs"].keys() != ladder(decoder).keys():
             found[decoder] = measure(decoder, found, flags)
             files.write_json(file, found)
     draw(flags.results, PICTURE if flags.adds_to_committed else flags.results / PICTURE.name)

@@ -26,6 +26,7 @@ from captioning.system import files, process
 from captioning.system.console import log
 from captioning.training import pipeline
 from experiments import conditions
+from experiments.conditions import COCO_WIDE, PublishedData
 from experiments.subsets import held_out
 
 RESULTS = Path(__file__).with_name("results")
@@ -56,7 +57,7 @@ def as_finished(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
 ) -> Iterator[Result]:
     """Calls `work` on each job, in `workers` processes, and yields the results as they come."""
-    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and no table shows it
+    os.environ.setdefault("CAPTIONING_METEOR", "0")  # it is slow, and no table takes it from a run
     if workers == 1:
         yield from map(work, jobs)
         return
@@ -105,32 +106,35 @@ def _scored(job: tuple[Row, Config]) -> Row:
     return {"settings": trial} | score(config)
 
 
-def shared_settings(file: Path, stored: Sequence[Row], flags: Flags) -> Row:
+def shared_settings(
+    file: Path, stored: Sequence[Row], flags: Flags, published: PublishedData = COCO_WIDE
+) -> Row:
     """Returns the settings, such as the data, with which new trials can join the `stored` ones.
 
     Raises if those were made on other data, or with other defaults, than new trials would be.
     """
     if flags.adds_to_committed:
-        conditions.require_coco_wide(flags.data, f"{file} lacks trials on coco-wide. {ELSEWHERE}")
+        published.require(flags.data, f"{file} lacks trials on {published.name}. {ELSEWHERE}")
     shared: Row = {"data": held_out.write(flags.data, flags.out / "held-out"), "wandb": "off"}
-    if stored:
-        shared["precision"] = stored[0]["conditions"]["settings"]["precision"]
     present = conditions.of_configs(Config(**row["settings"] | shared) for row in stored)
     pairs = zip((row["conditions"] for row in stored), present, strict=True)
     conditions.refuse_changes(file, conditions.changes(pairs), ELSEWHERE)
     return shared
 
 
-def run(name: str, trials: Sequence[Row], flags: Flags) -> None:
+def run(
+    name: str, trials: Sequence[Row], flags: Flags, published: PublishedData = COCO_WIDE
+) -> None:
     """Runs the trials that NAME.jsonl lacks, and adds each to that file as it finishes.
 
-    A trial is given as the settings in which it differs from the defaults.
+    A trial is given as the settings in which it differs from the defaults. `published` is the data
+    set that the committed file is about.
     """
     file, rows = flags.results / f"{name}.jsonl", read(name, flags.results)
     missing = [trial for trial in trials if trial not in [row["settings"] for row in rows]]
     if not missing:
         return
-    shared = shared_settings(file, rows, flags)
+    shared = shared_settings(file, rows, flags, published)
     configs = [Config(**trial, **shared, out=flags.out / short_hash(trial)) for trial in missing]
     pipeline.encode(configs)
     jobs = list(zip(missing, configs, strict=True))

@@ -1,18 +1,13 @@
 """Scores any model's captions against references, with METEOR if Java is installed."""
 
-import importlib.util
 import os
 import posixpath
-import shutil
-import subprocess
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import regex
 
 from captioning.config.options import Config
 from captioning.config.settings import Source, Tokenizer
@@ -23,9 +18,10 @@ from captioning.data.images import is_image_name
 from captioning.data.locate import loose_name
 from captioning.data.screening import listed
 from captioning.data.sources import read_annotations, report_reading
+from captioning.evaluation.meteor import meteor_score
 from captioning.evaluation.metrics import References, Words, scores, summarise
 from captioning.system import files, outputs
-from captioning.system.console import log, reporting, waiting
+from captioning.system.console import log, reporting
 from captioning.system.errors import CaptioningError
 from captioning.viz.tables import csv_line
 
@@ -53,7 +49,10 @@ def all_scores(
 ) -> tuple[dict[str, float], np.ndarray]:
     """Returns the scores of the whole set, and each image's tallies (see `References.tally`)."""
     tallies = references.tally(captions)
-    return summarise(tallies) | (_meteor(captions, references.words) if meteor else {}), tallies
+    found = summarise(tallies)
+    if meteor and os.environ.get("CAPTIONING_METEOR") != "0":
+        found |= meteor_score(captions, references.words)
+    return found, tallies
 
 
 @reporting()
@@ -280,42 +279,3 @@ def _read_results(path: Path, source: Source, column: Any) -> list[Prediction]:
         ),
     )
     return list(found.values())
-
-
-def _meteor(captions: Sequence[Words], references: Sequence[Sequence[Words]]) -> dict[str, float]:
-    """Returns `{"meteor": score}`, or an empty dict if METEOR cannot be computed here."""
-    package = importlib.util.find_spec("pycocoevalcap")
-    if os.environ.get("CAPTIONING_METEOR") == "0" or package is None:
-        return {}
-    text = " ".join(word for image in (captions, *references) for words in image for word in words)
-    if 100 * len(regex.findall(r"[^\P{L}\p{Latin}]", text)) > len(text):
-        log.info("METEOR is left out: it is for English, and drops the letters of other scripts.")
-        return {}
-    if not shutil.which("java"):
-        log.warning("METEOR is left out: it needs Java, and `java` is not on the PATH.")
-        return {}
-    jar = Path(next(iter(package.submodule_search_locations or [])), "meteor", "meteor-1.5.jar")
-    most = max(map(len, references))  # METEOR needs equal counts, and a repeat changes no score
-    repeated = [image[n % len(image)] for image in references for n in range(most)]
-    title = "METEOR takes some 20 seconds; --no-meteor or CAPTIONING_METEOR=0 leaves it out"
-    with waiting(title), tempfile.TemporaryDirectory() as folder:
-        for name, lines in (("captions", captions), ("references", repeated)):
-            text = "".join(" ".join(words) + "\n" for words in lines)
-            Path(folder, name).write_text(text, encoding="utf-8")
-        java = ["java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", str(jar)]
-        options = ["captions", "references", "-r", str(most), "-l", "en", "-norm", "-q"]
-        # METEOR cannot find its paraphrase table by itself if the path holds a space.
-        options += ["-a", str(jar.parent / "data" / "paraphrase-en.gz")]
-        try:
-            done = subprocess.run(
-                java + options,
-                cwd=folder,
-                capture_output=True,
-                check=True,
-                timeout=120 + len(captions),
-            )
-            return {"meteor": 100 * float(done.stdout.split()[-1])}
-        except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
-            cause = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[-200:]
-            log.warning("METEOR is left out: Java failed (%s).", cause or error)
-            return {}

@@ -1,13 +1,14 @@
 """95% confidence intervals that allow for chance in both the seeds and the choice of images."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit  # Student's quantiles; scipy.stats takes a second to import
 
-from captioning.evaluation.metrics import scores
+from captioning.evaluation import metrics
 
 QUANTILE = 0.975
 
@@ -63,11 +64,14 @@ def _interaction(arm: np.ndarray) -> float:
     return (residuals**2).mean() / max(1, (arm.shape[0] - 1) * (arm.shape[1] - 1))
 
 
-def image_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
+def image_scores(
+    tallies: np.ndarray, scores: Callable[[np.ndarray], dict[str, np.ndarray]] = metrics.scores
+) -> dict[str, np.ndarray]:
     """Returns, for each metric, one value per image. Their mean is the score of the whole corpus.
 
     For CIDEr and ROUGE-L these are the images' own scores. BLEU is not a mean over images, so its
     values are jackknife pseudo-values, from the corpus's score with each image left out in turn.
+    `scores` computes the metrics from tallies that are averaged over images.
     """
     others = len(tallies) - 1
     whole, without = scores(tallies.mean(0)), scores((tallies.sum(0) - tallies) / max(1, others))

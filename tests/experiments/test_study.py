@@ -17,14 +17,16 @@ from captioning.training.planning import resolve
 from experiments import (
     conditions,
     estimators,
+    flickr8k_search,
     integrated_gradients,
     paper_search,
     published,
     soft_vs_hard,
     steering,
+    study,
     trials,
 )
-from experiments.soft_vs_hard import Arm, Flags, run_study
+from experiments.study import Arm, Flags
 from experiments.study_results import Results, conditions_of
 from tests.support import snapshot
 
@@ -43,12 +45,16 @@ def with_another_training_caption(data, copy):
     return str(copy)
 
 
+def run_study(flags):
+    soft_vs_hard.STUDY.run(flags)
+
+
 @pytest.fixture
 def small_study(tiny, tmp_path, monkeypatch):
     sizes = {name: x for name, x in tiny.items() if name not in ("data", "wandb")} | {"epochs": 1}
     arms = {"soft": Arm(2), "hard": Arm(1, ("marginal",))}
-    monkeypatch.setattr(soft_vs_hard, "QUICK", sizes)
-    monkeypatch.setattr(soft_vs_hard, "ARMS", arms)
+    monkeypatch.setattr(study, "QUICK", sizes)
+    monkeypatch.setattr(soft_vs_hard, "STUDY", replace(soft_vs_hard.STUDY, arms=arms))
     monkeypatch.setenv("WANDB_RUN_GROUP", "tests")  # so that it is put back afterwards
     return Flags(tiny["data"], tuple(arms), quick=True, out=tmp_path / "study", wandb="off")
 
@@ -109,7 +115,7 @@ def test_data_that_changes_while_a_study_runs_is_kept_out(small_study, tmp_path,
     def train_second_seed_on_other_data(config):
         return train(config.replace(data=recaptioned) if config.seed else config)
 
-    monkeypatch.setattr(soft_vs_hard, "train", train_second_seed_on_other_data)
+    monkeypatch.setattr(study, "train", train_second_seed_on_other_data)
     with pytest.raises(CaptioningError, match="other photographs or captions"):
         run_study(replace(small_study, arms=("soft",)))
     assert [run["seed"] for run in Results(small_study.out).runs] == [0]
@@ -134,7 +140,7 @@ def test_the_ladder_is_measured_on_one_model_and_one_data_set(tiny, tmp_path, mo
     small = {name: x for name, x in tiny.items() if name not in ("data", "wandb", "device")}
     probe, ladder = estimators._probe_settings, estimators.ladder
     monkeypatch.setattr(estimators, "_probe_settings", lambda name: small | probe(name))
-    monkeypatch.setattr(estimators, "ladder", lambda x: dict([*ladder(x).items()][::6]))
+    monkeypatch.setattr(estimators, "ladder", lambda x: dict([*ladder(x).items()][::7]))
     monkeypatch.setattr(estimators, "IMAGES", 8)
     flags = estimators.Flags(tiny["data"], out=tmp_path / "runs", results=tmp_path / "results")
     votes = estimators.measure("votes", {}, flags)
@@ -145,12 +151,15 @@ def test_the_ladder_is_measured_on_one_model_and_one_data_set(tiny, tmp_path, mo
         estimators.measure("xu", {"votes": votes}, flags)
 
 
-def test_a_setting_that_is_new_or_unused_makes_no_other_recipe():
-    soft = conditions_of(next(run for run in Results().runs if run["arm"] == "soft"))
+def test_a_new_or_unused_setting_or_another_precision_makes_no_other_recipe():
+    soft = conditions_of(
+        next(run for run in Results(soft_vs_hard.STUDY.committed).runs if run["arm"] == "soft")
+    )
     today = soft | {"format_version": FORMAT_VERSION, "settings": DEFAULTS | soft["settings"]}
     unused = today | {"settings": today["settings"] | {"samples": 9}}  # it is for hard attention
     used = today | {"settings": today["settings"] | {"epochs": 9}}
-    assert conditions.changes([(soft, today), (soft, unused)]) == []
+    rounded = today | {"settings": today["settings"] | {"precision": "bf16"}}
+    assert conditions.changes([(soft, today), (soft, unused), (soft, rounded)]) == []
     assert conditions.changes([(soft, used)]) == ["--epochs 7, which is now 9"]
 
 
@@ -158,10 +167,10 @@ def test_coco_wide_with_other_training_images_is_not_coco_wide(tiny, monkeypatch
     examples = load_dataset(Source(data=tiny["data"])).examples
     listed = [{"id": str(example.id), "split": example.split} for example in examples]
     monkeypatch.setattr(coco, "wide_list", lambda: listed)
-    conditions.require_coco_wide(tiny["data"], "")
+    conditions.COCO_WIDE.require(tiny["data"], "")
     listed.append({"id": "another", "split": "train"})
     with pytest.raises(CaptioningError, match="other train images"):
-        conditions.require_coco_wide(tiny["data"], "")
+        conditions.COCO_WIDE.require(tiny["data"], "")
 
 
 @pytest.mark.parametrize(
@@ -200,10 +209,10 @@ def test_other_data_adds_nothing_to_the_committed_results(own, tiny, tmp_path, m
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_RUN_GROUP", "tests")
     monkeypatch.setattr(trials, "RESULTS", tmp_path / "results")
-    monkeypatch.setattr(soft_vs_hard, "COMMITTED", tmp_path / "results" / "study")
+    empty = replace(soft_vs_hard.STUDY, committed=tmp_path / "results" / "study")
     arm, out = ("paper-soft", tmp_path / "mine") if own else ("soft", None)
     with pytest.raises(CaptioningError, match="other test images than coco-wide"):
-        run_study(Flags(tiny["data"], (arm,), out=out, wandb="off"))
+        empty.run(Flags(tiny["data"], (arm,), out=out, wandb="off"))
     assert not (tmp_path / "results").exists()
 
 
@@ -220,8 +229,9 @@ def test_captions_of_a_run_that_was_stopped_before_its_summary_do_not_count(tmp_
     assert Results(tmp_path).scores("cider")["soft", "expected"].tolist() == [[10], [30]]
 
 
-def test_the_papers_arms_get_searches_of_one_size():
-    assert len({len(tried) for tried in paper_search.CANDIDATES.values()}) == 1
+@pytest.mark.parametrize("search", [paper_search.SEARCH, flickr8k_search.SEARCH])
+def test_the_arms_of_a_search_get_as_many_trials_as_each_other(search):
+    assert len({len(search.candidates(arm)) for arm in search.varied}) == 1
 
 
 def test_the_ladders_baseline_is_what_words_of_the_usual_cost_would_earn():
