@@ -16,13 +16,13 @@ from playwright.sync_api import sync_playwright
 
 import captioning
 from captioning.explorer import server, session
-from captioning.runs.models import DEMOS
+from captioning.runs.models import SMALL_DEMOS
 
 SETTLED = "document.querySelector('#models').ariaBusy === 'false'"
 
 
 def main() -> None:
-    models = {name: captioning.load(name) for name in DEMOS}
+    models = {name: captioning.load(name) for name in SMALL_DEMOS}
     seconds: dict[str, list[float]] = defaultdict(list)
 
     def timed(name: str, action: Callable[..., object], *arguments: Any) -> None:

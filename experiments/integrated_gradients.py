@@ -17,7 +17,7 @@ import captioning
 from captioning.cli import guarded
 from captioning.extend import Expected, Readout
 from captioning.model.attention.readouts import GivenMaps
-from captioning.runs.models import DEMO_FOLDER, DEMOS
+from captioning.runs.models import DEMO_FOLDER, SMALL_DEMOS
 from captioning.system import files
 from captioning.system.console import log
 from experiments.published import result_file
@@ -58,7 +58,7 @@ def main(words: int | None = WORDS, out: Path | None = None) -> None:
             --words, runs/integrated_gradients.json.
     """
     out = result_file("integrated_gradients.json", out, words == WORDS)
-    models, rows = [captioning.load(name) for name in DEMOS], []
+    models, rows = [captioning.load(name) for name in SMALL_DEMOS], []
     for photo in sorted(DEMO_FOLDER.glob("photos/*.jpg")):
         for model in models:
             rows.append(measure(model, photo, words))

@@ -1,47 +1,134 @@
-"""Trains the two demo models, and writes them into the package.
+"""Trains the demo models, and writes them into the package.
 
     python -m tools.demo coco-wide coco-more coco-sample flickr8k
 
-They learn from the training splits of all the data sets given. `captioning evaluate` scores them.
+They learn from the training splits of all the data sets given. demo-best is then trained on CIDEr
+with the first data set alone, which also chooses its read-out and scores it. The script can be
+stopped at any moment, and continues from there when it is started again.
 """
 
 import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+import torch._inductor.config
 import tyro
 
 import captioning
+from captioning import CaptioningError, Config
+from captioning.cli import guarded
+from captioning.data.sources import load_dataset
+from captioning.runs.folder import Run
+from captioning.runs.models import DEMO_FOLDER
+from captioning.system import files
+from captioning.training import planning, preparation
 
-DEMO_FOLDER = Path(__file__).parents[1] / "captioning" / "demo"
-LIMIT = 10_000_000  # bytes in a model file, since the files are committed
+Kind = Literal["soft", "hard", "best"]
+
+LIMITS = {"soft": 10_000_000, "hard": 10_000_000, "best": 12_000_000}  # bytes, as they are in git
 CREDIT = (
     "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
     "licence. Flickr8k (Hodosh, Young and Hockenmaier 2013): published for research; "
     "the photographs belong to their Flickr owners. Use the model for research and teaching."
 )
-SETTINGS: dict[str, Any] = {
-    "encoder": "dinov2-small",
-    "hidden_size": 256,
+SHARED: dict[str, Any] = {
     "embedding_size": 256,
     "attention_size": 128,
-    "max_vocabulary": 3300,
     "epochs": 4,
     "batch_size": 64,
     "weight_decay": 0.08,
     "dropout": 0.2,
     "cell_dropout": 0.1,
-    "precision": "fp32",  # a model captions in its own precision, and all should see the same words
     "credit": CREDIT,
 }
+SMALL = SHARED | {
+    "encoder": "dinov2-small",
+    "hidden_size": 256,
+    "max_vocabulary": 3300,
+    "precision": "fp32",  # a model captions in its own precision, and all should see the same words
+}
+BEST = SHARED | {"preset": "best", "hidden_size": 384, "max_vocabulary": 4000}
+SELF_CRITICAL: dict[str, Any] = {
+    "reward": "cider",
+    "batch_size": 32,
+    "dropout": 0.1,
+    "cell_dropout": 0.1,
+    "max_vocabulary": 1000,  # the model knows these words already, so its file does not grow
+    "credit": CREDIT,
+}
+READOUTS = ("marginal", "expected", "argmax")
+# A run ends by captioning its test split. No choice here depends on that, so it is kept short.
+TEST_IMAGES = 100
 
 
-def pack(run: Path, file: Path) -> None:
-    """Writes the run's model to `file`, with the decoder's weights in half precision."""
-    model = captioning.load(run, device="cpu")
+def make_small(kind: Kind, sources: list[str], runs: Path, file: Path) -> None:
+    run = runs / file.stem
+    captioning.train(Config(kind, data=sources[0], more_data=sources[1:], out=run, **SMALL))
+    pack(captioning.load(run, device="cpu"), run, file, LIMITS[kind])
+
+
+def make_best(sources: list[str], runs: Path, file: Path) -> None:
+    """Trains both stages, and keeps the stage and read-out with the best validation CIDEr.
+
+    The validation scores, and the test scores of the finished file, are saved beside that file.
+    """
+    stages = {name: runs / f"{file.stem}-{name}" for name in ("likelihood", "self-critical")}
+    shared: dict[str, Any] = {"data": sources[0], "test_images": TEST_IMAGES, "readout": "marginal"}
+    shared["cache"] = runs / "best-cache"  # see `encode_compiled`
+    first = Config("hard", **shared, **BEST, more_data=sources[1:], out=stages["likelihood"])
+    if not Run(stages["likelihood"]).config_file.exists():
+        encode_compiled(first)
+    captioning.train(first)
+    second = Config("hard", **shared, **SELF_CRITICAL, out=stages["self-critical"])
+    captioning.train(second.replace(init=stages["likelihood"]))
+
+    validation = [
+        {"stage": stage}
+        | captioning.evaluate(run, "val", data=sources[0], readout=readout, meteor=False)
+        for stage, run in stages.items()
+        for readout in READOUTS
+    ]
+    chosen = max(validation, key=lambda scores: scores["cider"])
+    model = captioning.load(stages[chosen["stage"]], device="cpu")
+    model.settings = replace(model.settings, readout=chosen["readout"])
+    pack(model, stages["likelihood"], file, LIMITS["best"])
+    test = captioning.evaluate(file, "test", data=sources[0], out=runs / f"{file.stem}-test")
+    files.write_json(file.with_suffix(".json"), {"validation": validation, "test": test})
+
+
+def encode_compiled(config: Config) -> None:
+    """Fills the run's feature cache with a compiled encoder, which is a quarter faster on a CPU.
+
+    Encoding is most of demo-best's cost. The compiled encoder rounds a little differently, so its
+    features must go into a cache of their own. The test scores use the ordinary encoder.
+    """
+    with preparation.reading(planning.resolve(config)) as dataset:
+        settings = preparation.choose_settings(config, dataset, None)
+        setup = preparation.Setup(settings, dataset, preparation.screen(dataset, settings))
+        backbone = setup.model.encoder.backbone
+        for layer in backbone.modules():
+            if hasattr(layer, "fused_attn"):  # in bf16 on a CPU, the fused kernel is the slower
+                setattr(layer, "fused_attn", False)  # noqa: B010
+        with torch._inductor.config.patch(freezing=True):  # lays the weights out once
+            backbone.compile()
+            setup.encode()
+
+
+def pack(model: captioning.Captioner, trained_in: Path, file: Path, limit: int) -> None:
+    """Writes `model` to `file`, as small as it can be. `trained_in` is the run on all its data.
+
+    The decoder's weights are in half precision. The training photographs are remembered by their
+    perceptual hashes, which take a third of the space of their sketches.
+    """
+    settings = Run(trained_in).settings()
+    photos = preparation.screen(load_dataset(settings), settings)
+    model.fingerprints = {photo.fingerprint for photo in photos if photo.example.split == "train"}
+    model.sketches = set()
     model.decoder.half()
     with tempfile.TemporaryDirectory() as folder:
         saved, exported = Path(folder, file.name), Path(folder, "exported")
@@ -50,29 +137,30 @@ def pack(run: Path, file: Path) -> None:
         export = [sys.executable, "-m", "captioning", "export", str(saved), str(exported)]
         subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
         size = (exported / "model.safetensors").stat().st_size
-        if size > LIMIT:
-            sys.exit(f"{file} would have {size:,} bytes, over {LIMIT:,}. Lower max_vocabulary.")
+        if size > limit:
+            raise CaptioningError(
+                f"{file} would have {size:,} bytes, over {limit:,}. Lower max_vocabulary."
+            )
         shutil.copyfile(exported / "model.safetensors", file)
 
 
 def main(
     sources: list[str],
     /,
-    kinds: tuple[Literal["soft", "hard"], ...] = ("soft", "hard"),
+    kinds: tuple[Kind, ...] = ("soft", "hard", "best"),
     runs: Path = Path("runs"),
     out: Path = DEMO_FOLDER,
 ) -> None:
     """Train on all the data sets together. The run folders go in `runs`, the models in `out`."""
+    out.mkdir(parents=True, exist_ok=True)
     for kind in kinds:
-        run, file = runs / f"demo-{kind}", out / f"demo-{kind}.safetensors"
-        places: dict[str, Any] = {"data": sources[0], "more_data": sources[1:], "out": run}
-        captioning.train(captioning.Config(kind, **places, **SETTINGS))
-        pack(run, file)
+        file = out / f"demo-{kind}.safetensors"
+        if kind == "best":
+            make_best(sources, runs, file)
+        else:
+            make_small(kind, sources, runs, file)
         print(f"Wrote {file}. To score it: captioning evaluate {file} --data {sources[0]}")
 
 
 if __name__ == "__main__":
-    try:
-        tyro.cli(main)
-    except captioning.CaptioningError as error:
-        sys.exit(f"Error: {error}")
+    sys.exit(guarded(lambda: tyro.cli(main)))

@@ -119,7 +119,7 @@ class ExplainFlags(Opening):
     """Show where a model looks for each word of your own caption, and how likely it finds it."""
 
     model: Positional[str]
-    """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    """A run folder, a model file, demo-soft, demo-hard, demo-best or hf://owner/name."""
     photo: Positional[Path]
     """The photograph."""
     text: Positional[str]

@@ -22,7 +22,7 @@ class ExploreFlags(Opening):
     """
 
     models: Positional[list[str]] = field(default_factory=list)
-    """Run folders, model files or hf://owner/name. By default, the two demo models."""
+    """Run folders, model files, demo-best or hf://owner/name. By default, the two small demos."""
     port: Annotated[
         int | None,
         arg(
@@ -41,10 +41,10 @@ def run_explore(arguments: Sequence[str]) -> None:
     log.info("Loading the models.")
     from captioning.explorer.server import checked_origin, listen
     from captioning.explorer.session import Session
-    from captioning.runs.models import DEMOS, labels
+    from captioning.runs.models import SMALL_DEMOS, labels
 
     origins = list(map(checked_origin, flags.origin))
-    names = list(dict.fromkeys(flags.models or DEMOS))
+    names = list(dict.fromkeys(flags.models or SMALL_DEMOS))
     session = Session(dict(zip(labels(names), map(flags.open, names), strict=True)))
     with listen(session, flags.host, flags.port, origins) as (server, address):
         say(address)

@@ -16,7 +16,7 @@ class ExportFlags:
     """Write a model and its model card into a folder, ready for the Hugging Face Hub."""
 
     run: Positional[str]
-    """The model: a run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    """The model: a run folder, a model file, demo-soft, demo-hard, demo-best or hf://owner/name."""
     folder: Positional[Path]
     """The folder to write. Paths on this machine are left out of its files."""
     onnx: bool = False

@@ -18,7 +18,7 @@ class FigureFlags(Opening):
     """Draw attention for a paper or a slide, with a row for each model."""
 
     models: Positional[list[str]]
-    """Run folders, model files, demo-soft, demo-hard or hf://owner/name."""
+    """Run folders, model files, demo-soft, demo-hard, demo-best or hf://owner/name."""
     photo: Path
     """The photograph."""
     out: Path

@@ -85,7 +85,7 @@ class ModelFlags(Opening):
     """The flags that `evaluate`, `faithfulness` and `caption` share."""
 
     model: tyro.conf.Positional[str]
-    """A run folder, a model file, demo-soft, demo-hard or hf://owner/name."""
+    """A run folder, a model file, demo-soft, demo-hard, demo-best or hf://owner/name."""
     beam: int | None = None
     """The width of the beam search. Default: the model's."""
     readout: str | None = None

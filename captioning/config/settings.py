@@ -113,7 +113,9 @@ class RunSettings:
         None, "Train on this many images. A smaller subset lies inside every larger one.", 1
     )
     init: str | None = setting(
-        None, "Fine-tune this model: a run folder, a model file, demo-soft, demo-hard or hf://..."
+        None,
+        "Fine-tune this model: a run folder, a model file, demo-soft, demo-hard, demo-best or "
+        "hf://owner/name.",
     )
     credit: str | None = setting(
         None, "Who made the data, and its terms of use. It goes on an exported model's card."

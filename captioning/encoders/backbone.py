@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from captioning.system import files
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError, one_line
 
@@ -68,8 +69,12 @@ def fetch_weights(repository: str) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
     if isinstance(cached, str):
         return Path(cached)
-    log.info("Fetching the encoder's weights from huggingface.co/%s", repository)
     try:
+        size = huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE, dry_run=True).file_size
+        log.info(
+            "Fetching the encoder's weights, %s, from huggingface.co/%s. They are kept for later.",
+            *(files.format_bytes(size), repository),
+        )
         return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses
         raise download_error(repository, error) from error

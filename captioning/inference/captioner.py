@@ -414,7 +414,7 @@ def load(
     precision: PrecisionName | None = None,
     trust: bool = False,
 ) -> Captioner:
-    """Open a run folder, a model file, "demo-soft", "demo-hard" or "hf://owner/name".
+    """Open a run folder, a model file, "demo-soft", "demo-hard", "demo-best" or "hf://owner/name".
 
     `encoder_weights` says where a local weights file is now, if the model was trained with one.
     `precision` is by default the model's own, or fp32 where the device lacks bf16.

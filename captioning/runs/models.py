@@ -24,7 +24,8 @@ from captioning.system.errors import CaptioningError
 
 FILE = "model.safetensors"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
-DEMOS = ("demo-soft", "demo-hard")
+SMALL_DEMOS = ("demo-soft", "demo-hard")  # their encoder is a short download
+DEMOS = (*SMALL_DEMOS, "demo-best")
 PATH_SETTINGS = ("data", "images", "init", "encoder_weights")
 ELIDED = ".../"  # stands for the folders of a path
 COCO_CREDIT = (

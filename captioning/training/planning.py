@@ -116,6 +116,8 @@ def _from_parent(config: Config) -> dict[str, Any]:
             )
     if parent.tokenizer != DEFAULTS["tokenizer"]:
         kept["tokenizer"] = parent.tokenizer
+    if parent.attention == config.attention:
+        kept["readout"] = parent.readout
     if not models.is_elided(parent.encoder_weights):
         kept["encoder_weights"] = parent.encoder_weights
     return kept
