@@ -31,10 +31,12 @@ PAPER: Row = {
 }
 
 
-def _smaller(constants: Row, *names: str) -> list[Row]:
-    """Returns the authors' constants, and then the named weights at a tenth and a hundredth."""
-    scaled = [{name: round(constants[name] / by, 6) for name in names} for by in (10, 100)]
-    return [constants, *scaled]
+def _and_smaller(constants: Row, *names: str) -> list[Row]:
+    """Returns the authors' constants, and then the named weights at a thirtieth of theirs.
+
+    That is about where the search on COCO found them to do best.
+    """
+    return [constants, {name: round(constants[name] / 30, 4) for name in names}]
 
 
 SEARCH = Search(
@@ -42,7 +44,7 @@ SEARCH = Search(
     FLICKR8K,
     fixed={f"paper-{kind}": {"attention": kind} | PAPER for kind in ("soft", "hard")},
     varied={
-        "paper-soft": _smaller(AUTHORS_SOFT, "doubly_stochastic"),
-        "paper-hard": _smaller(AUTHORS_HARD, "reinforce_weight", "entropy_weight"),
+        "paper-soft": _and_smaller(AUTHORS_SOFT, "doubly_stochastic"),
+        "paper-hard": _and_smaller(AUTHORS_HARD, "reinforce_weight", "entropy_weight"),
     },
 )
