@@ -26,11 +26,11 @@ from captioning.viz.overlays import ATTRIBUTIONS, Drawing
 KEPT = 8  # how many uploads are kept in memory; none is written to disk
 SIDE = 720  # the longest side of a photograph on the page, in pixels
 MAX_MOVES = 30  # cells that the user may move for one model; each costs a beam search
-READOUTS = {
-    "argmax": "the likeliest cell",
-    "sample": "a cell drawn at random",
-    "expected": "a blend of the cells",
-    "marginal": "a blend of each cell's words",
+READOUTS = {  # what the page says of each
+    "argmax": "For each word, it reads the one cell that has the most attention.",
+    "sample": "For each word, it reads one cell, drawn at random by its attention.",
+    "expected": "For each word, it blends the cells by their attention, and reads the blend.",
+    "marginal": "Each cell predicts the word alone, and the predictions are blended by attention.",
 }
 
 
@@ -122,6 +122,9 @@ class Answer:
             caption = search(_with_move(given, caption, word, cell))
         self.caption = replace(caption, forced=len(given.words), moved=[word for word, _ in moves])
         self.replay = replace(given, words=caption.words, maps=self.caption.unrepeatable_maps)
+        self.usual_text = None  # the caption by the model's own read-out, if another is chosen
+        if readout != model.settings.readout:
+            self.usual_text = search(replace(given, readout=model.settings.readout)).text
         self.chosen = [n for n in range(len(caption.words)) if n in query.words.get(name, ())]
 
     def attributions(self, method: str) -> dict[int, np.ndarray]:
@@ -157,15 +160,15 @@ class Answer:
             "visible": None if drawing.visible is None else drawing.visible.tolist(),
             "hard": drawing.hard,
             "movable": self.caption.reads_one_cell,
-            "no_repeat": self.model.settings.no_repeat,
+            "usual_text": self.usual_text,
             "attributions": attributions,
         }
 
     def figure_rows(self) -> list[Row]:
         """Returns this model's rows of a saved figure.
 
-        The first has the maps of the chosen words, or of all words if none is chosen. A second has
-        any attributions of those words.
+        The first has the maps of the chosen words, or of all words if none is chosen for any model.
+        A second has any attributions of those words.
         """
         caption, query = self.caption, self.query
         drawing = caption.drawing(
@@ -173,7 +176,8 @@ class Answer:
         )
         own = caption.readout == self.model.settings.readout
         name = self.name if own else f"{self.name} ({caption.readout})"
-        words, made = self.chosen or range(len(caption.words)), self.attributions(query.method)
+        words = self.chosen if any(query.words.values()) else range(len(caption.words))
+        made = self.attributions(query.method)
         rows = [(f"{name}: {caption.text}", _only(drawing, words))]
         done = [n for n in words if n in made]
         if done:

@@ -32,6 +32,7 @@ class Caption:
     score: float  # what the search ranks by: `log_prob` under the length penalty
     word_log_probs: np.ndarray  # (words,)
     alternatives: list[list[tuple[str, float]]]  # the likeliest words at each position
+    banned: list[list[str]]  # those of them that the search ruled out as repeats
     attention: np.ndarray  # (words, rows, columns): the weights that were read
     distribution: np.ndarray  # the same shape: the probabilities that a hard model chose by
     posterior: np.ndarray | None  # the same shape: the distribution over cells, given the word
@@ -121,7 +122,7 @@ class Caption:
         maps = "attention", "distribution", "posterior"
         arrays = "word_log_probs", *maps, "picture_share", "boxes"
         return {
-            **{name: getattr(self, name) for name in ("log_prob", "words", "unknown")},
+            **{name: getattr(self, name) for name in ("log_prob", "words", "unknown", "banned")},
             **{name: np.asarray(getattr(self, name)).tolist() for name in arrays},  # None stays
             "alternatives": [dict(pairs) for pairs in self.alternatives],
         }

@@ -258,11 +258,9 @@ class Captioner:
         settings, given = self.settings, self.vocabulary.ids(request.words)
         no_repeat = settings.no_repeat if request.no_repeat is None else request.no_repeat
         steered = visible is not None and not visible.all()
-        decoder: Any = self.decoder
-        if steered and no_repeat and len(self.vocabulary) >= repeats.FEWEST_WORDS:
-            decoder = repeats.WithoutRepeats(decoder, forced=len(given) + request.whole)
+        bans_recent = steered and no_repeat and len(self.vocabulary) >= repeats.FEWEST_WORDS
         found = beam_search(
-            decoder,
+            self.decoder,
             cells,
             request.reader(cells.device),
             request.beam,
@@ -272,6 +270,7 @@ class Captioner:
             [*given, END] if request.whole else given,
             visible,
             0 if request.brief else ALTERNATIVES,
+            repeats.RecentWords(self.decoder) if bans_recent else None,
         )
         return tree_map_only(Tensor, lambda x: x[:, : request.top].cpu(), found)
 
@@ -295,7 +294,7 @@ class Captioner:
         cells = torch.from_numpy(features).view(-1, rows * columns, depth).to(encoder.device)
         visible = request.visible(encoder.boxes)
         with self.running():
-            trace, rivals, rival_log_probs = self._search(cells, request, visible)
+            trace, rivals, rival_log_probs, banned = self._search(cells, request, visible)
             posterior = None if request.brief else self._posterior(cells, trace.tokens, visible)
         scores = penalised_log_prob(trace, self.settings.length_penalty)
         alpha, names = trace.log_alpha.exp(), np.array(vocabulary.words, object)[rivals.numpy()]
@@ -311,12 +310,14 @@ class Captioner:
                 return x[own][:, : rows * columns].unflatten(1, (rows, columns)).numpy().copy()
 
             chances = zip(names[own], rival_log_probs[own].exp().tolist(), strict=True)
+            bans = zip(names[own], banned[own].numpy(), strict=True)
             return Caption(
                 words=words,
                 log_prob=trace.log_prob[b, n].sum().item(),
                 score=scores[b, n].item(),
                 word_log_probs=trace.log_prob[own].numpy().copy(),
                 alternatives=[list(zip(*pair, strict=True)) for pair in chances],
+                banned=[others[ruled_out].tolist() for others, ruled_out in bans],
                 attention=maps(trace.weights),
                 distribution=maps(alpha),
                 posterior=None if posterior is None else maps(posterior),

@@ -22,6 +22,7 @@ class Hypotheses(NamedTuple):
     trace: Trace
     alternatives: Tensor  # (B, N, T, K)
     alternative_log_probs: Tensor  # (B, N, T, K)
+    banned: Tensor  # (B, N, T, K): whether each was ruled out as a repeat
 
 
 def sample_captions(
@@ -61,6 +62,7 @@ def beam_search(
     prefix: Sequence[int] = (),
     visible: Tensor | None = None,
     alternatives: int = 0,
+    ban: Callable[[Tensor], Tensor] | None = None,
 ) -> Hypotheses:
     """Returns `beam` captions of each image, the best first. A beam of one is greedy search.
 
@@ -69,8 +71,9 @@ def beam_search(
     ranks below those that ended. If there are fewer distinct captions than slots, the spare slots
     have an empty mask. The trace has no `hidden`.
 
-    With `no_repeat`, no phrase of that many words occurs twice. Every caption starts with `prefix`,
-    and sees only the `visible` cells.
+    With `no_repeat`, no phrase of that many words occurs twice. `ban` maps the captions so far to
+    further tokens that may not come next. Every caption starts with `prefix`, and sees only the
+    `visible` cells.
     """
     memory = decoder.prepare_for(readout, features, visible)
     state = decoder.start(memory, 1)
@@ -86,13 +89,17 @@ def beam_search(
         state, logits, attention = decoder.step(memory, state, token, position, readout)
         log_probs = logits.log_softmax(-1, dtype=memory.mean.dtype)
         details = log_probs.mean(-1), *attention._replace(hidden=None)[1:]
-        likeliest = _likeliest(log_probs, alternatives)
+        rivals, rival_log_probs = _likeliest(log_probs, alternatives)
+        if so_far and t >= len(prefix):
+            if no_repeat:
+                _forbid_repeats(log_probs, so_far.trace.tokens, no_repeat)
+            if ban:
+                log_probs.scatter_(-1, ban(so_far.trace.tokens), -math.inf)
+        likeliest = rivals, rival_log_probs, log_probs.gather(-1, rivals) < rival_log_probs
         if t < len(prefix):
             log_probs[..., : prefix[t]] = log_probs[..., prefix[t] + 1 :] = -math.inf
         else:
             log_probs[..., NOT_WORDS if t else [*NOT_WORDS, END]] = -math.inf
-            if no_repeat and so_far:
-                _forbid_repeats(log_probs, so_far.trace.tokens, no_repeat)
         ended = _has_ended(token)
         if t == max_words:  # a caption ends here if that is its likeliest token, or is cut off
             ended |= log_probs.argmax(-1) != END

@@ -13,28 +13,22 @@ import pytest
 import requests
 import torch
 
+from captioning.data.vocabulary import SPECIALS
 from captioning.encoders.encoder import build_encoder
 from captioning.encoders.tiles import grid_boxes
 from captioning.explorer import server
 from captioning.explorer.session import Session
+from captioning.inference import repeats
 from captioning.inference.captioner import Captioner
 from captioning.viz import maps
 from tests.browser import LIT, OVERFLOWING, brightness, chromium, needs_chromium, visit
+from tests.explorer.serving import GATEWAY, serving
 from tests.support import picture
 
 pytestmark = needs_chromium
 
 PLAIN = [[True] * 3] * 3
-GATEWAY = "https://gateway.test"
 PHONE = {"width": 390, "height": 664}  # what is left of a phone's screen under the browser's bars
-
-
-@contextmanager
-def serving(session, port=0):
-    with server.listen(session, "127.0.0.1", port, [GATEWAY]) as (running, address):
-        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
-        yield address
-        running.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +60,7 @@ def tab(shared_tab, photo):
     shared_tab.mouse.move(0, 0)
     shared_tab.select_option("#method", "")
     shared_tab.set_input_files("#file", photo)
+    shared_tab.fill("#text", "")
     captions(shared_tab)
     return shared_tab
 
@@ -95,6 +90,15 @@ def drag(panel, start, end):
     panel.page.mouse.down()
     panel.page.mouse.move(*place(panel, *end))
     panel.page.mouse.up()
+    return captions(panel.page)
+
+
+def swipe(panel, first, *others):
+    """Drags a finger through places on the photograph."""
+    finger = panel.page.context.new_cdp_session(panel.page)
+    points = [[dict(zip("xy", place(panel, *at), strict=True))] for at in (first, *others)]
+    for kind, point in zip(["Start", *["Move"] * len(others), "End"], [*points, []], strict=True):
+        finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": point})
     return captions(panel.page)
 
 
@@ -165,19 +169,22 @@ def test_a_dark_phone_by_touch_and_keyboard(browser, address):
         tab.keyboard.press("Tab")
         assert tab.locator(".detail").first.inner_text().startswith("a has")
 
-        finger = tab.context.new_cdp_session(tab)
-        for kind, at in (
-            ("Start", (0.1, 0.2)),
-            ("Move", (0.3, 0.5)),
-            ("Move", (0.5, 0.9)),
-            ("End", ()),
-        ):
-            points = [dict(zip("xy", place(hard, *at), strict=True))] if at else []
-            finger.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
-        captions(tab)
+        tab.tap("#draw")
+        swipe(hard, (0.1, 0.2), (0.3, 0.5), (0.5, 0.9))
         assert edges(tab) == pytest.approx([10, 20, 50, 90], abs=1)
+        assert tab.get_attribute("#draw", "aria-pressed") == "false"
         tab.select_option("#method", "integrated-gradients")
         assert not tab.evaluate(OVERFLOWING, "main *")
+
+
+def test_a_finger_on_the_photograph_scrolls_and_does_not_steer(browser, address):
+    with visit(browser, address, viewport=PHONE, has_touch=True) as tab:
+        before, soft = captions(tab), tab.locator("article").first
+        assert "Draw a region" in tab.inner_text("#hint") and "drag" not in tab.inner_text("#hint")
+        assert swipe(soft, (0.1, 0.5), (0.5, 0.5), (0.9, 0.5)) == before
+        assert swipe(soft, (0.5, 0.9), (0.5, 0.5), (0.5, 0.1)) == before
+        tab.wait_for_function("scrollY > 20")
+        assert edges(tab) == [0, 0, 100, 100] and "Steered" not in soft.inner_text()
 
 
 def test_a_word_shows_its_map_until_the_pointer_leaves(tab, models, photo):
@@ -237,7 +244,7 @@ def test_a_saved_figure_has_the_chosen_words(tab):
     buttons.nth(6).click()
     buttons.nth(6).click()
     tab.uncheck("#several")
-    assert "“a”, “star”." in tab.inner_text("#save") and drawn() == ["star", "a"] * 2
+    assert "“a”, “star”, for each" in tab.inner_text("#save") and drawn() == ["star", "a"] * 2
     tab.keyboard.press("Escape")
     assert "all words" in tab.inner_text("#save") and not tab.locator(".chosen").count()
 
@@ -319,6 +326,11 @@ def script(model, monkeypatch, chances):
     monkeypatch.setattr(model.decoder, "step", scripted)
 
 
+def says(model, monkeypatch, text):
+    words = [*text.split(), "<end>"]
+    script(model, monkeypatch, lambda n, *_: {words[min(n, len(words) - 1)]: 1})
+
+
 def test_a_move_lands_on_the_word_that_is_shown_for_another_models_word(tab, models, monkeypatch):
     def hard_words(n, _, cell):
         return {["a", "green" if cell == 8 else "red", "star", "red", "<end>"][min(n, 4)]: 1}
@@ -336,6 +348,37 @@ def test_a_move_lands_on_the_word_that_is_shown_for_another_models_word(tab, mod
         assert hard.locator(".words button:nth-child(2).moved.current").count() == 1
     tab.keyboard.press("Escape")
     assert not tab.is_visible("#moving")
+
+
+def test_a_saved_figure_has_no_word_that_only_stands_in_the_place_of_a_chosen_one(
+    tab, models, monkeypatch
+):
+    for model, words in zip(models.values(), ("a blue star", "a red cross"), strict=True):
+        says(model, monkeypatch, words)
+    force(tab, "")
+    soft, hard = tab.locator("article").all()
+    soft.locator(".words button").nth(1).click()
+    assert (
+        hard.locator(".by-position").inner_text() == "red" and not hard.locator(".chosen").count()
+    )
+    assert [x for x in saved_text(tab) if x in ("blue", "red")] == ["blue"]
+
+
+def test_a_word_that_steering_banned_is_listed_and_marked(tab, models, monkeypatch):
+    model, soft = models["soft"], tab.locator("article").first
+    first, second = "star", "cross"
+    table = [{first: 1}, {first: 0.7, second: 0.3}]
+    script(model, monkeypatch, lambda n, *_: table[n] if n < 2 else {"<end>": 1})
+    monkeypatch.setattr(model, "settings", replace(model.settings, no_repeat=2))
+    for name in ("FEWEST_WORDS", "ALIKE"):  # for this small vocabulary
+        monkeypatch.setattr(repeats, name, 0)
+    monkeypatch.setattr(repeats, "COMMON", len(SPECIALS))
+    assert force(tab, "")[0] == [first, first]
+    assert steer(tab, right=33)[0] == [first, second]
+    soft.locator(".words button").nth(1).hover()
+    assert soft.locator(".detail div").first.inner_text().split() == [first, "banned", "70%"]
+    assert soft.locator(".banned").count() == 1
+    assert f"ban on repeats ruled out the likelier “{first}”" in soft.inner_text()
 
 
 def test_the_page_says_why_a_likelier_word_was_not_written(tab, models, monkeypatch):
@@ -378,10 +421,119 @@ def test_a_hard_model_can_be_read_by_its_marginal(tab, models, photo):
     for name in ("posterior", "attention"):
         tab.select_option("#map", name)
         assert f"peak is {getattr(expected, name)[1].max():.0%}" in hard.inner_text()
-        assert hard.locator(".attention .grey + figcaption").inner_text() == name
+        assert hard.locator(".attention .grey + figcaption").inner_text().startswith(name)
     assert "(marginal)" in " ".join(saved_text(tab))
     hard.locator(".readout").select_option("argmax")
     captions(tab)
+
+
+def test_a_read_out_is_explained_and_the_marginal_shows_where_a_word_came_from(tab, models, photo):
+    hard, model = tab.locator("article").last, list(models.values())[1]
+    usual, meanings = model.caption(photo).text, set()
+    for readout in ("sample", "expected", "marginal"):
+        hard.locator(".readout").select_option(readout)
+        words = captions(tab)[1]
+        meaning = hard.locator(".readout-meaning").inner_text()
+        meanings.add(meaning.partition(". ")[0])
+        assert ("the same caption" if " ".join(words) == usual else f"“{usual}”") in meaning
+    assert len(meanings) == 3
+
+    posterior = model.caption(photo, readout="marginal").posterior[1].ravel()
+    order = np.argsort(-posterior)
+    sources = order[: np.searchsorted(posterior[order].cumsum(), 0.5) + 1]
+    hard.locator(".words button").nth(1).click()
+    assert f"gave it {posterior[sources].sum():.0%} of that probability" in hard.inner_text()
+    outline = """(canvas, colour) => {
+        const pen = canvas.getContext("2d"), pixels = pen.getImageData(0, 0, canvas.width, canvas.height).data;
+        const hex = (n) => "#" + [0, 1, 2].map((c) => pixels[4 * n + c].toString(16).padStart(2, 0)).join("");
+        const found = [...Array(pixels.length / 4).keys()].filter((n) => hex(n) === colour);
+        const across = found.map((n) => n % canvas.width / canvas.width);
+        return [Math.min(...across), found[0] / pixels.length * 4, Math.max(...across), found.at(-1) / pixels.length * 4];
+    }"""  # noqa: E501
+    boxes = grid_boxes(3, 3).reshape(-1, 4)[sources]
+    drawn = hard.locator(".attention canvas").evaluate(outline, maps.CELL_COLOUR.lower())
+    assert drawn == pytest.approx([*boxes[:, :2].min(0), *boxes[:, 2:].max(0)], abs=0.03)
+    hard.locator(".readout").select_option("argmax")
+    captions(tab)
+    assert "one cell that has the most" in hard.inner_text() and "gave it" not in hard.inner_text()
+
+
+def test_the_chosen_word_stays_while_the_arrow_keys_change_the_read_out(
+    tab, session, models, monkeypatch
+):
+    hard, model = tab.locator("article").last, list(models.values())[1]
+    describe = model.describe
+    texts = {"argmax": "a red star", "sample": "a blue cross", "expected": "a star"}
+
+    def by_readout(features, images, request):
+        words = texts.get(request.readout, "two red star").split()
+        return describe(features, images, replace(request, words=words, whole=True))
+
+    monkeypatch.setattr(model, "describe", by_readout)
+    force(tab, "")
+    hard.locator(".words button").nth(2).press("Enter")
+    hard.locator(".readout").press("ArrowDown")
+    captions(tab)
+    assert hard.locator(".by-position").inner_text() == "cross"
+    assert "this caption has no “star”" in hard.inner_text()
+    hard.locator(".readout").press("ArrowDown")
+    assert captions(tab)[1] == ["a", "star"]
+    assert hard.locator(".current.chosen").inner_text() == "star"
+    with session.lock:  # so that the keys are ahead of the answers
+        for _ in range(2):
+            hard.locator(".readout").press("ArrowUp")
+    assert captions(tab)[1] == ["a", "red", "star"]
+    assert hard.locator(".readout:focus").input_value() == "argmax"
+    assert hard.locator(".current.chosen").inner_text() == "star"
+
+
+def test_typed_text_stays_for_the_next_photograph(tab, models, photo):
+    other = photo.with_stem("0001")
+    force(tab, "a blue")
+    tab.set_input_files("#file", other)
+    assert captions(tab) == words_of(models, other) and tab.input_value("#text") == "a blue"
+    tab.fill("#text", "two red")
+    tab.click("[data-photo='cat.jpg']")
+    captions(tab)
+    tab.click("#continue")
+    assert [words[:2] for words in captions(tab)] == [["two", "red"]] * 2
+
+
+def test_a_dropped_folder_is_called_a_folder(tab, tmp_path):
+    picture(tmp_path / "holiday" / "one.png")
+    before, mouse = captions(tab), tab.context.new_cdp_session(tab)
+    data = {"items": [], "files": [str(tmp_path / "holiday")], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        mouse.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 20, "data": data})
+    tab.wait_for_selector("#photos .error:has-text('“holiday” is a folder')")
+    assert captions(tab) == before and not tab.is_visible("#offline")
+
+
+def test_a_file_that_has_gone_is_not_blamed_on_the_server(tab, session, photo, tmp_path):
+    (gone := tmp_path / "gone.png").write_bytes(photo.read_bytes())
+    with session.lock:  # so that the file is not read until it has gone
+        tab.click("#free")
+        tab.set_input_files("#file", gone)
+        gone.unlink()
+    captions(tab)
+    assert "“gone.png” cannot be read" in tab.inner_text("#photos")
+    assert not tab.is_visible("#offline")
+
+
+def test_a_restarted_server_is_given_the_very_same_photograph(browser, models, photo):
+    chances = "panels.map((panel) => panel.result.word_log_probs)"
+    session = Session(models)
+    with serving(session) as address, visit(browser, address) as tab:
+        tab.set_input_files("#file", photo)
+        before = captions(tab), tab.evaluate(chances)
+        for _ in range(2):
+            session.__init__(models)  # all that a restart loses
+            tab.reload()
+            assert (captions(tab), tab.evaluate(chances)) == before
+        session.__init__(models)
+        tab.evaluate("history.replaceState(null, '')")  # as for a file too large to keep
+        tab.reload()
+        assert captions(tab) == [[], []] and "Choose it again" in tab.inner_text("#photos")
 
 
 def test_each_term_is_explained_in_sight(tab):

@@ -53,7 +53,7 @@ def test_a_greedy_word_is_the_first_of_its_alternatives_even_with_sampled_cells(
     features = torch.rand(4, 4, 6, dtype=torch.float64) ** 4
     model.output.bias.data[END] = -9
     sample = find_readout("sample")
-    found, tokens, log_probs = beam_search(model, features, sample, 1, 4, 0, alternatives=3)
+    found, tokens, log_probs, _ = beam_search(model, features, sample, 1, 4, 0, alternatives=3)
     assert torch.equal(tokens[..., :4, 0], found.tokens[..., :4])
     assert_close(log_probs[..., :4, 0], found.log_prob[..., :4])
 

@@ -40,6 +40,19 @@ $("#steer").addEventListener("submit", (event) => {
   else steerTo([left, top, right, bottom]);
 });
 
+// A finger's drag is usually meant to scroll, so it draws a region only after a press of this button.
+let drawing = false;
+
+function setDrawing(value) {
+  drawing = value;
+  $("#draw").ariaPressed = drawing;
+  $("#drawing").hidden = !drawing;
+  $("#models").classList.toggle("drawing", drawing);
+  if (drawing) panels[0].frame.scrollIntoView({ block: "nearest" });
+}
+
+$("#draw").addEventListener("click", () => setDrawing(!drawing));
+
 // On a photograph, a click chooses a cell and a drag steers.
 function followPointer(panel) {
   const { frame } = panel;
@@ -58,18 +71,20 @@ function followPointer(panel) {
   };
   frame.addEventListener("pointerdown", (event) => {
     if (!panel.result || event.button) return;
-    start = { place: placeOf(event), x: event.pageX, y: event.pageY };
+    start = { place: placeOf(event), x: event.pageX, y: event.pageY, steers: event.pointerType !== "touch" || drawing };
     frame.setPointerCapture(event.pointerId);
   });
-  frame.addEventListener("pointermove", (event) => start && show(panel, regionTo(event)));
+  frame.addEventListener("pointermove", (event) => start?.steers && show(panel, regionTo(event)));
   frame.addEventListener("pointercancel", () => { start = null; show(panel); });
   frame.addEventListener("pointerup", (event) => {
     if (!start) return;
-    const region = regionTo(event), cell = cellAt(panel, placeOf(event));
+    const region = regionTo(event), cell = cellAt(panel, placeOf(event)), { steers } = start;
     const dragged = Math.hypot(event.pageX - start.x, event.pageY - start.y) >= SHORTEST_DRAG;
     start = null;
-    if (dragged) steerTo(region);
-    else if (moving === panel) moveCell(panel, cell);
+    setDrawing(false);
+    if (dragged) {
+      if (steers) steerTo(region);
+    } else if (moving === panel) moveCell(panel, cell);
     else { setMoving(null); choose({ panel, cell }); }
   });
 }
@@ -117,6 +132,7 @@ addEventListener("resize", showAll);
 addEventListener("keydown", (event) => {
   if (event.key !== "Escape") return;
   setMoving(null);
+  setDrawing(false);
   choose(null);
 });
 
@@ -140,7 +156,9 @@ $("#file").addEventListener("change", (event) => { take(event.target.files); eve
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", (event) => {
   if (event.dataTransfer.files.length || !event.target.matches?.("#text")) event.preventDefault();
-  take(event.dataTransfer.files);
+  const entry = [...event.dataTransfer.items].find(({ kind }) => kind === "file")?.webkitGetAsEntry();
+  if (entry?.isDirectory) complain($("#photos"), `“${entry.name}” is a folder. Open it, and drop one photograph from it.`);
+  else take(event.dataTransfer.files);
 });
 addEventListener("paste", ({ target, clipboardData }) => {
   // Text copied from a document often carries a picture of itself.

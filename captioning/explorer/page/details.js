@@ -20,28 +20,42 @@ function aboutCaption(result) {
   return [facts, " ", element("span", { className: "warning" }, warnings)];
 }
 
-function bars(pairs) {
-  return pairs.sort((a, b) => b[1] - a[1]).map(([name, share]) => element("div", {},
-    element("span", {}, name), element("meter", { value: share, ariaLabel: name }), percent(share)));
+// What the chosen read-out does, and whether it changed the caption.
+function aboutReadout({ text, usual_text: usual }, select) {
+  const own = select.options[0].value;
+  return joined([
+    select.selectedOptions[0].dataset.meaning,
+    usual === text && `Its usual read-out, ${own}, gives the same caption.`,
+    usual !== text && usual !== null && `That changes the words' probabilities: by ${own}, the same model writes “${usual}”.`,
+  ]);
 }
 
-// Whether `next` after the words `before` it would complete a phrase of `size` for the second time.
-function repeatsPhrase(before, next, size) {
-  const words = [...before, next], phrase = (start) => words.slice(start, start + size).join(" ");
-  return size > 0 && words.slice(size).some((_, start) => phrase(start) === phrase(words.length - size));
+// A bar for each [name, share]. The names in `banned` are struck through.
+function bars(pairs, banned = []) {
+  return pairs.sort((a, b) => b[1] - a[1]).map(([name, share]) => {
+    const isBanned = banned.includes(name);
+    const label = isBanned ? [element("s", {}, name), element("small", {}, " banned")] : [name];
+    return element("div", { className: isBanned ? "banned" : "" },
+      element("span", {}, ...label), element("meter", { value: share, ariaLabel: name }), percent(share));
+  });
 }
 
 // Why the likeliest word in this place was not written.
-function aboutChoice({ words, forced, alternatives, no_repeat: size, word_log_probs: logProbs }, word) {
+function aboutChoice({ words, forced, alternatives, banned, word_log_probs: logProbs }, word) {
   if (word < forced) return "You gave it.";
   const likelier = Object.keys(alternatives[word]).filter((other) =>
     other !== words[word] && alternatives[word][other] > Math.exp(logProbs[word]));
-  const repeats = likelier.filter((other) => repeatsPhrase(words.slice(0, word), other, size));
+  const repeats = likelier.filter((other) => banned[word].includes(other));
   const beaten = likelier.filter((other) => !repeats.includes(other) && (word > 0 || other !== "<end>"));
   return joined([
     repeats.length && `The ban on repeats ruled out the likelier ${quoted(repeats)}.`,
     beaten.length && `The beam search ranks whole captions, and so passed over the likelier ${quoted(beaten)}.`,
   ]);
+}
+
+function aboutSources({ cells, share }) {
+  const place = cells.length > 1 ? `${cells.length} outlined cells` : "outlined cell";
+  return `The ${place} gave it ${percent(share)} of that probability.`;
 }
 
 function aboutMap({ distribution }, { maps, outlined }, word) {
@@ -51,16 +65,17 @@ function aboutMap({ distribution }, { maps, outlined }, word) {
   return `It read ${chances.length > 1 ? `${chances.length} cells` : "one cell"}, to which it gave ${percent(sum(chances))} of its attention.`;
 }
 
-function aboutWord(result, view, word, insteadOf) {
+function aboutWord(result, view, word, insteadOf, sources) {
   const own = result.words[word], chance = percent(Math.exp(result.word_log_probs[word]));
   const text = joined([
     result.unknown.includes(own) ? `is not in the vocabulary. An unknown word has probability ${chance}.` : `has probability ${chance}.`,
+    sources && aboutSources(sources),
     aboutChoice(result, word),
     aboutMap(result, view, word),
     result.picture_share && `It used the picture ${percent(result.picture_share[word])}.`,
     insteadOf && `Matched by position: this caption has no “${insteadOf}”.`,
   ]);
-  return [element("p", {}, element("b", {}, own), " ", text), ...bars(Object.entries(result.alternatives[word]))];
+  return [element("p", {}, element("b", {}, own), " ", text), ...bars(Object.entries(result.alternatives[word]), result.banned[word])];
 }
 
 function aboutCell({ words }, weights) {

@@ -4,6 +4,7 @@ const panels = $$("#models article").map((root) => (
   { root, name: root.dataset.name, frame: $(".attention .photo", root), result: null, job: null }
 ));
 // A choice is { panel, word } or { panel, cell }. The one pointed at is shown, or else the last clicked.
+// A word that was chosen under another read-out also has `words`, the caption that it is from.
 let clicked = [], pointed = null;
 let moving = null; // the panel in which a click on the photograph moves the chosen word's cell
 
@@ -17,19 +18,26 @@ function cellAt({ result }, [x, y]) {
 
 // Translates a word or cell that was chosen in any panel into the matching one of this panel.
 function chosenIn(panel, choice = pointed ?? clicked.at(-1)) {
-  const { panel: from = panel, word, cell } = choice ?? {};
+  const { panel: from = panel, word, cell, words = from.result.words } = choice ?? {};
   if (cell !== undefined) return { cell: from === panel ? cell : cellAt(panel, centreOf(from.result.boxes[cell])) };
   if (word === undefined || !panel.result.words.length) return {};
-  const own = counterpart(from.result.words, word, panel.result.words);
-  const other = from.result.words[word];
-  return { word: own, insteadOf: from !== panel && panel.result.words[own] !== other && other };
+  const own = counterpart(words, word, panel.result.words);
+  return { word: own, insteadOf: panel.result.words[own] !== words[word] && words[word] };
 }
 
-const clickedWordsIn = (panel) => clicked.flatMap((choice) => chosenIn(panel, choice).word ?? []);
+// The positions of the clicked words in this panel's caption. One that only stands in for another is left out.
+function clickedWordsIn(panel) {
+  const found = clicked.map((choice) => chosenIn(panel, choice));
+  return found.filter(({ word, insteadOf }) => word !== undefined && !insteadOf).map(({ word }) => word);
+}
 
 // Choosing the same thing again deselects it. With `adding`, the words that are chosen already stay.
 function choose(choice, adding = false) {
-  const others = clicked.filter((other) => ["panel", "word", "cell"].some((part) => choice?.[part] !== other[part]));
+  const isSame = (other) => {
+    const { word, cell } = chosenIn(other.panel, other);
+    return choice?.panel === other.panel && choice.word === word && choice.cell === cell;
+  };
+  const others = clicked.filter((other) => !isSame(other));
   const lettingGo = others.length < clicked.length && !moving && (adding || !others.length);
   clicked = adding ? others.filter(({ word }) => word !== undefined) : [];
   if (choice && !lettingGo) clicked.push(choice);
@@ -45,11 +53,13 @@ function point(choice) {
 
 // New captions
 
-async function showResults(results, { photo, region }) {
+async function showResults(results, { photo, region, readouts }) {
   await Promise.all($$("#models img").map((image) => Object.assign(image, { src: photo.picture }).decode()));
   if (photo !== state.photo || !results[panels.indexOf(moving)]?.movable) setMoving(null);
   const changed = panels.some(({ result }, n) => String(result?.words) !== String(results[n].words));
-  if (photo !== state.photo || changed && !moving) clicked = [];
+  if (photo !== state.photo) clicked = [];
+  else if (readouts !== state.readouts) clicked.forEach((choice) => { choice.words ??= choice.panel.result.words; });
+  else if (changed && !moving) clicked = [];
   pointed = null;
   panels.forEach((panel, n) => { panel.result = flattened(results[n]); });
   panels.forEach(showCaption);
@@ -69,7 +79,10 @@ function showCaption(panel) {
   const buttons = result.words.map((_, word) => wordButton(panel, word));
   $(".words", root).replaceChildren(...buttons.flatMap((button) => [button, " "]));
   $(".doubts", root).replaceChildren(...aboutCaption(result));
-  $(".readout", root).value = result.readout;
+  if (waiting <= 1) { // or the user may have gone on to another read-out already
+    $(".readout", root).value = result.readout;
+    $(".readout-meaning", root).textContent = aboutReadout(result, $(".readout", root));
+  }
   $(".move", root).hidden = !result.movable;
   $(".undo", root).hidden = !result.moved.length;
   if (focusedWord >= 0) (buttons[focusedWord] ?? buttons.at(-1))?.focus();
@@ -99,20 +112,35 @@ function viewOf(result) {
   return { label, maps: result[name].map((map) => map.flat()), outlined: result.hard && name === "attention" };
 }
 
+// Under the marginal, each cell gives a word a part of its probability, which is the cell's posterior.
+// Returns the fewest cells that give half of it, and their share.
+function sourcesOf({ readout, posterior }, word) {
+  if (readout !== "marginal" || word === undefined) return null;
+  const parts = posterior[word].flat(), cells = [], half = sum(parts) / 2;
+  let share = 0;
+  for (const cell of [...parts.keys()].sort((a, b) => parts[b] - parts[a])) {
+    cells.push(cell);
+    share += parts[cell];
+    if (share >= half) break;
+  }
+  return { cells, share };
+}
+
 // `outline` is a box that the pointer or the arrow keys are still choosing.
 function show(panel, outline = null) {
   const { root, frame, result } = panel;
   if (!result) return;
   const { boxes, visible } = result, { word, cell, insteadOf } = chosenIn(panel);
-  const view = viewOf(result), { maps, outlined } = view, pen = cleared(frame);
+  const view = viewOf(result), { maps, outlined } = view, sources = sourcesOf(result, word), pen = cleared(frame);
   if (word !== undefined) drawMap(frame, maps[word], boxes, outlined ? "cells" : $("#style").value);
   if (visible) drawCells(pen, boxes.filter((_, n) => visible[n]), REGION_COLOUR, word === undefined);
   if (visible && outlined && word !== undefined) { // again, over the region's outline
     drawCells(pen, boxes.filter((_, n) => maps[word][n] > 0), CELL_COLOUR, false);
   }
+  if (sources) drawCells(pen, sources.cells.map((n) => boxes[n]), CELL_COLOUR, false);
   if (cell !== undefined) drawCells(pen, [boxes[cell]], CELL_COLOUR, false);
   if (outline) drawCells(pen, [outline], REGION_COLOUR, false);
-  $(".attention figcaption", root).textContent = view.label;
+  $(".attention figcaption", root).textContent = sources ? `${view.label}; outlined: where the word came from` : view.label;
   showAttribution(panel, word);
 
   const weights = maps.map((map) => map[cell] ?? 0), chosen = clickedWordsIn(panel);
@@ -122,7 +150,7 @@ function show(panel, outline = null) {
     button.classList.toggle("by-position", n === word && Boolean(insteadOf));
     button.style.setProperty("--weight", `${100 * weights[n] / Math.max(...weights, 0.05)}%`);
   });
-  const detail = word !== undefined ? aboutWord(result, view, word, insteadOf) : cell !== undefined ? aboutCell(result, weights) : [];
+  const detail = word !== undefined ? aboutWord(result, view, word, insteadOf, sources) : cell !== undefined ? aboutCell(result, weights) : [];
   $(".detail", root).replaceChildren(...detail);
 }
 
@@ -137,8 +165,8 @@ function showAttribution({ root, result }, word) {
 
 function showAll() {
   panels.forEach((panel) => show(panel));
-  const words = clicked.flatMap(({ panel, word }) => panel.result.words[word] ?? []);
-  $("#saved-words").textContent = words.length ? `It will show ${quoted(words)}.` : "It will show all words, unless you click some.";
+  const words = [...new Set(panels.flatMap((panel) => clickedWordsIn(panel).map((n) => panel.result.words[n])))];
+  $("#saved-words").textContent = words.length ? `It will show ${quoted(words)}, for each model that wrote ${words.length > 1 ? "them" : "it"}.` : "It will show all words, unless you click some.";
 }
 
 // Playing

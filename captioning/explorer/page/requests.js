@@ -1,8 +1,8 @@
 // Talking to the server. The user's actions are carried out in order, so none is lost and the
 // last one wins. One that fails changes nothing.
 
-// `photo` is { name } for a bundled one or { file } for the user's; the server adds `key` and
-// `picture`. For each model, `readouts` has the user's choice and `moves` [word, cell] pairs.
+// `photo` is { name } for a bundled one or { file } for the user's; uploading adds `content`,
+// `key` and `picture`. For each model, `readouts` has the user's choice and `moves` [word, cell] pairs.
 const UNSTEERED = { text: "", whole: false, region: null, moves: {} };
 let state = { photo: null, readouts: {}, ...UNSTEERED }; // of the captions on the page
 let queue = Promise.resolve();
@@ -25,16 +25,35 @@ async function send(route, options) {
   throw Object.assign(new Error(error), { status: response.status });
 }
 
-async function contentOf({ file, name, picture }) {
-  if (file) return file;
-  if (name) return (await send(name)).blob();
-  return (await fetch(picture)).blob(); // after a reload, the page has only the copy that it shows
+async function contentOf({ file, name, key }) {
+  if (name) return (await send(name)).arrayBuffer();
+  if (!file) return keptContent(key);
+  const { limit, refusal } = $("#file").dataset;
+  if (file.size > limit) throw new Error(refusal);
+  return file.arrayBuffer().catch(() => {
+    throw new Error(`“${file.name}” cannot be read. It may be a folder, or have been moved. Choose a photograph.`);
+  });
+}
+
+// A reload loses the user's file. The picture on the page is a compressed copy, which would get other
+// captions, so the file's own bytes are kept in the tab's history. They are too many for sessionStorage.
+function keepContent({ key, content }) {
+  if (history.state?.key === key) return;
+  try {
+    history.replaceState({ key, content }, "");
+  } catch {
+    history.replaceState(null, ""); // Firefox takes 16 MB at most
+  }
+}
+
+function keptContent(key) {
+  if (history.state?.key === key) return history.state.content;
+  throw new Error("Your photograph was lost when the server restarted. Choose it again.");
 }
 
 async function upload(photo) {
-  const body = await contentOf(photo), { limit, refusal } = $("#file").dataset;
-  if (body.size > limit) throw new Error(refusal);
-  const added = await (await send("photos", { method: "POST", body })).json();
+  photo.content ??= await contentOf(photo);
+  const added = await (await send("photos", { method: "POST", body: photo.content })).json();
   Object.assign(photo, { key: added.photo, picture: added.picture });
 }
 
@@ -102,9 +121,11 @@ function change(place, changes, doing = "Captioning…") {
   enqueue(place, doing, async () => {
     const wanted = { ...state, ...changes };
     await fetchResults("captions", wanted);
-    fillFields(changes, askedAt);
+    fillFields(changes.photo ? { region: changes.region } : changes, askedAt); // typed text stays, to use again
     state = wanted;
-    sessionStorage.state = JSON.stringify({ ...state, photo: { ...state.photo, file: null } });
+    const { name, key, picture } = state.photo;
+    sessionStorage.state = JSON.stringify({ ...state, photo: { name, key, picture } });
+    if (state.photo.file) keepContent(state.photo);
   });
 }
 
