@@ -7,7 +7,7 @@ from captioning.comparison.finished import SPLIT_NAMES
 from captioning.comparison.study import FAITHFULNESS, ROWS
 from captioning.evaluation.metrics import METRICS
 from captioning.system.console import printable
-from captioning.viz.tables import Table, figure_text
+from captioning.viz.tables import NUMBER, Table, figure_text
 
 Study = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -103,13 +103,13 @@ def _settings(study: Study) -> Table:
     return Table(
         ["setting", *labels.values()],
         [
-            [name.replace("_", "-"), *(_listed(values[arm], " or ") for arm in labels)]
+            [name.replace("_", "-"), *(listed(values[arm], " or ") for arm in labels)]
             for name, values in settings.items()
         ],
     )
 
 
-def _listed(values: Iterable[Any], joint: str) -> str:
+def listed(values: Iterable[Any], joint: str) -> str:
     """Joins the values into one text, in which a repeated value appears once."""
 
     def text(value: Any) -> str:
@@ -126,14 +126,16 @@ def _differences(study: Study) -> Table:
 
     def fields(pair: Row) -> list[str]:
         first, second = (study["labels"][pair[side]] for side in ("first", "second"))
-        ahead = first if pair["mean"] > 0 else second
+        finding = f"{first if pair['mean'] > 0 else second} is better"
+        if 1 in pair["seeds"]:
+            finding += ", but with one seed; another could reverse this"
         return [
             f"{first} − {second}",
             f"{pair['train_images']:,}",
-            *(_listed(pair[name], " and ") for name in ("readouts", "seeds")),
+            *(listed(pair[name], " and ") for name in ("readouts", "seeds")),
             figure_text(pair, sign="+"),
             *([" and ".join(map(figure_text, pair["sds"]))] if several_seeds else []),
-            f"{ahead} is better" if pair["clear"] else "no clear difference",
+            finding if pair["clear"] else "no clear difference",
         ]
 
     header = ["pair", "training images", "read-out", "seeds", "CIDEr difference"]
@@ -141,39 +143,33 @@ def _differences(study: Study) -> Table:
     return Table(header, [fields(pair) for pair in study["differences"]])
 
 
-def verdict(study: Study) -> str:
-    """Returns the finding on the first pair of arms, which is soft and hard if both are there."""
-    cider = "validation CIDEr" if study.get("split") == "val" else "CIDEr"
-    if not study["differences"]:
-        row, *others = study[ROWS]
-        score = figure_text(row["scores"]["cider"])
-        text = f"{study['labels'][row['arm']]} has a {cider} of {score}."
-        text += " No two arms share a training size, so none are compared." if others else ""
-        return text + (" Another seed could change this." if len(row["seeds"]) == 1 else "")
-    pair = study["differences"][0]
-    first, second = (study["labels"][pair[side]] for side in ("first", "second"))
-    ahead, behind = (first, second) if pair["mean"] >= 0 else (second, first)
-    gap = f"{abs(pair['mean']):.1f} ± {pair['margin']:.1f} {cider}"
-    finding = f"there is no clear difference between {first} and {second}: {ahead} is ahead"
-    if pair["clear"]:
-        finding = f"{ahead} beats {behind}"
-    seeds = f"{_listed(pair['seeds'], ' and ')} seeds" if max(pair["seeds"]) > 1 else "one seed"
-    text = f"With {pair['train_images']:,} training images, {finding} by {gap} ({seeds})."
-    return text + (" Another seed could reverse this." if 1 in pair["seeds"] else "")
+def note_under(table: Table, study: Study) -> str:
+    """Returns what ± and SD mean in an exported table, which is read without the page."""
+    fields = [field for row in table.rows for field in row]
+    has_margins = any(NUMBER.fullmatch(field) and "±" in field for field in fields)
+    return _about_margins(study) if has_margins else ""
 
 
 def method(study: Study) -> str:
     """Returns the sentences that say what the scores were measured on, and what ± and SD mean."""
-    split, seeds = study["split"], [len(row["seeds"]) for row in study[ROWS]]
+    split = study["split"]
     text = (
         f"Scores are x100, for the captions that each model writes for the "
-        f"{study[f'{split}_images']:,} {SPLIT_NAMES[split]} images. ± is a 95% interval for the "
-        "mean, which allows for chance in both the seeds and the choice of images."
+        f"{study[f'{split}_images']:,} {SPLIT_NAMES[split]} images. {_about_margins(study)}"
+    )
+    if split == "val":
+        text += " Each run's best epoch was chosen on these images, so its score is a little high."
+    return text
+
+
+def _about_margins(study: Study) -> str:
+    seeds = [len(row["seeds"]) for row in study[ROWS]]
+    text = (
+        "± is a 95% interval for the mean, which allows for chance in both the seeds and the "
+        "choice of images."
     )
     if min(seeds) == 1:
         text += " With one seed it allows for the images alone, and may be too narrow."
     if max(seeds) > 1:
         text += " SD is the standard deviation of the score over the seeds."
-    if split == "val":
-        text += " Each run's best epoch was chosen on these images, so its score is a little high."
     return text

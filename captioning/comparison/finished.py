@@ -7,12 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from captioning.config.settings import Settings
+from captioning.data.tokenizers import scored
 from captioning.evaluation import statistics
+from captioning.evaluation.scoring import all_scores, prepare_references
 from captioning.evaluation.splits import evaluate, open_split
 from captioning.inference.captioner import load
 from captioning.model import has_marginal
 from captioning.runs.folder import Run
-from captioning.runs.formats import read_record
+from captioning.runs.formats import read_record, write_record
 from captioning.runs.naming import safe
 from captioning.system import plugins
 from captioning.system.console import log
@@ -77,6 +79,8 @@ class FinishedRun:
         if self.split == "test":
             self.evaluation = "start"
             self._keep(child.summary["start"]["test"], child.run)
+            if "meteor" not in self.scores and self._has_meteor:
+                self.scores = self.scores | self._meteor_of_stored_captions(child)
             return
         self.evaluation = "start-val"
         log.info("Scoring %s on the validation images of %s.", self.run.folder, child.run.folder)
@@ -121,6 +125,22 @@ class FinishedRun:
     def _has_meteor(self) -> bool:
         """Whether the run was scored with METEOR, which is slow and can be turned off."""
         return "meteor" in self.summary["test"]
+
+    def _meteor_of_stored_captions(self, child: "FinishedRun") -> dict[str, float]:
+        """Returns a starting model's METEOR, where `child` was trained and scored without it."""
+        file = child.run.evaluations / f"{self.evaluation}-meteor.json"
+        model = {"model": child.summary["start"]["model"]}
+        saved = read_record(file) if file.exists() else {}
+        if saved.get("model") == model["model"]:
+            return {"meteor": saved["meteor"]}
+        tokenizer = self.settings.tokenizer
+        references = prepare_references([image["references"] for image in self.images], tokenizer)
+        captions = [scored(image["words"], tokenizer) for image in self.images]
+        scores = all_scores(captions, references, meteor=True)[0]
+        if "meteor" not in scores:
+            return {}
+        write_record(file, model | {"meteor": scores["meteor"]})
+        return {"meteor": scores["meteor"]}
 
     def _evaluate(self, trust: bool) -> dict[str, Any]:
         folder, readout = self.run.folder, self.settings.readout

@@ -3,6 +3,7 @@
 Wherever a function takes `runs`, they are one run of each arm.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from captioning.viz import html, overlays
 from captioning.viz.tables import Table
 
 PER_SECTION = 6  # photographs under each heading of the gallery
+MOST_DISAGREEMENTS = 36  # shared among the pairs of arms, to keep the page small
 IN_SHEET = 4  # photographs in side-by-side.png
 PHOTO_SIDE, THUMBNAIL_SIDE = 420, 72
+Pair = tuple[int, int]  # (a, b) stands for arm a's score minus arm b's
 
 
 class View(NamedTuple):
@@ -64,20 +67,26 @@ def _cell_boxes(run: FinishedRun) -> np.ndarray:
     return grid_boxes(*next(shapes, (1, 1)))
 
 
-def sections(runs: Sequence[FinishedRun]) -> dict[str, np.ndarray]:
+def sections(runs: Sequence[FinishedRun], pairs: Sequence[Pair] = ()) -> dict[str, list[int]]:
     """Returns the indices of the images under each heading of the gallery.
 
-    The largest disagreements are those between the first two arms.
+    The disagreements of all `pairs` are under one heading, where the page shows a pair at a time.
     """
     cider = np.array([run.image_scores["cider"] for run in runs])
     orders = {
-        "Drawn at random": np.random.default_rng(0).permutation(cider.shape[1]),
-        "The largest disagreements": np.argsort(-np.ptp(cider[:2], axis=0), kind="stable"),
-        "The worst cases": np.argsort(cider.sum(0), kind="stable"),
+        "Drawn at random": np.random.default_rng(0).permutation(cider.shape[1])[:PER_SECTION],
+        "The largest disagreements": itertools.chain(*disagreements(runs, pairs)),
+        "The worst cases": np.argsort(cider.sum(0), kind="stable")[:PER_SECTION],
     }
-    if len(runs) == 1:
-        del orders["The largest disagreements"]
-    return {title: rows[:PER_SECTION] for title, rows in orders.items()}
+    found = {title: list(dict.fromkeys(map(int, rows))) for title, rows in orders.items()}
+    return {title: rows for title, rows in found.items() if rows}
+
+
+def disagreements(runs: Sequence[FinishedRun], pairs: Sequence[Pair]) -> list[list[int]]:
+    """Returns, for each pair of arms, the images whose CIDEr differs most between the two."""
+    count = np.clip(MOST_DISAGREEMENTS // max(len(pairs), 1), 1, PER_SECTION)
+    gaps = (runs[a].image_scores["cider"] - runs[b].image_scores["cider"] for a, b in pairs)
+    return [np.argsort(-abs(gap), kind="stable")[:count].tolist() for gap in gaps]
 
 
 def sheet(runs: Sequence[FinishedRun]) -> Image.Image | None:
@@ -119,18 +128,15 @@ class Line(NamedTuple):
     name: str
     references: list[str]
     captions: list[tuple[str, float]]  # each arm's caption, with its CIDEr
-    differences: list[float]  # in CIDEr, for each pair of arms
 
 
-def subtractions(runs: Sequence[FinishedRun], baseline: str | None) -> list[tuple[int, int]]:
-    """Pairs the first arm with each other arm. A pair (a, b) stands for a's score minus b's.
-
-    A baseline is the one that is subtracted, as in the study's table of differences.
-    """
-    return [(n, 0) if runs[0].arm == baseline else (0, n) for n in range(1, len(runs))]
+def subtractions(runs: Sequence[FinishedRun], baseline: str | None) -> list[Pair]:
+    """Returns every pair of arms. A baseline is first among `runs`, and is the one subtracted."""
+    pairs = itertools.combinations(range(len(runs)), 2)
+    return [(b, a) if runs[a].arm == baseline else (a, b) for a, b in pairs]
 
 
-def lines(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> list[Line]:
+def lines(runs: Sequence[FinishedRun]) -> list[Line]:
     def line(*images: Mapping[str, Any]) -> Line:
         ciders = [100 * image["tally"][CIDER] for image in images]
         texts = (
@@ -141,13 +147,12 @@ def lines(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> list
             printable(images[0]["name"]),
             [printable(text) for text in images[0]["references"]],
             list(zip(texts, ciders, strict=True)),
-            [ciders[a] - ciders[b] for a, b in pairs],
         )
 
     return list(map(line, *(run.images for run in runs)))
 
 
-def table(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> Table:
+def table(runs: Sequence[FinishedRun], pairs: Sequence[Pair]) -> Table:
     """Returns the table of all captions, for images.csv."""
     most = max(len(image["references"]) for image in runs[0].images)
     header = ["image", *(f"{run.arm} {part}" for run in runs for part in ("caption", "CIDEr"))]
@@ -157,10 +162,10 @@ def table(runs: Sequence[FinishedRun], pairs: Sequence[tuple[int, int]]) -> Tabl
         [
             line.name,
             *(field for text, cider in line.captions for field in (text, f"{cider:.1f}")),
-            *(f"{difference:z.1f}" for difference in line.differences),
+            *(f"{line.captions[a][1] - line.captions[b][1]:z.1f}" for a, b in pairs),
             *line.references,
             *[""] * (most - len(line.references)),
         ]
-        for line in lines(runs, pairs)
+        for line in lines(runs)
     ]
     return Table(header, rows)

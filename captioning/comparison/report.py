@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from captioning.comparison import findings, gallery
+from captioning.comparison import descriptions, findings, gallery
 from captioning.comparison.finished import SPLIT_NAMES, FinishedRun, ReportSplit
 from captioning.comparison.folders import files_folder
+from captioning.comparison.labels import short_labels
 from captioning.comparison.results import first_runs, read_results
-from captioning.comparison.study import FEWEST, ROWS, pool_runs, short_labels
+from captioning.comparison.study import FEWEST, ROWS, pool_runs
+from captioning.comparison.verdict import verdict
 from captioning.runs.formats import write_record
 from captioning.system import files, outputs
 from captioning.system.console import progress, reporting
@@ -64,7 +66,7 @@ def report(
     readouts = [readouts] if isinstance(readouts, str) else readouts
     results = read_results(runs, names or {}, readouts, split, trust)
     study = pool_runs(results, _find_arm(baseline, results) if baseline else None)
-    study["verdict"] = findings.verdict(study)
+    study["verdict"] = verdict(study)
     folder = files_folder(page)
     written = _write_files(folder, results, study)
     links = {name: quote(f"{folder.name}/{name}", errors="surrogateescape") for name in written}
@@ -98,8 +100,9 @@ def _write_files(folder: Path, results: Sequence[FinishedRun], study: findings.S
     for name, table in tables.items():
         if table.rows:
             texts[f"{name}.csv"] = (table if name == "key" else whole[name]).csv()
-            texts[f"{name}.md"] = table.markdown()
-            texts[f"{name}.tex"] = latex_table(table, findings.SETUP)
+            note = findings.note_under(table, study)
+            texts[f"{name}.md"] = table.markdown() + (note and f"\n{note}\n")
+            texts[f"{name}.tex"] = latex_table(table, findings.SETUP, note)
     for name, text in texts.items():
         files.write_text(folder / name, text)
     write_record(folder / "study.json", study)
@@ -136,6 +139,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
         split=SPLIT_NAMES[study["split"]],
         rows=study[ROWS],
         method=findings.method(study),
+        descriptions=descriptions.describe(study),
         fewest=FEWEST,
         tables=findings.tables(study),
         links=links,
@@ -147,10 +151,12 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
         runs=runs,
         views=views,
         scale=soft and overlays.scale_text(soft),
-        gallery=gallery.sections(runs),
+        gallery=gallery.sections(runs, pairs),
+        disagreements=gallery.disagreements(runs, pairs),
+        pairs=pairs,
         photo_uri=gallery.photo_uri,
         subtractions=[f"{runs[a].arm} − {runs[b].arm}" for a, b in pairs],
-        lines=gallery.lines(runs, pairs),
+        lines=gallery.lines(runs),
         thumbnails=thumbnails,
     )
 

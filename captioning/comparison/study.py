@@ -2,21 +2,19 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from captioning.comparison.finished import FinishedRun
-from captioning.comparison.results import ORDER
+from captioning.comparison.labels import short_labels
 from captioning.evaluation.statistics import interval, seed_deviation
 from captioning.runs.models import shareable
 from captioning.runs.naming import source_name
-from captioning.system.console import printable
 
 ROWS = "cells"  # the key under which a study has a row for each arm and training size
-LONGEST = 24  # characters in an arm's label
 FEWEST = 30  # a grounding figure that rests on fewer words or pairs is left out
 GROUNDING = {"words": ("mass", "uniform", "peak", "centre"), "pairs": ("swap",)}
 FAITHFULNESS = {
@@ -52,7 +50,22 @@ def pool_runs(results: Sequence[FinishedRun], baseline: str | None = None) -> di
         "differences": [
             _difference(arms[a], arms[b]) for a, b in pairs if _comparable(arms[a], arms[b])
         ],
+        "leads": _leads(list(arms.values())),
     }
+
+
+def _leads(arms: Sequence[Arm]) -> list[dict[str, Any]]:
+    """Returns the best arm's difference from each other arm, from the closest to the furthest.
+
+    The arms are those of the training size that most share, and any that they were fine-tuned from.
+    """
+    size = Counter(arm[0].size for arm in arms).most_common(1)[0][0]
+    parents = [run.parent for arm in arms for run in arm if run.size == size]
+    rivals = [arm for arm in arms if arm[0].size == size or any(run in parents for run in arm)]
+    best, *others = sorted(
+        rivals, key=lambda arm: -np.mean([run.image_scores["cider"] for run in arm])
+    )
+    return [_difference(best, other) for other in others]
 
 
 def _differing_settings(results: Sequence[FinishedRun]) -> dict[str, dict[str, list[Any]]]:
@@ -83,6 +96,8 @@ def _row(runs: Arm) -> dict[str, Any]:
             name: _score([run.image_scores[name] for run in runs]) for name in first.image_scores
         },
         "cider_by_seed": [own["cider"] for own in scores],
+        "started_from": first.parent and first.parent.arm,
+        "plugins": first.run.provenance()["plugins"],
         "parameters": first.summary["parameters"],
         **_means([run.summary for run in runs], ("seconds", "epochs", "best_epoch", "val_cider")),
         **_means(scores, ("meteor", "distinct", "chair_i", "objects_right")),
@@ -160,30 +175,3 @@ def _difference(first: Arm, second: Arm) -> dict[str, Any]:
         "sds": [seed_deviation(by_seed) for by_seed in ciders],
         "clear": found.clear,
     }
-
-
-def short_labels(arms: Iterable[str]) -> dict[str, str]:
-    """Returns a short, distinct label for each arm's name.
-
-    A long name loses the words that all arms share. If it is still too long, it loses its middle
-    words, or else it is cut and numbered. The report has a key to the labels.
-    """
-    words = {arm: arm.split("-") for arm in arms}
-    shared = set.intersection(*map(set, words.values())) - set(ORDER)
-    labels: dict[str, str] = {}
-    for number, arm in enumerate(words, 1):
-        label = arm if len(arm) <= LONGEST else "-".join(w for w in words[arm] if w not in shared)
-        label = " ".join(printable(label).split())
-        if len(label) > LONGEST:
-            label = _without_middle(label)
-        if not 0 < len(label) <= LONGEST or label in {*labels.values(), *(words.keys() - {arm})}:
-            label = f"{(label or printable(arm))[: LONGEST - 6].rstrip(' -')}… ({number})"
-        labels[arm] = label
-    return labels
-
-
-def _without_middle(label: str) -> str:
-    """Keeps the first word, and as many of the last as fit, since a swept value comes last."""
-    first, *others = label.split("-")
-    shorter = (f"{first}…{'-'.join(others[start:])}" for start in range(1, len(others)))
-    return next((text for text in shorter if len(text) <= LONGEST), label)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from captioning.viz import maps
 from captioning.viz.tables import NUMBER, with_minus
 
 PAGE = Path(__file__).with_name("page")
+LONG_WORD = re.compile(r"[^\s-]{20}")  # too wide for a column of a table, so it may be broken
 # The constants that shared.js draws maps with.
 LOOK = {
     "HEAT": maps.HEAT.tolist(),
@@ -41,5 +43,6 @@ def render_report(**content: Any) -> str:
         lstrip_blocks=True,
     )
     pages.tests["number_text"] = NUMBER.fullmatch
+    pages.tests["long_worded"] = LONG_WORD.search
     pages.filters["with_minus"] = with_minus
     return pages.get_template("report.html").render(content, look=LOOK, mark=outputs.MARK)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -56,8 +57,11 @@ def line_styles(names: Iterable[str]) -> Palette:
 def legend(figure: Figure, palette: Palette) -> None:
     """Adds a legend below the panels, and makes the figure taller to fit it."""
     width, height = figure.get_size_inches()
-    columns = max(1, int(width / (0.8 + 0.075 * max(map(len, palette)))))
-    figure.set_size_inches(width, height + 0.2 * math.ceil(len(palette) / columns))
+    letters = int((width - 0.8) / 0.085)  # that fit beside a line's sample
+    names = [textwrap.wrap(name, letters) or [name] for name in palette]
+    longest = max(len(line) for lines in names for line in lines)
+    columns = max(1, int(width / (0.8 + 0.075 * longest)))
+    figure.set_size_inches(width, height + 0.2 * math.ceil(sum(map(len, names)) / columns))
     handles = [Line2D([], [], **look) for look in palette.values()]
     box = figure.legend(
         handles,
@@ -67,9 +71,10 @@ def legend(figure: Figure, palette: Palette) -> None:
         frameon=False,
         handlelength=3,
     )
-    for text, name in zip(box.get_texts(), palette, strict=True):
-        font = FontProperties(fname=fonts.path_for(name), size=9)
-        text.set(text=name, parse_math=False, fontproperties=font)  # so that $ in a name stays
+    for text, lines in zip(box.get_texts(), names, strict=True):
+        font = FontProperties(fname=fonts.path_for("".join(lines)), size=9)
+        # Without parse_math, a $ in a name stays as it is.
+        text.set(text="\n".join(lines), parse_math=False, fontproperties=font)
 
 
 def learning_curves(curves: Curves, palette: Palette, width: float = COLUMN) -> Figure:

@@ -93,11 +93,11 @@ _ESCAPED = {
 }
 
 
-def latex_table(content: Table, setup: Container[str] = ()) -> str:
+def latex_table(content: Table, setup: Container[str] = (), note: str = "") -> str:
     """Returns the table as LaTeX, for a document that loads booktabs.
 
-    A column named in `setup` becomes a note under the table if all rows have the same value.
-    If the document loads graphicx, a table that is wider than the text shrinks to fit.
+    A column named in `setup` becomes a note under the table if all rows have the same value, and
+    `note` follows those. If the document loads graphicx, a table that is too wide shrinks to fit.
     """
     columns = list(zip(content.header, *content.rows, strict=True))
     notes = [column for column in columns if column[0] in setup and len(set(column[1:])) == 1]
@@ -111,8 +111,10 @@ def latex_table(content: Table, setup: Container[str] = ()) -> str:
         *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}"),
     ]
     if notes:
-        note = "; ".join(f"{title}: {value}" for title, value, *_ in notes).capitalize()
-        lines.append(rf"\par\smallskip\noindent {_escaped(note)}.")
+        shared = "; ".join(f"{title}: {value}" for title, value, *_ in notes)
+        note = f"{shared[0].upper()}{shared[1:]}. {note}".rstrip()
+    if note:
+        lines.append(rf"\par\smallskip\noindent {_escaped(note)}")
     return "\n".join(lines) + "\\par}\n"
 
 

@@ -9,8 +9,9 @@ import pytest
 from captioning import CaptioningError
 from captioning.cli import compare
 from captioning.comparison import jobs, running
+from captioning.comparison.labels import short_labels
 from captioning.comparison.results import read_results
-from captioning.comparison.study import pool_runs, short_labels
+from captioning.comparison.study import pool_runs
 from captioning.runs.folder import Run
 from captioning.training import final_evaluation, pipeline, planning
 from tests.extend.parts import Peaked

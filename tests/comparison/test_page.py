@@ -11,7 +11,7 @@ import pypdf
 import pytest
 
 import captioning
-from captioning.comparison.study import LONGEST, short_labels
+from captioning.comparison.labels import short_labels
 from tests.browser import OVERFLOWING, brightness, needs_chromium, visit
 from tests.support import altered
 
@@ -71,10 +71,12 @@ def test_labels_are_short_and_distinct():
         "soft",
         "hard-dot",
     ]
-    swept = short_labels(["soft", "soft-mine-Peaked-weight-0.3", "soft-mine-Peaked-weight-0.4"])
-    assert list(swept.values()) == ["soft", "soft…Peaked-weight-0.3", "soft…Peaked-weight-0.4"]
-    labels = short_labels(["x" * 50 + "a", "x" * 50 + "b", "soft"])
-    assert len(set(labels.values())) == 3 and max(map(len, labels.values())) <= LONGEST
+    swept = short_labels(["soft-mine-Peaked-weight-0.3", "soft-mine-Peaked-weight-0.4"])
+    assert list(swept.values()) == ["soft-weight-0.3", "soft-weight-0.4"]
+    sized = short_labels([f"soft{shared}", f"soft{shared.replace('16', '32')}"])
+    assert list(sized.values()) == ["soft-hidden-size16", "soft-hidden-size32"]
+    whole = ["x" * 50 + "a", "x" * 50 + "b", "soft"]
+    assert list(short_labels(whole).values()) == whole
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
@@ -83,7 +85,7 @@ def test_the_files_fit_an_article(beside, tmp_path):
     parts += [
         rf"\noindent\includegraphics{{{shutil.copy(p, tmp_path)}}}" for p in beside.glob("*.pdf")
     ]
-    assert len(parts) == 11
+    assert len(parts) == 10
     opening = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "paper.tex").write_text("\n\n".join([opening, *parts, r"\end{document}"]))
     command = ["pdflatex", "-interaction=nonstopmode", "paper"]
@@ -116,17 +118,18 @@ def test_links_and_explanations(tab, beside):
     assert inner == {*sections, "#the-worst-cases"} and tab.is_visible("#the-worst-cases")
     tab.keyboard.press("Tab")
     assert tab.inner_text(":focus").startswith("Skip")
-    assert list(ARMS)[1] in tab.inner_text("#table-key") and list(ARMS)[1] not in tab.inner_text(
-        "#scores"
-    )
+    assert all(arm in tab.inner_text(part) for arm in ARMS for part in ("#scores", "#verdict"))
     assert "CIDEr measures" in tab.inner_text("main")
     assert not tab.evaluate(OVERFLOWING, ".figures td")
     lines = tab.locator("#arms li").all_inner_texts()
     assert len(lines) == 4 and all("decoder is votes" in line for line in lines)
     assert lines[0].startswith("soft. Soft attention") and "estimator" not in lines[0]
     assert "estimator vimco" in lines[3] and "likeliest cell" in lines[3]
+    assert len({line.partition(". ")[2] for line in lines}) == 4
+    assert "set apart by --lr 2.0" in lines[3] and "--lr" not in lines[1]
+    assert "the same settings as soft" in lines[2] and "seeds 2, 9" in lines[2]
     assert "METEOR is missing" in tab.inner_text("#captions")
-    for table in tab.locator("table:not(#table-key)").all():
+    for table in tab.locator("table").all():
         assert "argmax" in table.inner_text() and "expected" in table.inner_text()
     settings = table_rows(tab, "settings")
     assert settings["lr"] == ["1.0", "1.0", "1.0", "2.0"]
@@ -136,11 +139,11 @@ def test_links_and_explanations(tab, beside):
 
 @needs_chromium
 def test_four_models_have_their_maps_and_leave_room_for_the_references(tab):
-    drawn = tab.locator("figure > .photo canvas").evaluate_all(
+    drawn = tab.locator("article:visible figure > .photo canvas").evaluate_all(
         "all => all.map(x => x.getContext('2d').getImageData(0, 0, x.width, x.height))"
         ".map(pixels => pixels.data.some(Boolean))"
     )
-    assert drawn == [True] * 4 * tab.locator("article").count() != []
+    assert drawn == [True] * 4 * tab.locator("article:visible").count() != []
     for references in ("#by-image summary", "article ul"):
         assert tab.locator(references).first.bounding_box()["height"] < 100
     assert tab.locator("#by-image details").first.bounding_box()["width"] > 600
@@ -166,7 +169,7 @@ def test_the_table_of_images(tab):
     tab.click("#worst-first")
     assert column(1)[0] in tab.locator("#the-worst-cases + div header").first.inner_text()
     pairs = tab.locator("#differences td:first-child").all_inner_texts()
-    assert {heading.inner_text() for heading in headings.all()[5:]} < set(pairs)
+    assert set(tab.locator("#images .pair option").all_inner_texts()) == set(pairs)
     gaps = tab.locator("#by-image .number").all_inner_texts()
     assert "0" in gaps and not {"-0", "−0", "+0"} & set(gaps)
 
@@ -191,6 +194,19 @@ def test_on_a_phone(browser, page, theme):
             word.tap()
             assert word.get_attribute("class") == "current"
             assert card.locator("[data-map]").evaluate_all(places) == before
+
+
+@needs_chromium
+def test_on_a_phone_one_list_sorts_the_table(browser, page):
+    with visit(browser, page.as_uri(), viewport={"width": 390, "height": 664}) as tab:
+        table, first = (tab.locator(x).first.bounding_box() for x in (".long", "#by-image td"))
+        assert (
+            first["y"] - table["y"] < 20 and tab.locator("#sorting").bounding_box()["height"] < 99
+        )
+        for order, backwards in (("best", True), ("worst", False)):
+            tab.select_option("#order", label=f"x, {order} first")
+            scores = list(map(int, tab.locator("#by-image td:nth-child(5) b").all_inner_texts()))
+            assert scores == sorted(scores, reverse=backwards) and len(set(scores)) > 1
 
 
 @needs_chromium

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import captioning
-from captioning.comparison import findings, gallery
+from captioning.comparison import gallery
 from captioning.comparison.results import read_results
 from captioning.comparison.study import FAITHFULNESS, pool_runs
+from captioning.comparison.verdict import verdict
 from captioning.evaluation.metrics import CIDER
 from captioning.evaluation.statistics import interval
 from captioning.runs.folder import Run
@@ -159,7 +160,7 @@ def test_a_photograph_has_its_maps_or_the_page_says_why_not(tab):
 def test_the_verdict(mean, clear, words):
     pair = {"first": "soft", "second": "hard", "train_images": 9, "seeds": [3, 3], "margin": 2}
     study = {"differences": [pair | {"mean": mean, "clear": clear}]}
-    assert words in findings.verdict(study | {"labels": {"soft": "soft", "hard": "hard"}})
+    assert words in verdict(study | {"labels": {"soft": "soft", "hard": "hard"}})
 
 
 def test_runs_that_cannot_be_compared_are_refused(cli, runs, page, tmp_path):
@@ -194,7 +195,7 @@ def test_every_seed_counts_and_the_images_ciders_give_the_interval(runs, tmp_pat
     assert soft["scores"]["cider"] == pytest.approx(
         interval(ciders["soft"])._asdict() | {"sd": statistics.stdev(ciders["soft"].mean(1))}
     )
-    assert "(3 and 2 seeds)" in findings.verdict(study)
+    assert "(3 and 2 seeds)" in verdict(study)
 
 
 def test_read_outs_are_arms_and_tested_maps_have_a_section(cli, runs, tmp_path):

@@ -1,4 +1,4 @@
-// The gallery's maps, and the sorting of the table of images.
+// The gallery's maps, the sorting of the table of images, and the choice of a pair of arms.
 
 const wordsOf = (figure) => $$("[data-map]", figure);
 const textsOf = (figure) => wordsOf(figure).map((word) => word.textContent);
@@ -45,30 +45,83 @@ for (const figure of $$("figure")) {
 }
 
 addEventListener("beforeprint", () => $$(".unrolled figure:has(.photo)").forEach(unroll), { once: true });
-addEventListener("load", () => {
-  for (const figure of $$("article").map((card) => $("figure:has([data-map])", card))) {
-    if (figure) mark(figure, wordsOf(figure).length - 1); // the last word is most often a noun
+
+function markLastWords(cards) { // the last word is most often a noun
+  for (const figure of cards.map((card) => $("figure:has([data-map])", card))) {
+    if (figure) mark(figure, wordsOf(figure).length - 1);
   }
-});
+}
+
+addEventListener("load", () => markLastWords($$("article:not([hidden])")));
 
 // Sorting
 
 const headings = $$("#by-image th");
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 
-function sortRows(compare) {
+let order = null; // the comparison that the rows were last sorted by
+
+function applyOrder() {
   const body = $("#by-image tbody");
-  body.replaceChildren(...[...body.rows].sort(compare));
-  headings.forEach((heading) => heading.removeAttribute("aria-sort"));
+  if (order) body.replaceChildren(...[...body.rows].sort(order));
   $(".long").scrollTop = 0;
+}
+
+function sortRows(compare) {
+  order = compare;
+  headings.forEach((heading) => heading.removeAttribute("aria-sort"));
+  applyOrder();
+}
+
+function sortByColumn(column, direction) {
+  const key = (row) => row.cells[column].dataset.order;
+  const compare = column === 0 ? byName : (a, b) => a - b;
+  sortRows((a, b) => (direction === "ascending" ? 1 : -1) * compare(key(a), key(b)));
+  headings[column].ariaSort = direction;
 }
 
 headings.forEach((heading, column) => $("button", heading).addEventListener("click", () => {
   const ascending = heading.ariaSort ? heading.ariaSort === "descending" : column === 0;
-  const key = (row) => row.cells[column].dataset.order;
-  const compare = column === 0 ? byName : (a, b) => a - b;
-  sortRows((a, b) => (ascending ? 1 : -1) * compare(key(a), key(b)));
-  heading.ariaSort = ascending ? "ascending" : "descending";
+  sortByColumn(column, ascending ? "ascending" : "descending");
 }));
 
-$("#worst-first").addEventListener("click", () => sortRows((a, b) => a.dataset.total - b.dataset.total));
+const gapIn = (row) => Math.abs(row.lastElementChild.dataset.order);
+const ORDERS = { // by the id of the button for each
+  "worst-first": (a, b) => a.dataset.total - b.dataset.total,
+  "disagreements-first": (a, b) => gapIn(b) - gapIn(a),
+};
+for (const button of $$("#sorting button")) button.addEventListener("click", () => sortRows(ORDERS[button.id]));
+
+// On a narrow screen, this one list stands for all the buttons.
+$("#order").addEventListener("change", ({ target }) => {
+  const [column, direction] = target.value.split(" ");
+  if (direction) sortByColumn(Number(column), direction);
+  else sortRows(ORDERS[target.value]);
+});
+
+// The pair of arms whose disagreements are in the gallery, and whose difference is in the table
+
+const pairLists = $$(".pair");
+
+function showPair(number) {
+  const { text, dataset } = pairLists[0].options[number], [first, second] = JSON.parse(dataset.sides);
+  for (const list of pairLists) list.selectedIndex = number;
+  for (const name of $$(".pair-name")) name.textContent = text;
+  for (const row of $("#by-image tbody").rows) {
+    const gap = row.cells[1 + first].dataset.order - row.cells[1 + second].dataset.order, whole = Math.round(Math.abs(gap));
+    row.lastElementChild.dataset.order = gap;
+    row.lastElementChild.textContent = whole ? `${gap > 0 ? "+" : "−"}${whole}` : "0";
+  }
+  const cards = JSON.parse(dataset.images).map((image) => $(`#disagreements [data-image="${image}"]`));
+  for (const card of $$("#disagreements article")) card.hidden = !cards.includes(card);
+  $("#disagreements").prepend(...cards);
+  markLastWords(cards);
+}
+
+for (const list of pairLists) {
+  list.addEventListener("change", () => {
+    showPair(list.selectedIndex);
+    applyOrder();
+  });
+}
+if (pairLists.length) showPair(0);
