@@ -7,29 +7,20 @@ with the first data set alone, which also chooses its read-out and scores it. Th
 stopped at any moment, and continues from there when it is started again.
 """
 
-import shutil
-import subprocess
+import json
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-import torch._inductor.config
 import tyro
 
 import captioning
-from captioning import CaptioningError, Config
-from captioning.cli import guarded
-from captioning.data.sources import load_dataset
-from captioning.runs.folder import Run
-from captioning.runs.models import DEMO_FOLDER
-from captioning.system import files
-from captioning.training import planning, preparation
+from tools.demo_internals import encode_compiled, pack
 
 Kind = Literal["soft", "hard", "best"]
 
+DEMO_FOLDER = Path(__file__).parents[1] / "captioning" / "demo"
 LIMITS = {"soft": 10_000_000, "hard": 10_000_000, "best": 12_000_000}  # bytes, as they are in git
 CREDIT = (
     "COCO (Lin et al. 2014): the captions are CC BY 4.0, and each photograph has its own Flickr "
@@ -68,7 +59,9 @@ TEST_IMAGES = 100
 
 def make_small(kind: Kind, sources: list[str], runs: Path, file: Path) -> None:
     run = runs / file.stem
-    captioning.train(Config(kind, data=sources[0], more_data=sources[1:], out=run, **SMALL))
+    captioning.train(
+        captioning.Config(kind, data=sources[0], more_data=sources[1:], out=run, **SMALL)
+    )
     pack(captioning.load(run, device="cpu"), run, file, LIMITS[kind])
 
 
@@ -80,11 +73,12 @@ def make_best(sources: list[str], runs: Path, file: Path) -> None:
     stages = {name: runs / f"{file.stem}-{name}" for name in ("likelihood", "self-critical")}
     shared: dict[str, Any] = {"data": sources[0], "test_images": TEST_IMAGES, "readout": "marginal"}
     shared["cache"] = runs / "best-cache"  # see `encode_compiled`
-    first = Config("hard", **shared, **BEST, more_data=sources[1:], out=stages["likelihood"])
-    if not Run(stages["likelihood"]).config_file.exists():
-        encode_compiled(first)
+    first = captioning.Config(
+        "hard", **shared, **BEST, more_data=sources[1:], out=stages["likelihood"]
+    )
+    encode_compiled(first)
     captioning.train(first)
-    second = Config("hard", **shared, **SELF_CRITICAL, out=stages["self-critical"])
+    second = captioning.Config("hard", **shared, **SELF_CRITICAL, out=stages["self-critical"])
     captioning.train(second.replace(init=stages["likelihood"]))
 
     validation = [
@@ -98,50 +92,8 @@ def make_best(sources: list[str], runs: Path, file: Path) -> None:
     model.settings = replace(model.settings, readout=chosen["readout"])
     pack(model, stages["likelihood"], file, LIMITS["best"])
     test = captioning.evaluate(file, "test", data=sources[0], out=runs / f"{file.stem}-test")
-    files.write_json(file.with_suffix(".json"), {"validation": validation, "test": test})
-
-
-def encode_compiled(config: Config) -> None:
-    """Fills the run's feature cache with a compiled encoder, which is a quarter faster on a CPU.
-
-    Encoding is most of demo-best's cost. The compiled encoder rounds a little differently, so its
-    features must go into a cache of their own. The test scores use the ordinary encoder.
-    """
-    with preparation.reading(planning.resolve(config)) as dataset:
-        settings = preparation.choose_settings(config, dataset, None)
-        setup = preparation.Setup(settings, dataset, preparation.screen(dataset, settings))
-        backbone = setup.model.encoder.backbone
-        for layer in backbone.modules():
-            if hasattr(layer, "fused_attn"):  # in bf16 on a CPU, the fused kernel is the slower
-                setattr(layer, "fused_attn", False)  # noqa: B010
-        with torch._inductor.config.patch(freezing=True):  # lays the weights out once
-            backbone.compile()
-            setup.encode()
-
-
-def pack(model: captioning.Captioner, trained_in: Path, file: Path, limit: int) -> None:
-    """Writes `model` to `file`, as small as it can be. `trained_in` is the run on all its data.
-
-    The decoder's weights are in half precision. The training photographs are remembered by their
-    perceptual hashes, which take a third of the space of their sketches.
-    """
-    settings = Run(trained_in).settings()
-    photos = preparation.screen(load_dataset(settings), settings)
-    model.fingerprints = {photo.fingerprint for photo in photos if photo.example.split == "train"}
-    model.sketches = set()
-    model.decoder.half()
-    with tempfile.TemporaryDirectory() as folder:
-        saved, exported = Path(folder, file.name), Path(folder, "exported")
-        model.save(saved)
-        # Exporting removes the last reference to this machine's paths.
-        export = [sys.executable, "-m", "captioning", "export", str(saved), str(exported)]
-        subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
-        size = (exported / "model.safetensors").stat().st_size
-        if size > limit:
-            raise CaptioningError(
-                f"{file} would have {size:,} bytes, over {limit:,}. Lower max_vocabulary."
-            )
-        shutil.copyfile(exported / "model.safetensors", file)
+    text = json.dumps({"validation": validation, "test": test}, indent=1)
+    file.with_suffix(".json").write_text(text + "\n", encoding="utf-8")
 
 
 def main(
@@ -163,4 +115,7 @@ def main(
 
 
 if __name__ == "__main__":
-    sys.exit(guarded(lambda: tyro.cli(main)))
+    try:
+        tyro.cli(main)
+    except captioning.CaptioningError as error:
+        sys.exit(f"Error: {error}")

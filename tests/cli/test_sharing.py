@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,8 +62,9 @@ assert main(["caption", "hf://me/absent", {str(photo)!r}])
 @pytest.mark.parametrize("name", models.DEMOS)
 def test_a_demo_model_is_small_and_knows_no_path(name):
     settings, _, header = models.read_model(name)
-    assert settings.attention == name.removeprefix("demo-") and "paths" not in header
-    assert models.model_file(name).stat().st_size < 10_000_000
+    assert settings.attention == ("soft" if name == "demo-soft" else "hard")
+    assert "paths" not in header
+    assert models.model_file(name).stat().st_size < (12e6 if name == "demo-best" else 10e6)
     assert not [x for x in header["config"].values() if str(x).startswith("/")]
 
 
@@ -130,3 +132,13 @@ def test_bad_model_files_are_refused_and_run_nothing(runs, weights, tmp_path):
         with pytest.raises(captioning.CaptioningError, match=f"{path.name}.*{cause}"):
             captioning.load(path)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_an_encoders_size_is_stated_before_it_is_downloaded(tmp_path):
+    (folder := tmp_path / "encoder").mkdir()
+    (folder / "model.safetensors").write_bytes(bytes(2_500_000))
+    photo = models.DEMO_FOLDER / "photos" / "cat.jpg"
+    with hub({"google/siglip-base-patch16-224": folder}, tmp_path / "cache") as environment:
+        command = [sys.executable, "-m", "captioning", "caption", "demo-best", str(photo)]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert re.search(r"Fetching the encoder's weights, 2\.50? MB, .*is damaged", done.stderr, re.S)

@@ -56,7 +56,7 @@ def test_features_do_not_depend_on_neighbours(weights):
 
 
 def test_it_stops_if_the_weights_cannot_be_had(monkeypatch):
-    def unreachable(*arguments):
+    def unreachable(*arguments, **options):
         raise OSError("no network")
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments: None)

@@ -1,6 +1,7 @@
 """What a fine-tuned run keeps of its starting model, and what it tells its user."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -12,6 +13,7 @@ from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.system.files import content_hash
 from captioning.training import final_evaluation, loop
+from captioning.training.planning import resolve
 from captioning.training.recipe import DataStats, recipe
 from tests.support import picture, rows
 
@@ -53,6 +55,15 @@ def test_the_starting_model_is_epoch_0_and_is_kept_if_training_does_harm(
     assert "7 test images can show a gain of roughly" in outcome.err
     before = captioning.load(runs / "soft").caption(toy / "scenes" / "0039.png").text
     assert f"before     {before}\n" in outcome.out
+
+
+def test_a_model_of_the_same_kind_keeps_its_starting_models_read_out(runs, tmp_path):
+    model = captioning.load(runs / "hard")
+    model.settings = replace(model.settings, readout="marginal")
+    model.save(start := tmp_path / "start.safetensors")
+    configs = [captioning.Config(kind, init=start) for kind in ("hard", "soft")]
+    configs.append(captioning.Config("hard", init=start, readout="argmax"))
+    assert [resolve(config).readout for config in configs] == ["marginal", "expected", "argmax"]
 
 
 @pytest.mark.parametrize("method", ["__init__", "_train_epoch"])
