@@ -19,7 +19,7 @@ from experiments.conditions import COCO_WIDE
 from experiments.published import result_file
 from experiments.trials import RESULTS, Row
 
-FILE, LIMIT = "faithfulness.json", 200
+FILE, LIMIT = "faithfulness.json", 100
 ROWS = {  # what the table shows, as (test, variant) of the object words
     "Greying the tenth of the pixels that the map ranks first": ("deletion", "attention"),
     "Greying the tenth that the gradient ranks first": ("deletion", "gradient"),

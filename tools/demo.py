@@ -43,9 +43,10 @@ SMALL = SHARED | {
     "max_vocabulary": 3300,
     "precision": "fp32",  # a model captions in its own precision, and all should see the same words
 }
-BEST = SHARED | {"preset": "best", "hidden_size": 384, "max_vocabulary": 4000}
+BEST = SHARED | {"preset": "best", "epochs": 3, "hidden_size": 384, "max_vocabulary": 4000}
 SELF_CRITICAL: dict[str, Any] = {
     "reward": "cider",
+    "reward_epochs": 2,
     "batch_size": 32,
     "dropout": 0.1,
     "cell_dropout": 0.1,
