@@ -11,9 +11,9 @@ COMMITTED = RESULTS / "soft_vs_hard"
 ARMS = {
     "soft": "Our default, soft",
     "hard": "Our default, hard",
-    "paper-soft": "The paper's soft model",
-    "paper-hard": "The paper's hard model",
-    "xu-hard": "The paper's decoder, with our baseline",
+    "paper-soft": "The paper's decoder, soft, with a small penalty",
+    "paper-hard": "The paper's decoder and estimator, with a small REINFORCE weight",
+    "xu-hard": "The paper's decoder, with our estimator and annealing",
     "none": "No attention",
     "random": "A random cell",
 }
@@ -23,6 +23,7 @@ PAIRS = [  # each is a soft arm, and the arm whose score is subtracted from it
     ("paper-soft", "xu-hard"),
     ("soft", "paper-soft"),
     ("soft", "none"),
+    ("soft", "random"),
 ]
 
 

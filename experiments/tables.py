@@ -12,6 +12,7 @@ from captioning.system import files
 from captioning.viz.tables import Table, figure_text
 from experiments import (
     coco_tables,
+    demo_tables,
     estimators,
     faithful_maps,
     flickr8k_search,
@@ -61,6 +62,8 @@ TABLES: dict[str, Callable[[], Table]] = {
     "ladder": _ladder,
     "recipe": _recipe,
     "faithfulness": faithful_maps.table,
+    "demo-best": demo_tables.on_test,
+    "demo-best-validation": demo_tables.on_validation,
     **speed_tables.TABLES,
 }
 

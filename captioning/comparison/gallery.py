@@ -4,7 +4,7 @@ Wherever a function takes `runs`, they are one run of each arm.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def sections(runs: Sequence[FinishedRun], pairs: Sequence[Pair] = ()) -> dict[st
     The disagreements of all `pairs` are under one heading, where the page shows a pair at a time.
     """
     cider = np.array([run.image_scores["cider"] for run in runs])
-    orders = {
+    orders: dict[str, Iterable[Any]] = {
         "Drawn at random": np.random.default_rng(0).permutation(cider.shape[1])[:PER_SECTION],
         "The largest disagreements": itertools.chain(*disagreements(runs, pairs)),
         "The worst cases": np.argsort(cider.sum(0), kind="stable")[:PER_SECTION],

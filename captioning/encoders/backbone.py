@@ -73,7 +73,7 @@ def fetch_weights(repository: str) -> Path:
         size = huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE, dry_run=True).file_size
         log.info(
             "Fetching the encoder's weights, %s, from huggingface.co/%s. They are kept for later.",
-            *(files.format_bytes(size), repository),
+            *(files.format_bytes(size) if size else "of unknown size", repository),
         )
         return Path(huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE))
     except Exception as error:  # the hub passes on the errors of whichever HTTP client it uses

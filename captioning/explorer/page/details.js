@@ -21,10 +21,10 @@ function aboutCaption(result) {
 }
 
 // What the chosen read-out does, and whether it changed the caption.
-function aboutReadout({ text, usual_text: usual }, select) {
-  const own = select.options[0].value;
+function aboutReadout({ readout, text, usual_text: usual }, options) {
+  const own = options[0].value;
   return joined([
-    select.selectedOptions[0].dataset.meaning,
+    options.find(({ value }) => value === readout).dataset.meaning,
     usual === text && `Its usual read-out, ${own}, gives the same caption.`,
     usual !== text && usual !== null && `That changes the words' probabilities: by ${own}, the same model writes “${usual}”.`,
   ]);

@@ -79,10 +79,8 @@ function showCaption(panel) {
   const buttons = result.words.map((_, word) => wordButton(panel, word));
   $(".words", root).replaceChildren(...buttons.flatMap((button) => [button, " "]));
   $(".doubts", root).replaceChildren(...aboutCaption(result));
-  if (waiting <= 1) { // or the user may have gone on to another read-out already
-    $(".readout", root).value = result.readout;
-    $(".readout-meaning", root).textContent = aboutReadout(result, $(".readout", root));
-  }
+  if (waiting <= 1) $(".readout", root).value = result.readout; // or the user may have chosen another since
+  $(".readout-meaning", root).textContent = aboutReadout(result, $$(".readout option", root));
   $(".move", root).hidden = !result.movable;
   $(".undo", root).hidden = !result.moved.length;
   if (focusedWord >= 0) (buttons[focusedWord] ?? buttons.at(-1))?.focus();
