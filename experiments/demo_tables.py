@@ -23,10 +23,10 @@ def on_test() -> Table:
 
 
 def on_validation() -> Table:
-    by_stage: dict[str, dict[str, str]] = {}
+    by_stage: dict[tuple[str, str], dict[str, str]] = {}
     for scores in files.read_json(SCORES)["validation"]:
-        own = by_stage.setdefault(scores["stage"], {})
+        own = by_stage.setdefault((scores["stage"], str(scores["epoch"])), {})
         own[READOUTS[scores["readout"]]] = figure_text(scores["cider"])
     readouts = list(next(iter(by_stage.values())))
-    rows = [[stage, *(own[name] for name in readouts)] for stage, own in by_stage.items()]
-    return Table(["validation CIDEr after the stage", *readouts], rows)
+    rows = [[*stage, *(own[name] for name in readouts)] for stage, own in by_stage.items()]
+    return Table(["validation CIDEr after the stage", "epoch kept", *readouts], rows)

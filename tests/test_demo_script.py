@@ -15,8 +15,7 @@ def test_demo_best_is_what_validation_chose_and_knows_its_training_images(
 ):
     small = {name: x for name, x in tiny.items() if name != "data"} | {"epochs": 1}
     monkeypatch.setattr(demo, "BEST", small)
-    monkeypatch.setitem(demo.SELF_CRITICAL, "reward_epochs", 1)
-    monkeypatch.setitem(demo.SELF_CRITICAL, "wandb", "off")
+    monkeypatch.setitem(demo.FURTHER, "wandb", "off")
     monkeypatch.setattr(demo, "TEST_IMAGES", 3)
     monkeypatch.setattr(final_evaluation, "OVERLAYS", 0)
     monkeypatch.setattr(demo_internals.torch.nn.Module, "compile", lambda self: None)
@@ -28,7 +27,7 @@ def test_demo_best_is_what_validation_chose_and_knows_its_training_images(
     model = captioning.load(out / "demo-best.safetensors")
     scores = json.loads((out / "demo-best.json").read_text())
     best = max(scores["validation"], key=lambda row: row["cider"])
-    assert len(scores["validation"]) == 6 and scores["test"]["images"] == 7
+    assert len(scores["validation"]) == 9 and scores["test"]["images"] == 7
     assert model.settings.readout == scores["test"]["readout"] == best["readout"]
     trained = captioning.load(tmp_path / "runs" / f"demo-best-{best['stage']}").decoder.state_dict()
     assert all(x.equal(trained[k].half().float()) for k, x in model.decoder.state_dict().items())

@@ -2,9 +2,9 @@
 
     python -m tools.demo coco-wide coco-more coco-sample flickr8k
 
-They learn from the training splits of all the data sets given. demo-best is then trained on CIDEr
-with the first data set alone, which also chooses its read-out and scores it. The script can be
-stopped at any moment, and continues from there when it is started again.
+They learn from the training splits of all the data sets given. demo-best is then fine-tuned, and
+trained on CIDEr, with the first data set alone, which also chooses its read-out and scores it. The
+script can be stopped at any moment, and continues from there when it is started again.
 """
 
 import json
@@ -44,14 +44,16 @@ SMALL = SHARED | {
     "precision": "fp32",  # a model captions in its own precision, and all should see the same words
 }
 BEST = SHARED | {"preset": "best", "epochs": 3, "hidden_size": 384, "max_vocabulary": 4000}
-SELF_CRITICAL: dict[str, Any] = {
-    "reward": "cider",
-    "reward_epochs": 2,
+FURTHER: dict[str, Any] = {
     "batch_size": 32,
-    "dropout": 0.1,
-    "cell_dropout": 0.1,
     "max_vocabulary": 1000,  # the model knows these words already, so its file does not grow
     "credit": CREDIT,
+}
+# Each of these stages starts from the one before, and trains on the first data set alone.
+LATER_STAGES: dict[str, dict[str, Any]] = {
+    "fine-tuning": {"epochs": 2, "lr": 7e-4, "dropout": 0.3, "cell_dropout": 0.2},
+    "self-critical": {"reward": "cider", "reward_epochs": 1, "reward_lr": 5e-5}
+    | {"dropout": 0.1, "cell_dropout": 0.1},  # at the usual rate of 3e-4 it did harm
 }
 READOUTS = ("marginal", "expected", "argmax")
 # A run ends by captioning its test split. No choice here depends on that, so it is kept short.
@@ -67,27 +69,25 @@ def make_small(kind: Kind, sources: list[str], runs: Path, file: Path) -> None:
 
 
 def make_best(sources: list[str], runs: Path, file: Path) -> None:
-    """Trains both stages, and keeps the stage and read-out with the best validation CIDEr.
+    """Trains every stage, and keeps the stage and read-out with the best validation CIDEr.
 
     The validation scores, and the test scores of the finished file, are saved beside that file.
     """
-    stages = {name: runs / f"{file.stem}-{name}" for name in ("likelihood", "self-critical")}
+    stages = {name: runs / f"{file.stem}-{name}" for name in ("likelihood", *LATER_STAGES)}
     shared: dict[str, Any] = {"data": sources[0], "test_images": TEST_IMAGES, "readout": "marginal"}
     shared["cache"] = runs / "best-cache"  # see `encode_compiled`
-    first = captioning.Config(
-        "hard", **shared, **BEST, more_data=sources[1:], out=stages["likelihood"]
-    )
-    encode_compiled(first)
-    captioning.train(first)
-    second = captioning.Config("hard", **shared, **SELF_CRITICAL, out=stages["self-critical"])
-    captioning.train(second.replace(init=stages["likelihood"]))
+    configs = [captioning.Config("hard", **shared, **BEST, more_data=sources[1:])]
+    for settings, start in zip(LATER_STAGES.values(), stages.values(), strict=False):
+        configs.append(captioning.Config("hard", **shared, **FURTHER, **settings, init=start))
+    encode_compiled(configs[0].replace(out=stages["likelihood"]))
 
-    validation = [
-        {"stage": stage}
-        | captioning.evaluate(run, "val", data=sources[0], readout=readout, meteor=False)
-        for stage, run in stages.items()
-        for readout in READOUTS
-    ]
+    validation = []
+    for (stage, run), config in zip(stages.items(), configs, strict=True):
+        # A later stage that does no good keeps its starting model, as its epoch 0.
+        kept = {"stage": stage, "epoch": captioning.train(config.replace(out=run))["best_epoch"]}
+        for readout in READOUTS:
+            scores = captioning.evaluate(run, "val", data=sources[0], readout=readout, meteor=False)
+            validation.append(kept | scores)
     chosen = max(validation, key=lambda scores: scores["cider"])
     model = captioning.load(stages[chosen["stage"]], device="cpu")
     model.settings = replace(model.settings, readout=chosen["readout"])
