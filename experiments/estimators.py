@@ -153,7 +153,8 @@ def measured(results: Path = RESULTS) -> dict[str, dict[str, Row]]:
     stored, rows = files.read_json(results / "estimators.json"), trials.read("estimators", results)
     found = {decoder: entry["rungs"] for decoder, entry in stored.items()}
     for decoder, rungs in found.items():
-        for name, rung in ladder(decoder).items():
+        for name in rungs:
+            rung = ladder(decoder)[name]
             runs = [row for row in rows if row["settings"] | {"seed": 0} == rung | {"seed": 0}]
             cider = fmean(row["cider"]["argmax"] for row in runs) if runs else None
             rungs[name] |= {"seeds": len(runs), "cider": cider}

@@ -116,6 +116,11 @@ def test_a_demo_model_from_a_wheel_in_an_empty_folder(tmp_path):
     assert (folder / "out" / "photo-attention.png").exists()
 
 
+def test_demo_best_captions_by_its_name(cli):
+    outcome = cli("caption", "demo-best", DEMO_FOLDER / "photos/cat.jpg", "--json")
+    assert "cat" in json.loads(outcome.out)["caption"].split()
+
+
 def test_a_demo_model_is_fine_tuned(toy, tmp_path):
     settings = {"init": "demo-soft", "train_images": 16, "epochs": 20, "lr": 2e-3, "wandb": "off"}
     summary = captioning.train(captioning.Config("soft", data=toy, out=tmp_path, **settings))

@@ -140,12 +140,13 @@ def test_the_ladder_is_measured_on_one_model_and_one_data_set(tiny, tmp_path, mo
     small = {name: x for name, x in tiny.items() if name not in ("data", "wandb", "device")}
     probe, ladder = estimators._probe_settings, estimators.ladder
     monkeypatch.setattr(estimators, "_probe_settings", lambda name: small | probe(name))
-    monkeypatch.setattr(estimators, "ladder", lambda x: dict([*ladder(x).items()][::7]))
+    rungs = ("REINFORCE", "+ learned baseline", "exact sum")
+    monkeypatch.setattr(estimators, "ladder", lambda x: {name: ladder(x)[name] for name in rungs})
     monkeypatch.setattr(estimators, "IMAGES", 8)
     flags = estimators.Flags(tiny["data"], out=tmp_path / "runs", results=tmp_path / "results")
     votes = estimators.measure("votes", {}, flags)
     variances = {name: rung["variance"] for name, rung in votes["rungs"].items()}
-    assert variances["REINFORCE"] > variances["exact sum"] == 0
+    assert variances["REINFORCE"] > variances["+ learned baseline"] > variances["exact sum"] == 0
     monkeypatch.setitem(DEFAULTS, "clip", 7.0)
     with pytest.raises(CaptioningError, match="--clip"):
         estimators.measure("xu", {"votes": votes}, flags)
