@@ -24,7 +24,7 @@ CHECK_PYTHON = "$(PYTHON)" $(NEW_ENOUGH) || { \
 .PHONY: help demo explore train-soft train-hard compare study test lint bench check-gpu environment install install-dev
 
 help:
-	@echo "make demo         caption a photograph with the two demo models, and draw their attention"
+	@echo "make demo         caption a photograph with the two small demo models, and draw their attention"
 	@echo "make explore      open a local web page on which to steer the models' attention"
 	@echo "make train-soft   train with soft attention, score the test split, and draw overlays"
 	@echo "make train-hard   do the same with hard attention"
