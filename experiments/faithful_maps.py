@@ -34,8 +34,11 @@ ROWS = {  # what the table shows, as (test, variant) of the object words
 def measure(config: captioning.Config, limit: int) -> Row:
     """Trains the model if need be, and returns its tests with what identifies the run."""
     run = Run(Path(captioning.train(config)["run"]))
-    # Integrated gradients are slow and not in the table, so only the first image has them.
+    # Integrated gradients are slow and not in the table, so only the first image has them. One
+    # image is too few for the agreement with them to be kept.
     found = captioning.faithfulness(run.folder, "val", limit=limit, integrated_every=limit)
+    for tests in found["kinds"].values():
+        del tests["agreement"]
     identity = {name: run.provenance()[name] for name in ("commit", "data")}
     return identity | {name: found[name] for name in ("images", "readout", "kinds")}
 
