@@ -7,7 +7,6 @@ from captioning.comparison.findings import PARTS, Row, Study, listed
 from captioning.comparison.study import ROWS
 from captioning.config.settings import flag
 from captioning.training.conflicts import OF_HARD
-from captioning.training.estimators import Estimator
 
 
 def describe(study: Study) -> dict[str, str]:
@@ -43,7 +42,7 @@ def _unusual_values(study: Study, rows: dict[str, Row]) -> dict[str, list[str]]:
         flag(name): {
             arm: listed(own, " or ")
             for arm, own in values.items()
-            if rows[arm]["attention"] == "hard" or name not in (*OF_HARD, *Estimator.uses)
+            if rows[arm]["attention"] == "hard" or name not in OF_HARD
         }
         for name, values in study["settings"].items()
         if name not in PARTS

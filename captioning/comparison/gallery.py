@@ -67,15 +67,18 @@ def _cell_boxes(run: FinishedRun) -> np.ndarray:
     return grid_boxes(*next(shapes, (1, 1)))
 
 
-def sections(runs: Sequence[FinishedRun], pairs: Sequence[Pair] = ()) -> dict[str, list[int]]:
+def sections(
+    runs: Sequence[FinishedRun], disagreeing: Sequence[list[int]] = ()
+) -> dict[str, list[int]]:
     """Returns the indices of the images under each heading of the gallery.
 
-    The disagreements of all `pairs` are under one heading, where the page shows a pair at a time.
+    `disagreeing` has the images of each pair of arms. They all go under one heading, where the page
+    shows a pair at a time.
     """
     cider = np.array([run.image_scores["cider"] for run in runs])
     orders: dict[str, Iterable[Any]] = {
         "Drawn at random": np.random.default_rng(0).permutation(cider.shape[1])[:PER_SECTION],
-        "The largest disagreements": itertools.chain(*disagreements(runs, pairs)),
+        "The largest disagreements": itertools.chain(*disagreeing),
         "The worst cases": np.argsort(cider.sum(0), kind="stable")[:PER_SECTION],
     }
     found = {title: list(dict.fromkeys(map(int, rows))) for title, rows in orders.items()}

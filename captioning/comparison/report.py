@@ -131,6 +131,7 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
     runs = [replace(run, arm=labels[run.arm]) for run in firsts]
     styles, views = plots.line_styles(labels.values()), gallery.views(runs)
     pairs = gallery.subtractions(firsts, study["baseline"])
+    disagreements = gallery.disagreements(runs, pairs)
     soft = [view.boxes for view in views if not view.hard]
     images = progress(runs[0].images, "Making thumbnails", "image")
     thumbnails = [gallery.photo_uri(image, gallery.THUMBNAIL_SIDE) for image in images]
@@ -151,8 +152,8 @@ def _page(results: Sequence[FinishedRun], study: findings.Study, links: Mapping[
         runs=runs,
         views=views,
         scale=soft and overlays.scale_text(soft),
-        gallery=gallery.sections(runs, pairs),
-        disagreements=gallery.disagreements(runs, pairs),
+        gallery=gallery.sections(runs, disagreements),
+        disagreements=disagreements,
         pairs=pairs,
         photo_uri=gallery.photo_uri,
         subtractions=[f"{runs[a].arm} − {runs[b].arm}" for a, b in pairs],

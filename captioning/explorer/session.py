@@ -111,21 +111,24 @@ class Answer:
         if readout not in offered:
             raise CaptioningError(f"Choose the read-out of {name} from: {', '.join(offered)}.")
         given = model.request(query.text, query.region, readout, whole=bool(query.whole))
-        features = upload.features_for(model, given.region)
-
-        def search(request: Request) -> Caption:
-            with seeded(0, model.encoder.device):  # so that a repeated query samples alike
-                return model.describe(features, [upload.shown], request)[0]
-
-        caption, moves = search(given), query.moves.get(name, ())
+        self.given, self.features = given, upload.features_for(model, given.region)
+        caption, moves = self._search(given), query.moves.get(name, ())
         for word, cell in moves:
-            caption = search(_with_move(given, caption, word, cell))
+            caption = self._search(_with_move(given, caption, word, cell))
         self.caption = replace(caption, forced=len(given.words), moved=[word for word, _ in moves])
         self.replay = replace(given, words=caption.words, maps=self.caption.unrepeatable_maps)
-        self.usual_text = None  # the caption by the model's own read-out, if another is chosen
-        if readout != model.settings.readout:
-            self.usual_text = search(replace(given, readout=model.settings.readout)).text
         self.chosen = [n for n in range(len(caption.words)) if n in query.words.get(name, ())]
+
+    def _search(self, request: Request) -> Caption:
+        with seeded(0, self.model.encoder.device):  # so that a repeated query samples alike
+            return self.model.describe(self.features, [self.upload.shown], request)[0]
+
+    def _usual_text(self) -> str | None:
+        """Returns the caption by the model's own read-out, if another one is chosen."""
+        usual = self.model.settings.readout
+        if self.given.readout == usual:
+            return None
+        return self._search(replace(self.given, readout=usual)).text
 
     def attributions(self, method: str) -> dict[int, np.ndarray]:
         """Returns the attributions computed so far for this caption, by the word's position."""
@@ -160,7 +163,7 @@ class Answer:
             "visible": None if drawing.visible is None else drawing.visible.tolist(),
             "hard": drawing.hard,
             "movable": self.caption.reads_one_cell,
-            "usual_text": self.usual_text,
+            "usual_text": self._usual_text(),
             "attributions": attributions,
         }
 

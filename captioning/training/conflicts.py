@@ -64,7 +64,10 @@ def refuse_conflicts(settings: Settings) -> None:
             )
 
 
-OF_HARD = ("estimator", "entropy_weight", "entropy_decay", "expected_share", "anneal")
+OF_HARD = (
+    *("estimator", "entropy_weight", "entropy_decay", "expected_share", "anneal"),
+    *Estimator.uses,
+)
 OF_ATTENTION = ("sentinel", "score", "window", "readout", "doubly_stochastic")
 
 
@@ -89,7 +92,7 @@ def unused_settings(settings: Settings) -> dict[str, str]:
         if settings.entropy_weight == 0:
             unused["entropy_decay"] = "--entropy-weight is 0"
     else:
-        unused |= dict.fromkeys((*OF_HARD, *Estimator.uses), "it is for hard attention")
+        unused |= dict.fromkeys(OF_HARD, "it is for hard attention")
     if not settings.reward:
         unused |= dict.fromkeys(("reward_epochs", "reward_lr"), "it needs --reward")
     elif settings.init:

@@ -28,7 +28,7 @@ from captioning.system.console import log
 from captioning.system.errors import CaptioningError
 from captioning.training import repeating
 from captioning.training.conflicts import OF_HARD, refuse_conflicts, unused_settings
-from captioning.training.estimators import Estimator, find_estimator
+from captioning.training.estimators import find_estimator
 from captioning.training.recipe import DataStats, recipe
 
 READOUTS = {"hard": {"readout": "argmax"}, "random": {"readout": "sample"}}
@@ -36,7 +36,7 @@ READOUTS = {"hard": {"readout": "argmax"}, "random": {"readout": "sample"}}
 RECURRENT_CELLS = {"estimator": "leave-one-out", "discount": 0.5}
 TILES_A_SIDE = 4
 BRING_DEFAULTS = {"attention", "encoder", "image_size", "tiles", "decoder", "estimator"}
-FOLLOW_PARTS = ("readout", "image_size", "grid", *OF_HARD, *Estimator.uses)
+FOLLOW_PARTS = ("readout", "image_size", "grid", *OF_HARD)
 
 
 def resolve(config: Config, data: DataStats | None = None) -> Settings:
