@@ -56,7 +56,7 @@ class FaithfulnessFlags(SplitFlags):
     limit: int | None = None
     """How many images to test. Default: 300 on a GPU; on a CPU, a minute or two's worth."""
     integrated_every: int = 32
-    """Compute integrated gradients, which are slow, for one image in this many."""
+    """Compute integrated gradients, which are slow, for one image in this many. 0 skips them."""
 
 
 def run_faithfulness(arguments: Sequence[str]) -> None:

@@ -59,13 +59,14 @@ def faithfulness(
 ) -> dict[str, Any]:
     """Test the attention maps of a model on `limit` images of a split.
 
+    Integrated gradients are computed for one image in `integrated_every`, or with 0 for none.
     `model` and the other arguments are as for `evaluate`. The result is also saved in the folder
     `out`, by default where `evaluate` writes. For a loaded model it is saved only if `out` is
     given.
     """
     Source.reading("faithfulness", **reading)
     limit = None if limit is None else whole_number("limit", limit)
-    integrated_every = whole_number("integrated_every", integrated_every)
+    integrated_every = whole_number("integrated_every", integrated_every, low=0)
     model, name = open_model(model, device, encoder_weights, precision, trust)
     limit = limit or _default_limit(model.encoder)
     test = open_split(model, name, split, data, beam, readout, precision, out, limit + 1, **reading)
@@ -84,7 +85,7 @@ def faithfulness(
             pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])
             features, words = model.encoder(images), list(kinds)
-            slow = n % OCCLUSION_EVERY == 0, n % integrated_every == 0
+            slow = [every > 0 and n % every == 0 for every in (OCCLUSION_EVERY, integrated_every)]
             measures = on_pixels(probe, images[:1], features[:1], words, random, *slow)
             found.append((kinds, measures | in_the_decoder(probe, features, words, random)))
     by_kind = _by_kind_of_word(found)

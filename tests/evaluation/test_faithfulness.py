@@ -121,6 +121,13 @@ def test_a_model_that_ignores_its_map_is_found_no_better_than_random(bright):
     assert "Do not read a map as all" in said
 
 
+@pytest.mark.parametrize("every", [0, 32])
+def test_integrated_gradients_can_be_left_out(cli, saved, every):
+    found = cli("faithfulness", *saved, "--json", limit=2, integrated_every=every).json
+    compared = found["kinds"]["object"]["agreement"].keys()
+    assert compared == {"gradient", "occlusion"} | ({"integrated-gradients"} if every else set())
+
+
 def test_the_table_is_printed_for_a_trained_model_and_a_single_image(cli, runs, tmp_path):
     outcome = cli("faithfulness", runs / "hard", limit=1, out=tmp_path)
     assert outcome.code == 0 and "1 images" in outcome.out and "Raise --limit" in outcome.out
