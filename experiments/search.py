@@ -51,12 +51,13 @@ class Search:
         """Returns the committed trials, with their CIDEr and which of them each arm takes."""
         rows = []
         for arm in self.varied:
+            best = self.best(arm)
             for trial, row in self.scored(arm):
                 cider = row["cider"]
                 one_cell, expected = cider.get("argmax", cider.get("sample")), cider.get("expected")
                 scores = ["" if x is None else figure_text(x) for x in (one_cell, expected)]
                 swap = "" if row["swap"] is None else figure_text(row["swap"], 2)
-                chosen = "yes" if trial == self.best(arm) else ""
+                chosen = "yes" if trial == best else ""
                 described = self._described(arm, trial)
                 rows.append([arm, described, *scores, swap, str(row["best_epoch"]), chosen])
         names = [

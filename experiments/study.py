@@ -131,8 +131,7 @@ class Study:
             return Config(arm, **shared)
         if flags.quick:
             return Config(**self.search.candidates(arm)[0] | shared)
-        out = trials.Flags.out / self.search.data.name
-        self.search.run([arm], trials.Flags(flags.data, flags.workers, out))
+        self.search.run([arm], trials.Flags(flags.data, flags.workers))
         return Config(**self.search.best(arm) | shared)
 
     def changes(self, results: Results, flags: Flags) -> list[str]:

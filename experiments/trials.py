@@ -115,7 +115,8 @@ def shared_settings(
     """
     if flags.adds_to_committed:
         published.require(flags.data, f"{file} lacks trials on {published.name}. {ELSEWHERE}")
-    shared: Row = {"data": held_out.write(flags.data, flags.out / "held-out"), "wandb": "off"}
+    data = held_out.write(flags.data, flags.out / published.name / "held-out")
+    shared: Row = {"data": data, "wandb": "off"}
     present = conditions.of_configs(Config(**row["settings"] | shared) for row in stored)
     pairs = zip((row["conditions"] for row in stored), present, strict=True)
     conditions.refuse_changes(file, conditions.changes(pairs), ELSEWHERE)
@@ -135,7 +136,8 @@ def run(
     if not missing:
         return
     shared = shared_settings(file, rows, flags, published)
-    configs = [Config(**trial, **shared, out=flags.out / short_hash(trial)) for trial in missing]
+    folder = flags.out / published.name
+    configs = [Config(**trial, **shared, out=folder / short_hash(trial)) for trial in missing]
     pipeline.encode(configs)
     jobs = list(zip(missing, configs, strict=True))
     for number, row in enumerate(as_finished(_scored, jobs, flags.workers), 1):

@@ -3,6 +3,7 @@ import gzip
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from captioning.training.planning import resolve
 from experiments import (
     conditions,
     estimators,
+    faithful_maps,
     flickr8k_search,
     integrated_gradients,
     paper_search,
@@ -195,6 +197,22 @@ def test_steering_with_other_flags_writes_under_runs(runs, toy, tmp_path, monkey
     steering.main(str(toy), (str(runs / "soft"),), limit=2)
     assert list(snapshot(tmp_path)) == [tmp_path / "runs" / "steering.json"]
     assert json.loads((tmp_path / "runs" / "steering.json").read_text())["images"] == 2
+
+
+def test_the_maps_that_are_tested_are_those_of_the_study_s_own_runs(
+    small_study, tmp_path, monkeypatch, capsys
+):
+    run_study(replace(small_study, seeds=1))
+    models = {file: file.read_bytes() for file in small_study.out.glob("*/model.safetensors")}
+    monkeypatch.setattr(faithful_maps, "Flags", partial(Flags, quick=True, wandb="off"))
+    faithful_maps.main(small_study.data, 2, small_study.out, tmp_path / "maps.json")
+
+    assert models == {x: x.read_bytes() for x in small_study.out.glob("*/model.safetensors")}
+    found = json.loads((tmp_path / "maps.json").read_text())
+    for arm in ("soft", "hard"):
+        saved = small_study.out / f"{arm}-0" / "eval" / "val-faithfulness.json"
+        assert found[arm]["kinds"] == json.loads(saved.read_text())["kinds"]
+    assert "words tested" in capsys.readouterr().out
 
 
 def test_the_report_compares_with_soft_though_its_first_folder_is_lost(small_study):
