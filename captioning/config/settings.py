@@ -366,6 +366,7 @@ TABLE = {field.name: field for field in dataclasses.fields(Settings)}
 DEFAULTS: dict[str, Any] = {name: field.default for name, field in TABLE.items()}
 # These say where and how a run is carried out. They may change when it is resumed.
 OPERATIONAL = {"out", "cache", "device", "wandb", "wandb_images", "checkpoint_seconds"}
+EXTENSION = ("extended_at", "extended_from")  # these record how a run was given more epochs
 PARTS = ("encoder", "decoder", "score", "window", "intra_score", "readout", "estimator", "loss")
 ARCHITECTURE = [  # the settings that fine-tuning takes from its starting model
     name

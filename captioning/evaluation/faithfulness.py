@@ -80,7 +80,8 @@ def faithfulness(
         )
     test.photos, found = photos[:limit], []
     log.info("Testing the maps of %d images; --limit sets their number.", len(test.photos))
-    with model.eval_mode(), devices.seeded(model.settings.seed, model.encoder.device):
+    seeded = devices.seeded(model.settings.seed, model.encoder.device)
+    with devices.in_eval_mode(model.decoder), seeded:
         for n, (probe, kinds, random) in enumerate(_sampled_words(test)):
             pair = photos[n], photos[(n + 1) % len(photos)]
             images = torch.cat([model.image_tensor(photo.path) for photo in pair])

@@ -140,7 +140,7 @@ class Captioner:
         """
         request = self.request(text, region, readout, whole=True, maps=attention)
         image = self.image_tensor(photo, request.region)
-        with self.eval_mode():
+        with devices.in_eval_mode(self.decoder):
             return self.probe(request).attribute(image, range(len(request.words)), method, steps)
 
     def pixels(self, photo: Picture, region: Box | None = None) -> np.ndarray:
@@ -207,21 +207,14 @@ class Captioner:
         return beam, readout
 
     @contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Puts the decoder in evaluation mode, and afterwards each layer back in its own mode."""
-        modes = [(layer, layer.training) for layer in self.decoder.modules()]
-        self.decoder.eval()
-        try:
-            yield
-        finally:
-            for layer, training in modes:
-                layer.training = training
-
-    @contextmanager
     def running(self) -> Iterator[None]:
         """Runs the decoder for inference: no dropout, no gradient, and the encoder's precision."""
         device, precision = self.encoder.device, self.encoder.precision
-        with self.eval_mode(), torch.no_grad(), devices.autocast(device, precision):
+        with (
+            devices.in_eval_mode(self.decoder),
+            torch.no_grad(),
+            devices.autocast(device, precision),
+        ):
             yield
 
     def probe(self, request: Request) -> attribution.Probe:

@@ -1,4 +1,4 @@
-"""Chooses the device and the floating-point precision, and seeds the random generators."""
+"""Chooses the device and the floating-point precision, and controls what is random in a pass."""
 
 import functools
 import os
@@ -139,6 +139,18 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
             state = torch.Generator(other).manual_seed(seed).get_state()
             torch.get_device_module(other).set_rng_state(state, other)
         yield
+
+
+@contextmanager
+def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout off, and afterwards puts each layer back in its own mode."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
 
 
 def for_products(x: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,6 @@ from captioning.model.teacher_forcing import Trace, pad
 from captioning.system import devices, plugins
 from captioning.system.console import log
 from captioning.system.errors import CaptioningError
-from captioning.training import diagnostics
 from captioning.training.batches import Batch
 from captioning.training.estimators import Estimator, Forcing
 from captioning.training.loss_terms import LossTerm
@@ -61,7 +60,7 @@ def check_on_data(objective: Objective, batch: Batch) -> None:
     """Raises if a user's loss term fails a check on a real batch, whose ids it may look up."""
     settings = objective.settings
     own_terms = list(objective.terms.values())[len(objective.terms) - len(settings.loss) :]
-    with diagnostics.in_eval_mode(objective), devices.seeded(0, batch.features.device):
+    with devices.in_eval_mode(objective), devices.seeded(0, batch.features.device):
         for term in own_terms:
             trial = _TermTrial(term, objective, batch)
             _run_checks(type(term), trial.steps(), "on the training data")

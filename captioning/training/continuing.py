@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from captioning.config.options import Config
-from captioning.config.settings import Settings, flag, whole_number
+from captioning.config.settings import EXTENSION, Settings, flag, whole_number
 from captioning.data.sources import absolute, is_named
 from captioning.runs.folder import Run
 from captioning.runs.models import model_file
@@ -23,8 +23,6 @@ from captioning.system.errors import CaptioningError
 from captioning.training.checkpoints import read_progress
 from captioning.training.conflicts import unused_settings
 from captioning.training.preparation import Setup
-
-EXTENSION = ("extended_at", "extended_from")
 
 
 def as_begun(config: Config, run: Run) -> Config:

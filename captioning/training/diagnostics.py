@@ -1,8 +1,7 @@
 """The validation loss and the gradient's variance, which are measured once an epoch."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,24 +11,13 @@ from captioning.encoders.cache import FeatureCache
 from captioning.inference.captioner import Captioner
 from captioning.model.attention.readouts import find_readout
 from captioning.model.teacher_forcing import pad
-from captioning.system.devices import seeded, without_tf32
+from captioning.system.devices import in_eval_mode, seeded, without_tf32
 from captioning.system.process import in_chunks
 from captioning.training.batches import Batch
 from captioning.training.objective import Objective
 
 LOSS_IMAGES = 256
 IMAGES, DRAWS = 8, 4  # for the gradient's variance, which then costs about one training step
-
-
-@contextmanager
-def in_eval_mode(objective: Objective) -> Iterator[None]:
-    """Turns dropout off, and afterwards puts the objective back in its decoder's earlier mode."""
-    training = objective.decoder.training
-    objective.eval()
-    try:
-        yield
-    finally:
-        objective.train(training)
 
 
 def validation_loss(model: Captioner, photos: Sequence[Photo], cache: FeatureCache) -> float:

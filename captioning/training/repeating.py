@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from captioning.config.options import Config
-from captioning.config.settings import DEFAULTS, OPERATIONAL, Settings, Source
+from captioning.config.settings import DEFAULTS, EXTENSION, OPERATIONAL, Settings, Source
 from captioning.runs import models
 from captioning.runs.folder import Run
 from captioning.runs.formats import parse_settings, read_record
@@ -61,7 +61,7 @@ def inherited_settings(config: Config) -> dict[str, Any]:
     if "encoder" in changed:
         dropped.add("encoder_weights")
     if changed & {"epochs", "batch_size", "train_images", "data", "more_data", "reward"}:
-        dropped |= {"extended_at", "extended_from"}  # they count the original's steps
+        dropped |= set(EXTENSION)  # they count the original's steps
     if original.run.start_file.is_file() and not _same_model(original):
         settings["init"] = str(original.run.start_file.absolute())
     return {name: value for name, value in settings.items() if name not in dropped}
