@@ -27,8 +27,9 @@ def test_the_tables_are_those_that_the_committed_results_give(page, published):
     assert tables.filled(altered, published) != altered
 
 
-def test_the_coco_study_has_every_run():
-    runs, arms = Results(soft_vs_hard.STUDY.committed).runs, soft_vs_hard.STUDY.arms
+@each_study
+def test_a_committed_study_has_every_run(study, images):
+    runs, arms = Results(study.committed).runs, study.arms
     planned = [(arm, seed) for arm in sorted(arms) for seed in range(arms[arm].seeds)]
     assert [(run["arm"], run["seed"]) for run in runs] == planned
 
