@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from PIL import Image
 
 import captioning
@@ -40,3 +41,8 @@ def test_demo_best_is_what_validation_chose_and_knows_its_training_images(
     copied = Source(data=str(other))
     assert not model.sketches
     assert model.has_learnt(usable_photos(load_dataset(copied), ["all"], copied)) == [True]
+
+
+def test_demo_best_is_not_fine_tuned_on_data_that_its_file_would_not_remember(tmp_path):
+    with pytest.raises(captioning.CaptioningError, match="--tune-also third is not among"):
+        demo.main(["first", "second"], ("best",), tmp_path, tmp_path, ("second", "third"))

@@ -1,10 +1,11 @@
 """Trains the demo models, and writes them into the package.
 
-    python -m tools.demo coco-wide coco-more coco-sample flickr8k
+    python -m tools.demo coco-wide coco-more coco-sample flickr8k --tune-also coco-sample
 
 They learn from the training splits of all the data sets given. demo-best is then fine-tuned, and
-trained on CIDEr, with the first data set alone, which also chooses its read-out and scores it. The
-script can be stopped at any moment, and continues from there when it is started again.
+trained on CIDEr, with only the first data set and those of --tune-also. The first also chooses its
+read-out and scores it. The script can be stopped at any moment, and continues from there when it is
+started again.
 """
 
 import json
@@ -16,7 +17,7 @@ from typing import Any, Literal
 import tyro
 
 import captioning
-from tools.demo_internals import encode_compiled, pack
+from tools.demo_internals import encode_compiled, pack, tune_like_the_command
 
 Kind = Literal["soft", "hard", "best"]
 
@@ -43,17 +44,28 @@ SMALL = SHARED | {
     "max_vocabulary": 3300,
     "precision": "fp32",  # a model captions in its own precision, and all should see the same words
 }
-BEST = SHARED | {"preset": "best", "epochs": 3, "hidden_size": 384, "max_vocabulary": 4000}
+BEST = SHARED | {"preset": "best", "epochs": 8, "hidden_size": 384, "max_vocabulary": 4000}
 FURTHER: dict[str, Any] = {
     "batch_size": 32,
     "max_vocabulary": 1000,  # the model knows these words already, so its file does not grow
     "credit": CREDIT,
 }
-# Each of these stages starts from the one before, and trains on the first data set alone.
+# Each of these stages starts from the one before.
 LATER_STAGES: dict[str, dict[str, Any]] = {
-    "fine-tuning": {"epochs": 2, "lr": 7e-4, "dropout": 0.3, "cell_dropout": 0.2},
-    "self-critical": {"reward": "cider", "reward_epochs": 1, "reward_lr": 5e-5}
-    | {"dropout": 0.1, "cell_dropout": 0.1},  # at the usual rate of 3e-4 it did harm
+    "fine-tuning": {
+        "epochs": 2,
+        "lr": 7e-4,
+        "dropout": 0.3,
+        "cell_dropout": 0.2,
+        "label_smoothing": 0.0,
+    },
+    "self-critical": {
+        "reward": "cider",
+        "reward_epochs": 4,
+        "reward_lr": 1e-4,  # at the usual rate of 3e-4 it did harm
+        "dropout": 0.0,
+        "cell_dropout": 0.0,
+    },
 }
 READOUTS = ("marginal", "expected", "argmax")
 # A run ends by captioning its test split. No choice here depends on that, so it is kept short.
@@ -68,7 +80,7 @@ def make_small(kind: Kind, sources: list[str], runs: Path, file: Path) -> None:
     pack(captioning.load(run, device="cpu"), run, file, LIMITS[kind])
 
 
-def make_best(sources: list[str], runs: Path, file: Path) -> None:
+def make_best(sources: list[str], tune_also: tuple[str, ...], runs: Path, file: Path) -> None:
     """Trains every stage, and keeps the stage and read-out with the best validation CIDEr.
 
     The validation scores, and the test scores of the finished file, are saved beside that file.
@@ -77,8 +89,9 @@ def make_best(sources: list[str], runs: Path, file: Path) -> None:
     shared: dict[str, Any] = {"data": sources[0], "test_images": TEST_IMAGES, "readout": "marginal"}
     shared["cache"] = runs / "best-cache"  # see `encode_compiled`
     configs = [captioning.Config("hard", **shared, **BEST, more_data=sources[1:])]
+    later = shared | FURTHER | {"more_data": tune_also}
     for settings, start in zip(LATER_STAGES.values(), stages.values(), strict=False):
-        configs.append(captioning.Config("hard", **shared, **FURTHER, **settings, init=start))
+        configs.append(captioning.Config("hard", **later, **settings, init=start))
     encode_compiled(configs[0].replace(out=stages["likelihood"]))
 
     validation = []
@@ -103,19 +116,34 @@ def main(
     kinds: tuple[Kind, ...] = ("soft", "hard", "best"),
     runs: Path = Path("runs"),
     out: Path = DEMO_FOLDER,
+    tune_also: tuple[str, ...] = (),
 ) -> None:
-    """Train on all the data sets together. The run folders go in `runs`, the models in `out`."""
+    """Trains the demo models.
+
+    Args:
+        sources: The data sets to train on, all together.
+        kinds: The models to make.
+        runs: Where to put the run folders.
+        out: Where to put the models.
+        tune_also: Those of the data sets on which, beside the first, demo-best is fine-tuned.
+    """
+    unknown = set(tune_also) - set(sources[1:])
+    if unknown:  # the model's file would not remember their photographs
+        raise captioning.CaptioningError(
+            f"--tune-also {min(unknown)} is not among the data sets after the first. Add it there."
+        )
     out.mkdir(parents=True, exist_ok=True)
     for kind in kinds:
         file = out / f"demo-{kind}.safetensors"
         if kind == "best":
-            make_best(sources, runs, file)
+            make_best(sources, tune_also, runs, file)
         else:
             make_small(kind, sources, runs, file)
         print(f"Wrote {file}. To score it: captioning evaluate {file} --data {sources[0]}")
 
 
 if __name__ == "__main__":
+    tune_like_the_command()
     try:
         tyro.cli(main)
     except captioning.CaptioningError as error:

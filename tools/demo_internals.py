@@ -13,14 +13,20 @@ import captioning
 from captioning import CaptioningError, Config
 from captioning.data.sources import load_dataset
 from captioning.runs.folder import Run
+from captioning.system import process
 from captioning.training import planning, preparation
 
 
-def encode_compiled(config: Config) -> None:
-    """Fills the run's feature cache with a compiled encoder, which is a quarter faster on a CPU.
+def tune_like_the_command() -> None:
+    """Makes this process keep its memory between steps, as the `captioning` command does."""
+    process.tune()
 
-    Encoding is most of demo-best's cost. The compiled encoder rounds a little differently, so its
-    features must go into a cache of their own. The test scores use the ordinary encoder.
+
+def encode_compiled(config: Config) -> None:
+    """Fills the run's feature cache with a compiled encoder, which is about 1.5 times as fast.
+
+    On a CPU, encoding is half of demo-best's cost. The compiled encoder rounds a little
+    differently, so its features go into a cache of their own. The test scores use the ordinary one.
     """
     if Run(Path(config.out)).config_file.exists():  # the run has begun, so this was done
         return
